@@ -1,0 +1,23 @@
+cmake_minimum_required(VERSION 3.25)
+project(switchyard VERSION 0.1.0 LANGUAGES CXX)
+
+option(SWITCHYARD_WERROR "Treat warnings as errors" OFF)
+option(SWITCHYARD_DEVELOP "Offer the tests and benchmarks as targets" ${PROJECT_IS_TOP_LEVEL})
+
+if(PROJECT_IS_TOP_LEVEL)
+  if(NOT CMAKE_BUILD_TYPE)
+    set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+  endif()
+  # -O3 lengthens the build and gains nothing outside kernels/, which asks for it itself.
+  set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+  set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+  set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+
+include(cmake/Dependencies.cmake)
+include(cmake/Layers.cmake)
+
+switchyard_layer(base NO_TORCH LINKS yaml-cpp::yaml-cpp external::utf8proc external::xxhash)

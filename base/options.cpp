@@ -1,0 +1,283 @@
+#include "base/options.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/text.h"
+
+namespace switchyard {
+namespace {
+
+using Kind = YamlNode::Kind;
+
+bool contains(const std::vector<std::string>& words, const std::string& word) {
+  return std::ranges::find(words, word) != words.end();
+}
+
+Json::json_pointer pointer_to(std::string dotted_key) {
+  Json::json_pointer pointer;
+  for (size_t dot = 0; dot != std::string::npos; dotted_key.erase(0, dot + 1)) {
+    dot = dotted_key.find('.');
+    pointer /= dotted_key.substr(0, dot);
+  }
+  return pointer;
+}
+
+YamlNode flag_text(const std::string& text) {
+  YamlNode node;
+  node.kind = Kind::kScalar;
+  node.where = "command line";
+  node.text = text;
+  return node;
+}
+
+// A path such as `a: b.txt` or `*.txt` is something else in YAML, so a text option reads a flag
+// as YAML only where it plainly is.
+bool looks_like_yaml(const std::string& text) {
+  return text == "null" || text.starts_with('"') || text.starts_with('\'') ||
+         (text.starts_with('[') && text.ends_with(']'));
+}
+
+}  // namespace
+
+Option::Option(std::string key, Target target, std::string help)
+    : key_(std::move(key)), target_(target), help_(std::move(help)) {
+  default_ = value();
+}
+
+Option& Option::at_least(double low) {
+  low_ = {low, true};
+  return *this;
+}
+
+Option& Option::above(double low) {
+  low_ = {low, false};
+  return *this;
+}
+
+Option& Option::at_most(double high) {
+  high_ = {high, true};
+  return *this;
+}
+
+Option& Option::below(double high) {
+  high_ = {high, false};
+  return *this;
+}
+
+Option& Option::one_of(std::vector<std::string> choices, std::vector<std::string> unbuilt) {
+  choices_ = std::move(choices);
+  unbuilt_choices_ = std::move(unbuilt);
+  return *this;
+}
+
+Option& Option::only_default() {
+  only_default_ = true;
+  return *this;
+}
+
+Option& Option::with_keys(std::vector<std::string> keys) { return one_of(std::move(keys)); }
+
+Option& Option::verbatim() {
+  verbatim_ = true;
+  return *this;
+}
+
+Json Option::value() const {
+  return std::visit(
+      []<typename T>(T target) -> Json {
+        if constexpr (std::is_same_v<T, std::monostate>) {
+          return nullptr;
+        } else if constexpr (requires { target->has_value(); }) {
+          return *target ? Json(**target) : Json();
+        } else {
+          return *target;
+        }
+      },
+      target_);
+}
+
+bool Option::is_text() const {
+  return std::holds_alternative<std::string*>(target_) ||
+         std::holds_alternative<std::optional<std::string>*>(target_) ||
+         std::holds_alternative<std::vector<std::string>*>(target_);
+}
+
+void Option::set(const YamlNode& node) {
+  std::visit(
+      [&]<typename T>(T target) {
+        if constexpr (std::is_same_v<T, std::monostate>) {
+          require(node.kind == Kind::kNull, "{}: {} is not supported yet; remove it", node.where,
+                  key_);
+        } else if constexpr (std::is_same_v<T, Json*>) {
+          if (node.kind != Kind::kMap && node.kind != Kind::kNull) expected(node, "a section");
+          for (const YamlNode& child : node.children) set_entry(child.key, child);
+        } else if constexpr (requires { target->has_value(); }) {
+          target->reset();
+          if (node.kind != Kind::kNull) store(node, target->emplace());
+        } else {
+          store(node, *target);
+        }
+      },
+      target_);
+  if (only_default_ && value() != default_) {
+    reject("{}: {} = {} is not supported yet; only {} is", node.where, key_, value().dump(),
+           default_.dump());
+  }
+}
+
+void Option::set_entry(const std::string& path, const YamlNode& node) {
+  const std::string head = path.substr(0, path.find('.'));
+  require(contains(choices_, head), "{}: unknown key '{}.{}'; the nearest is '{}.{}'", node.where,
+          key_, head, key_, nearest(head, choices_));
+  try {
+    (*std::get<Json*>(target_))[pointer_to(path)] = node.to_json();
+  } catch (const Json::exception&) {
+    reject("{}: {}.{} is not inside a section", node.where, key_, path);
+  }
+}
+
+void Option::store(const YamlNode& node, bool& out) const {
+  const auto flag = node.as_bool();
+  if (!flag) expected(node, "true or false");
+  out = *flag;
+}
+
+void Option::store(const YamlNode& node, int64_t& out) const {
+  const auto number = node.as_int();
+  if (!number) expected(node, "a whole number");
+  check_range(node, static_cast<double>(*number));
+  out = *number;
+}
+
+void Option::store(const YamlNode& node, double& out) const {
+  const auto number = node.as_double();
+  if (!number) expected(node, "a finite number");
+  check_range(node, *number);
+  out = *number;
+}
+
+void Option::store(const YamlNode& node, std::string& out) const {
+  if (node.kind != Kind::kScalar) expected(node, "text");
+  require(!contains(unbuilt_choices_, node.text), "{}: {} = {} is not supported yet; choose {}",
+          node.where, key_, node.text, fmt::join(choices_, " or "));
+  if (!choices_.empty() && !contains(choices_, node.text)) {
+    expected(node, fmt::format("{}", fmt::join(choices_, " or ")));
+  }
+  out = node.text;
+}
+
+void Option::store(const YamlNode& node, std::vector<std::string>& out) const {
+  out.clear();
+  if (node.kind == Kind::kScalar) return store(node, out.emplace_back());
+  if (node.kind == Kind::kMap) expected(node, "a list");
+  for (const YamlNode& item : node.children) {
+    require(item.kind != Kind::kMap, "{}: an entry of {} with keys is not supported yet",
+            item.where, key_);
+    store(item, out.emplace_back());
+  }
+}
+
+void Option::check_range(const YamlNode& node, double number) const {
+  if (number < low_.value || (number == low_.value && !low_.inclusive)) {
+    expected(node, fmt::format("{} {}", low_.inclusive ? "at least" : "above", low_.value));
+  }
+  if (number > high_.value || (number == high_.value && !high_.inclusive)) {
+    expected(node, fmt::format("{} {}", high_.inclusive ? "at most" : "below", high_.value));
+  }
+}
+
+void Option::expected(const YamlNode& node, std::string_view what) const {
+  reject("{}: {} must be {}, not {}", node.where, key_, what, node.describe());
+}
+
+void Options::unbuilt(std::initializer_list<const char*> keys) {
+  for (const char* key : keys) options_.emplace_back(prefix_ + key, std::monostate(), "");
+}
+
+Option* Options::find(const std::string& key) {
+  const auto found = std::ranges::find(options_, key, &Option::key_);
+  return found == options_.end() ? nullptr : &*found;
+}
+
+void Options::assign(const std::string& key, const YamlNode& node) {
+  require(!contains(assigned_, key), "{}: repeated key '{}'", node.where, key);
+  assigned_.push_back(key);
+  if (Option* option = find(key)) return option->set(node);
+
+  std::vector<std::string> known;
+  bool is_section = false;
+  for (Option& option : options_) {
+    if (std::holds_alternative<Json*>(option.target_) && key.starts_with(option.key_ + ".")) {
+      return option.set_entry(key.substr(option.key_.size() + 1), node);
+    }
+    is_section |= option.key_.starts_with(key + ".");
+    known.push_back(node.kind == Kind::kMap ? option.key_.substr(0, option.key_.find('.'))
+                                            : option.key_);
+  }
+  require(is_section, "{}: unknown key '{}'; the nearest is '{}'", node.where, key,
+          nearest(key, known));
+  require(node.kind == Kind::kMap || node.kind == Kind::kNull, "{}: {} must be a section, not {}",
+          node.where, key, node.describe());
+  for (const YamlNode& child : node.children) assign(key + "." + child.key, child);
+}
+
+void Options::read(const YamlNode& root) {
+  require(root.kind != Kind::kNull, "{}: the file is empty", root.where);
+  require(root.kind == Kind::kMap, "{}: expected sections of `key: value` lines", root.where);
+  assigned_.clear();
+  for (const YamlNode& child : root.children) assign(child.key, child);
+}
+
+void Options::read_flags(std::span<const std::string> arguments) {
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const std::string& argument = arguments[i];
+    require(argument.starts_with("--"), "unexpected argument '{}'; options look like --key VALUE",
+            argument);
+    const size_t equals = std::min(argument.find('='), argument.size());
+    std::string key = argument.substr(2, equals - 2);
+    std::ranges::replace(key, '-', '_');
+    const Option* option = find(key);
+
+    std::string text = "true";
+    if (equals < argument.size()) {
+      text = argument.substr(equals + 1);
+    } else if (i + 1 < arguments.size() && !arguments[i + 1].starts_with("--")) {
+      text = arguments[++i];
+    } else if (option != nullptr && !option->help_.empty()) {
+      require(std::holds_alternative<bool*>(option->target_), "--{} needs a value", key);
+    }
+    const bool as_typed =
+        option && option->is_text() && (option->verbatim_ || !looks_like_yaml(text));
+    assigned_.clear();  // The last of two flags wins, so that a script's flags can be overridden.
+    assign(key, as_typed ? flag_text(text) : parse_yaml_flag(text));
+  }
+}
+
+Json Options::values() const {
+  Json all = Json::object();
+  for (const Option& option : options_) {
+    if (!option.help_.empty()) all[pointer_to(option.key_)] = option.value();
+  }
+  return all;
+}
+
+std::string Options::help() const {
+  std::string text;
+  for (const Option& option : options_) {
+    if (option.help_.empty()) continue;
+    const Json& initial = option.default_;
+    text += fmt::format("  --{}", option.key_);
+    if (option.is_text() && !option.choices_.empty()) {
+      text += fmt::format(" {}", fmt::join(option.choices_, "|"));
+    }
+    if (!initial.empty() && initial != "") {
+      text += fmt::format("  ({} {})", option.only_default_ ? "only" : "default",
+                          initial.is_string() ? initial.get<std::string>() : initial.dump());
+    }
+    text += fmt::format("\n      {}\n", option.help_);
+  }
+  return text;
+}
+
+}  // namespace switchyard

@@ -1,0 +1,98 @@
+// A table of options, bound to plain variables. A variable's initial value is its default; the
+// table adds a name and help. YAML files, flags, --help and the saved job all come from it.
+#pragma once
+
+#include <deque>
+#include <limits>
+#include <optional>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "base/yaml.h"
+
+namespace switchyard {
+
+class Option {
+ public:
+  using Target = std::variant<std::monostate, bool*, int64_t*, double*, std::string*,
+                              std::optional<int64_t>*, std::optional<double>*,
+                              std::optional<std::string>*, std::vector<std::string>*, Json*>;
+
+  Option(std::string key, Target target, std::string help);
+
+  Option& at_least(double low);
+  Option& above(double low);
+  Option& at_most(double high);
+  Option& below(double high);
+  // `unbuilt` are valid names that this version refuses.
+  Option& one_of(std::vector<std::string> choices, std::vector<std::string> unbuilt = {});
+  // This version implements the default and refuses any other value.
+  Option& only_default();
+  // For a Json target: the keys that it may hold.
+  Option& with_keys(std::vector<std::string> keys);
+  // A flag's text is taken as typed, quotes and all.
+  Option& verbatim();
+
+ private:
+  friend class Options;
+
+  Json value() const;
+  bool is_text() const;
+  void set(const YamlNode& node);
+  void set_entry(const std::string& path, const YamlNode& node);
+  void store(const YamlNode& node, bool& out) const;
+  void store(const YamlNode& node, int64_t& out) const;
+  void store(const YamlNode& node, double& out) const;
+  void store(const YamlNode& node, std::string& out) const;
+  void store(const YamlNode& node, std::vector<std::string>& out) const;
+  void check_range(const YamlNode& node, double number) const;
+  [[noreturn]] void expected(const YamlNode& node, std::string_view what) const;
+
+  struct Bound {
+    double value;
+    bool inclusive;
+  };
+
+  std::string key_;
+  Target target_;
+  std::string help_;
+  Json default_;
+  Bound low_{-std::numeric_limits<double>::infinity(), true};
+  Bound high_{std::numeric_limits<double>::infinity(), true};
+  std::vector<std::string> choices_;
+  std::vector<std::string> unbuilt_choices_;
+  bool only_default_ = false;
+  bool verbatim_ = false;
+};
+
+class Options {
+ public:
+  // Later keys are added as `name.key`; an empty name returns to the top level.
+  void section(const std::string& name) { prefix_ = name.empty() ? "" : name + "."; }
+
+  template <typename T>
+  Option& add(const std::string& key, T& variable, std::string help) {
+    return options_.emplace_back(prefix_ + key, &variable, std::move(help));
+  }
+  // Keys that the interface reserves and this version refuses.
+  void unbuilt(std::initializer_list<const char*> keys);
+
+  void read(const YamlNode& root);
+  // Applies `--key value` and `--key=value`. Rejects any other argument.
+  void read_flags(std::span<const std::string> arguments);
+
+  Json values() const;  // Nested by section.
+  std::string help() const;
+
+ private:
+  Option* find(const std::string& key);
+  void assign(const std::string& key, const YamlNode& node);
+
+  std::deque<Option> options_;
+  std::string prefix_;
+  std::vector<std::string> assigned_;  // By the file or the flags being read.
+};
+
+}  // namespace switchyard

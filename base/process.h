@@ -1,0 +1,27 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace switchyard {
+
+// An environment variable that is set and not empty.
+std::optional<std::string> environment(const char* name);
+
+struct ProcessResult {
+  int status = 0;      // The exit status; 128 + N after signal N; 127 if it could not start.
+  std::string output;  // Standard output and standard error together.
+};
+
+// Runs a program, found on PATH, and waits for it. No shell reads the arguments.
+ProcessResult run_process(const std::vector<std::string>& command);
+
+// Runs a program on this process's terminal and returns its status, as above. Signals sent to this
+// process are passed on, and the program is told to stop if this process dies.
+int supervise_process(const std::vector<std::string>& command);
+
+int available_cores();  // Those that this process may run on.
+double peak_rss_mb();
+
+}  // namespace switchyard

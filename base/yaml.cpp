@@ -1,0 +1,158 @@
+#include "base/yaml.h"
+
+#include <yaml-cpp/yaml.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <set>
+
+#include "base/error.h"
+#include "base/text.h"
+
+namespace switchyard {
+namespace {
+
+// Aliases multiply, so a small file can stand for a huge or endless tree.
+constexpr int kMaxDepth = 32;
+constexpr int kMaxNodes = 200'000;
+
+class Converter {
+ public:
+  // `file` is empty for a flag's value.
+  explicit Converter(std::string file) : file_(std::move(file)) {}
+
+  YamlNode parse(const std::string& text) {
+    try {
+      std::vector<YAML::Node> documents = YAML::LoadAll(text);
+      std::erase_if(documents, [](const YAML::Node& document) { return document.IsNull(); });
+      if (documents.empty()) return convert(YAML::Node(), 0);
+      if (documents.size() > 1) reject("{}: a second YAML document", where(documents[1].Mark()));
+      return convert(documents[0], 0);
+    } catch (const YAML::Exception& error) {
+      const bool tabs = text.find("\n\t") != std::string::npos;
+      reject("{}: invalid YAML: {}{}", where(error.mark), error.msg,
+             tabs ? " (indent with spaces, not tabs)" : "");
+    }
+  }
+
+ private:
+  std::string where(const YAML::Mark& mark) const {
+    return file_.empty() ? "command line" : fmt::format("{}:{}", file_, std::max(mark.line, 0) + 1);
+  }
+
+  YamlNode convert(const YAML::Node& node, int depth) {
+    YamlNode out;
+    out.where = where(node.Mark());
+    require(depth <= kMaxDepth, "{}: nested more than {} deep", out.where, kMaxDepth);
+    require(++nodes_ <= kMaxNodes, "{}: more than {} values", out.where, kMaxNodes);
+    if (node.IsScalar()) {
+      out.kind = YamlNode::Kind::kScalar;
+      out.text = node.Scalar();
+      out.quoted = node.Tag() == "!";
+    } else if (node.IsSequence()) {
+      out.kind = YamlNode::Kind::kList;
+      for (const YAML::Node& item : node) out.children.push_back(convert(item, depth + 1));
+    } else if (node.IsMap()) {
+      out.kind = YamlNode::Kind::kMap;
+      std::set<std::string> seen;
+      for (const auto& entry : node) {
+        YamlNode child = convert(entry.second, depth + 1);
+        child.where = where(entry.first.Mark());
+        require(entry.first.IsScalar(), "{}: a key must be a word", child.where);
+        child.key = entry.first.Scalar();
+        require(seen.insert(child.key).second, "{}: repeated key '{}'; merge the two", child.where,
+                child.key);
+        out.children.push_back(std::move(child));
+      }
+    }
+    return out;
+  }
+
+  std::string file_;
+  int nodes_ = 0;
+};
+
+template <typename T>
+std::optional<T> parse_number(const YamlNode& node) {
+  if (node.kind != YamlNode::Kind::kScalar) return std::nullopt;
+  std::string digits = node.text.substr(node.text.starts_with('+') ? 1 : 0);
+  std::erase(digits, '_');
+  T value{};
+  const char* end = digits.data() + digits.size();
+  const auto [stop, error] = std::from_chars(digits.data(), end, value);
+  return error == std::errc() && stop == end ? std::optional(value) : std::nullopt;
+}
+
+void emit(const Json& value, int indent, std::string& out) {
+  if (value.is_object() && !value.empty()) {
+    for (const auto& [key, child] : value.items()) {
+      out += fmt::format("\n{:{}}{}:", "", indent, key);
+      emit(child, indent + 2, out);
+    }
+    return;
+  }
+  std::string text = value.dump(-1, ' ', false, Json::error_handler_t::replace);  // JSON is YAML.
+  // YAML 1.1 readers take 1e-08 for a string.
+  if (value.is_number_float() && text.find('.') == std::string::npos) {
+    text.insert(std::min(text.find('e'), text.size()), ".0");
+  }
+  out += " " + text;
+}
+
+}  // namespace
+
+std::optional<bool> YamlNode::as_bool() const {
+  std::string word = text;
+  std::ranges::transform(word, word.begin(), [](unsigned char c) { return std::tolower(c); });
+  if (word == "true" || word == "yes" || word == "on") return true;
+  if (word == "false" || word == "no" || word == "off") return false;
+  return std::nullopt;
+}
+
+std::optional<int64_t> YamlNode::as_int() const {
+  if (const auto exact = parse_number<int64_t>(*this)) return exact;
+  // 1e3 is a thousand everywhere; 1.000 is one here and a thousand there.
+  const auto real = text.find_first_of("eE") == std::string::npos ? std::nullopt : as_double();
+  if (!real || *real != std::trunc(*real) || std::abs(*real) > 0x1p53) return std::nullopt;
+  return static_cast<int64_t>(*real);
+}
+
+std::optional<double> YamlNode::as_double() const {
+  const auto value = parse_number<double>(*this);
+  return value && std::isfinite(*value) ? value : std::nullopt;
+}
+
+Json YamlNode::to_json() const {
+  if (kind == Kind::kNull) return nullptr;
+  if (kind == Kind::kScalar) {
+    if (quoted) return text;
+    if (const auto flag = as_bool()) return *flag;
+    if (const auto whole = parse_number<int64_t>(*this)) return *whole;
+    if (const auto real = as_double()) return *real;
+    return text;
+  }
+  Json out = kind == Kind::kList ? Json::array() : Json::object();
+  for (const YamlNode& child : children) {
+    (kind == Kind::kList ? out[out.size()] : out[child.key]) = child.to_json();
+  }
+  return out;
+}
+
+std::string YamlNode::describe() const {
+  if (kind == Kind::kScalar) return "'" + text + "'";
+  if (kind == Kind::kNull) return "nothing";
+  return kind == Kind::kList ? "a list" : "a section";
+}
+
+YamlNode read_yaml(const fs::path& path) { return Converter(path.string()).parse(read_text(path)); }
+
+YamlNode parse_yaml_flag(const std::string& text) { return Converter("").parse(text); }
+
+std::string to_yaml(const Json& value) {
+  std::string out;
+  emit(value, 0, out);
+  return out.substr(1) + "\n";
+}
+
+}  // namespace switchyard
