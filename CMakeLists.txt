@@ -21,3 +21,9 @@ include(cmake/Dependencies.cmake)
 include(cmake/Layers.cmake)
 
 switchyard_layer(base NO_TORCH LINKS yaml-cpp::yaml-cpp external::utf8proc external::xxhash)
+switchyard_layer(nn USES base)
+switchyard_layer(kernels USES base LINKS hwy::hwy)
+switchyard_layer(formats USES base)
+
+set_source_files_properties(kernels/simd_gemm.cpp kernels/simd_streams.cpp PROPERTIES
+  SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -O3)

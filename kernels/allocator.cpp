@@ -1,0 +1,160 @@
+#include "kernels/allocator.h"
+
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/alloc_cpu.h>
+#include <sys/mman.h>
+
+#include <map>
+#include <mutex>
+#include <set>
+
+namespace switchyard::kernels {
+namespace {
+
+constexpr size_t kPage = 4096;
+constexpr size_t kSmallestBlock = 16 << 10;  // malloc keeps smaller ones warm by itself.
+constexpr size_t kSegment = 256 << 20;
+
+// Best fit over large mapped segments.
+class Arena {
+ public:
+  void* take(size_t bytes) {
+    TORCH_CHECK_WITH(OutOfMemoryError, bytes <= PTRDIFF_MAX, "cannot allocate ", bytes, " bytes");
+    const size_t size = (bytes + kPage - 1) / kPage * kPage;
+    const std::scoped_lock lock(mutex_);
+    auto fit = free_.lower_bound({size, nullptr});
+    if (fit == free_.end()) fit = map_segment(size);
+    char* start = fit->second;
+    free_.erase(fit);
+    Block& block = blocks_.at(start);
+    if (block.size > size) {
+      blocks_[start + size] = {.size = block.size - size, .segment = block.segment, .free = true};
+      free_.emplace(block.size - size, start + size);
+    }
+    block.size = size;
+    block.free = false;
+    stats_.used_bytes += size;
+    stats_.peak_used_bytes = std::max(stats_.peak_used_bytes, stats_.used_bytes);
+    return start;
+  }
+
+  // False if the memory is not ours.
+  bool give_back(void* data) {
+    const std::scoped_lock lock(mutex_);
+    auto block = blocks_.find(static_cast<char*>(data));
+    if (block == blocks_.end()) return false;
+    stats_.used_bytes -= block->second.size;
+    const auto can_merge = [&](auto other) {
+      return other->second.free && other->second.segment == block->second.segment;
+    };
+    if (const auto next = std::next(block); next != blocks_.end() && can_merge(next)) {
+      free_.erase({next->second.size, next->first});
+      block->second.size += next->second.size;
+      blocks_.erase(next);
+    }
+    if (block != blocks_.begin() && can_merge(std::prev(block))) {
+      const auto previous = std::prev(block);
+      free_.erase({previous->second.size, previous->first});
+      previous->second.size += block->second.size;
+      blocks_.erase(std::exchange(block, previous));
+    }
+    block->second.free = true;
+    free_.emplace(block->second.size, block->first);
+    return true;
+  }
+
+  void release() {
+    const std::scoped_lock lock(mutex_);
+    unmap_empty_segments();
+    for (const auto& [size, start] : free_) madvise(start, size, MADV_DONTNEED);
+  }
+
+  AllocatorStats stats() {
+    const std::scoped_lock lock(mutex_);
+    return stats_;
+  }
+
+  void reset_peak() {
+    const std::scoped_lock lock(mutex_);
+    stats_.peak_used_bytes = stats_.used_bytes;
+  }
+
+ private:
+  struct Block {
+    size_t size;
+    char* segment;
+    bool free;
+  };
+  using FreeList = std::set<std::pair<size_t, char*>>;
+
+  FreeList::iterator map_segment(size_t needed) {
+    unmap_empty_segments();  // They were all too small, so ever larger requests would pile them up.
+    const size_t size = std::max(needed, kSegment);
+    void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    TORCH_CHECK_WITH(OutOfMemoryError, data != MAP_FAILED, "out of memory: cannot allocate ",
+                     needed >> 20, " MiB on top of ", stats_.used_bytes >> 20, " MiB in use");
+    madvise(data, size, MADV_HUGEPAGE);
+    char* start = static_cast<char*>(data);
+    blocks_[start] = {.size = size, .segment = start, .free = true};
+    segments_[start] = size;
+    stats_.reserved_bytes += size;
+    return free_.emplace(size, start).first;
+  }
+
+  void unmap_empty_segments() {
+    std::erase_if(segments_, [&](const auto& segment) {
+      const auto [start, size] = segment;
+      if (free_.erase({size, start}) == 0) return false;
+      blocks_.erase(start);
+      munmap(start, size);
+      stats_.reserved_bytes -= size;
+      return true;
+    });
+  }
+
+  std::mutex mutex_;
+  std::map<char*, Block> blocks_;
+  std::map<char*, size_t> segments_;
+  FreeList free_;
+  AllocatorStats stats_{};
+};
+
+// Never destroyed: static tensors are freed after every destructor here would have run.
+Arena& arena() {
+  static auto* const instance = new Arena;
+  return *instance;
+}
+
+class CachingAllocator final : public c10::Allocator {
+ public:
+  c10::DataPtr allocate(size_t bytes) override {
+    void* data = bytes < kSmallestBlock ? c10::alloc_cpu(bytes) : arena().take(bytes);
+    return {data, data, &deallocate, c10::kCPU};
+  }
+
+  c10::DeleterFnPtr raw_deleter() const override { return &deallocate; }
+
+  void copy_data(void* to, const void* from, size_t count) const override {
+    default_copy_data(to, from, count);
+  }
+
+ private:
+  static void deallocate(void* data) {
+    const bool may_be_ours = reinterpret_cast<uintptr_t>(data) % kPage == 0;
+    if (!may_be_ours || !arena().give_back(data)) c10::free_cpu(data);
+  }
+};
+
+}  // namespace
+
+c10::Allocator& caching_allocator() {
+  static auto* const instance = new CachingAllocator;
+  return *instance;
+}
+
+void install_caching_allocator() { c10::SetCPUAllocator(&caching_allocator(), /*priority=*/1); }
+void release_cached_memory() { arena().release(); }
+AllocatorStats allocator_stats() { return arena().stats(); }
+void reset_peak_used_bytes() { arena().reset_peak(); }
+
+}  // namespace switchyard::kernels

@@ -1,0 +1,23 @@
+// The optimiser's passes over memory.
+#pragma once
+
+#include <ATen/ATen.h>
+
+namespace switchyard::kernels {
+
+using at::Tensor;
+
+// One AdamW update in place, from gradient * gradient_scale. `step` counts from 1.
+void adamw(const Tensor& weight, const Tensor& gradient, const Tensor& mean, const Tensor& variance,
+           int64_t step, double lr, double beta1, double beta2, double eps, double weight_decay,
+           double gradient_scale);
+
+// A float64 scalar whose bits do not depend on the number of threads.
+Tensor sum_of_squares(const Tensor& x);
+
+namespace reference {
+decltype(kernels::adamw) adamw;
+Tensor sum_of_squares(const Tensor& x);
+}  // namespace reference
+
+}  // namespace switchyard::kernels

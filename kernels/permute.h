@@ -1,0 +1,20 @@
+// Token permutation. Each operator is the other's derivative. `index_R` is int64.
+#pragma once
+
+#include <ATen/ATen.h>
+
+namespace switchyard::kernels {
+
+using at::Tensor;
+
+// out[r] = x[index[r]]
+Tensor gather_rows(const Tensor& x_TD, const Tensor& index_R);
+// out[t] = the sum of x[r] over every r with index[r] = t, added in order of r. Returns [count, D].
+Tensor sum_rows(const Tensor& x_RD, const Tensor& index_R, c10::SymInt count);
+
+namespace reference {
+Tensor gather_rows(const Tensor& x_TD, const Tensor& index_R);
+Tensor sum_rows(const Tensor& x_RD, const Tensor& index_R, c10::SymInt count);
+}  // namespace reference
+
+}  // namespace switchyard::kernels
