@@ -27,3 +27,6 @@ switchyard_layer(formats USES base)
 
 set_source_files_properties(kernels/simd_gemm.cpp kernels/simd_streams.cpp PROPERTIES
   SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -O3)
+switchyard_layer(compile USES nn LINKS ${CMAKE_DL_LIBS})
+set_source_files_properties(compile/kernel_cache.cpp PROPERTIES
+  COMPILE_DEFINITIONS SWITCHYARD_HOST_CXX="${CMAKE_CXX_COMPILER}")

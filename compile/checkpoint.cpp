@@ -1,0 +1,204 @@
+#include "compile/checkpoint.h"
+
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/engine.h>
+#include <torch/library.h>
+
+#include "compile/tracer.h"
+
+namespace switchyard::compile {
+namespace {
+
+namespace autograd = torch::autograd;
+
+// One call of checkpoint(). The tensors that it did not keep hold it alive.
+struct Frame : std::enable_shared_from_this<Frame> {
+  struct Dropped {
+    std::vector<int64_t> sizes;
+    Tensor recomputed;
+    bool wanted = true;
+  };
+
+  std::function<Tensors(const Tensors&)> function;
+  Tensors inputs;
+  std::vector<int64_t> versions;
+  std::vector<std::pair<at::Generator, Tensor>> random_states;
+  std::vector<std::any> decisions;
+  std::vector<Dropped> dropped;
+  bool recomputed = false;
+
+  void recompute();
+};
+
+}  // namespace
+
+// One run of a frame's function.
+struct Pass {
+  Frame& frame;
+  bool is_recomputation;
+  size_t next_decision = 0;
+  size_t next_saved = 0;
+};
+
+namespace {
+
+thread_local Pass* current = nullptr;
+
+Tensors run(Pass& pass, const Tensors& inputs) {
+  const auto restore =
+      c10::make_scope_exit([outer = std::exchange(current, &pass)] { current = outer; });
+  return pass.frame.function(inputs);
+}
+
+void Frame::recompute() {
+  if (recomputed) return;
+  Tensors detached;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    TORCH_CHECK(inputs[i]._version() == versions[i], "input ", i,
+                " of a checkpoint was changed in place, so it cannot be recomputed");
+    detached.push_back(inputs[i].detach().set_requires_grad(inputs[i].requires_grad()));
+  }
+  const auto swap_random_states = [&] {
+    for (auto& [generator, state] : random_states) {
+      generator.set_state(std::exchange(state, generator.get_state()));
+    }
+  };
+  swap_random_states();
+  const auto restore = c10::make_scope_exit(swap_random_states);
+  const at::AutoGradMode with_gradients(true);
+  Pass pass{*this, true};
+  run(pass, detached);
+  TORCH_CHECK(pass.next_saved == dropped.size(), "a recomputation saved ", pass.next_saved,
+              " tensors, but its forward saved ", dropped.size());
+  recomputed = true;
+}
+
+// In the forward: notes that a tensor was saved, and lets it go.
+class DropHook final : public autograd::SavedVariableHooks {
+ public:
+  explicit DropHook(Frame& frame) : frame_(frame.shared_from_this()), index_(frame.dropped.size()) {
+    frame.dropped.emplace_back();
+  }
+  ~DropHook() override { frame_->dropped[index_] = {.wanted = false}; }
+
+  void call_pack_hook(const Tensor& tensor) override {
+    frame_->dropped[index_].sizes = tensor.sizes().vec();
+  }
+
+  Tensor call_unpack_hook() override {
+    frame_->recompute();
+    return frame_->dropped[index_].recomputed;
+  }
+
+ private:
+  std::shared_ptr<Frame> frame_;
+  size_t index_;
+};
+
+// In the recomputation: hands the tensor to the forward's graph. This run's graph is never used.
+class CollectHook final : public autograd::SavedVariableHooks {
+ public:
+  explicit CollectHook(Pass& pass) : pass_(pass) {}
+
+  void call_pack_hook(const Tensor& tensor) override {
+    const size_t index = pass_.next_saved++;
+    if (index >= pass_.frame.dropped.size() || !pass_.frame.dropped[index].wanted) return;
+    Frame::Dropped& dropped = pass_.frame.dropped[index];
+    TORCH_CHECK(tensor.sizes() == dropped.sizes, "a recomputation saved a tensor of shape ",
+                tensor.sizes(), " where its forward saved ", at::IntArrayRef(dropped.sizes));
+    dropped.recomputed = tensor.tensor_data();
+  }
+
+  Tensor call_unpack_hook() override { TORCH_CHECK(false, "a recomputation was differentiated"); }
+
+ private:
+  Pass& pass_;
+};
+
+// LibTorch asks the default engine for the hooks of each tensor that it saves.
+class HookEngine final : public autograd::Engine {
+ public:
+  ~HookEngine() override { stop(); }
+
+  static autograd::Engine& instance() {
+    static HookEngine engine;
+    return engine;
+  }
+
+  std::unique_ptr<autograd::SavedVariableHooks> get_default_saved_variable_hooks() override {
+    if (current == nullptr) return nullptr;
+    if (current->is_recomputation) return std::make_unique<CollectHook>(*current);
+    return std::make_unique<DropHook>(current->frame);
+  }
+};
+
+Tensor pin_kernel(const Tensor& decision) {
+  return remember([&] { return decision.clone(); }).clone();
+}
+
+Tensor pin_meta(const Tensor& decision) {
+  return at::empty_symint(decision.sym_sizes(), decision.options());
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(switchyard, library) {
+  library.def("pin(Tensor decision) -> Tensor");
+  library.impl("pin", torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, pin_kernel));
+  library.impl("pin", torch::dispatch(c10::DispatchKey::Meta, pin_meta));
+}
+
+Tensor pin(const Tensor& decision) {
+  static const auto op =
+      c10::Dispatcher::singleton().findSchemaOrThrow("switchyard::pin", "").typed<decltype(pin)>();
+  return op.call(decision.detach());
+}
+
+std::any detail::remember(c10::function_ref<std::any()> decide) {
+  if (current == nullptr) return decide();
+  Pass& pass = *current;
+  if (pass.is_recomputation) {
+    TORCH_CHECK(pass.next_decision < pass.frame.decisions.size(),
+                "a recomputation took another path than its forward");
+    return pass.frame.decisions[pass.next_decision++];
+  }
+  const OutsideCheckpoint outside;  // The recomputation will skip whatever this saves or decides.
+  return pass.frame.decisions.emplace_back(decide());
+}
+
+OutsideCheckpoint::OutsideCheckpoint() : outer_(std::exchange(current, nullptr)) {}
+
+OutsideCheckpoint::~OutsideCheckpoint() { current = outer_; }
+
+Tensors checkpoint(std::function<Tensors(const Tensors&)> function, const Tensors& inputs) {
+  // Within a trace the partitioner chooses what to keep, and an outer checkpoint keeps nothing.
+  if (!at::GradMode::is_enabled() || Tracer::current() != nullptr || current != nullptr) {
+    return function(inputs);
+  }
+  autograd::set_default_engine_stub(&HookEngine::instance);
+
+  const auto frame = std::make_shared<Frame>();
+  frame->function = std::move(function);
+  frame->inputs = inputs;
+  std::vector<at::Device> devices{at::kCPU};
+  for (const Tensor& input : inputs) {
+    frame->versions.push_back(input._version());
+    if (std::ranges::count(devices, input.device()) == 0) devices.push_back(input.device());
+  }
+  for (const at::Device& device : devices) {
+    const at::Generator& generator = at::globalContext().defaultGenerator(device);
+    frame->random_states.emplace_back(generator, generator.get_state());
+  }
+
+  Pass pass{*frame, false};
+  Tensors outputs = run(pass, inputs);
+  for (const Tensor& output : outputs) {
+    if (!output.defined() || !output.grad_fn()) continue;
+    output.register_hook([weak = std::weak_ptr(frame)](const Tensor&) {
+      if (const auto alive = weak.lock()) alive->recompute();
+    });
+  }
+  return outputs;
+}
+
+}  // namespace switchyard::compile

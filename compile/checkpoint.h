@@ -1,0 +1,49 @@
+// Activation checkpointing: run code without keeping what its backward needs, and run it again
+// when the backward gets there.
+#pragma once
+
+#include <ATen/ATen.h>
+
+#include <any>
+#include <functional>
+#include <vector>
+
+namespace switchyard::compile {
+
+using at::Tensor;
+using Tensors = std::vector<Tensor>;
+
+// `function` is kept until the backward, so what it refers to must live as long. The second run
+// gets the first one's random draws, compiled graphs, and whatever it passed through pin() or
+// remember(). It starts when a gradient reaches an output and runs to the end, so any collectives
+// in it come at the same point on every rank.
+Tensors checkpoint(std::function<Tensors(const Tensors&)> function, const Tensors& inputs);
+
+// The identity, except that a recomputation gets back the tensor of its forward. For decisions,
+// such as routing, that a last-bit difference could flip. It is an operator, so it works inside
+// regions. It has no derivative.
+Tensor pin(const Tensor& decision);
+
+namespace detail {
+std::any remember(c10::function_ref<std::any()> decide);
+}
+
+// The same for a value on the host: a recomputation does not call `decide`, but gets its result.
+template <typename Decide>
+auto remember(const Decide& decide) {
+  return std::any_cast<decltype(decide())>(detail::remember([&] { return std::any(decide()); }));
+}
+
+// Code in its scope is no part of the checkpoint around it.
+class OutsideCheckpoint {
+ public:
+  OutsideCheckpoint();
+  OutsideCheckpoint(const OutsideCheckpoint&) = delete;
+  OutsideCheckpoint& operator=(const OutsideCheckpoint&) = delete;
+  ~OutsideCheckpoint();
+
+ private:
+  struct Pass* outer_;
+};
+
+}  // namespace switchyard::compile

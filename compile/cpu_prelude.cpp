@@ -1,0 +1,151 @@
+#include "compile/cpu_codegen.h"
+
+namespace switchyard::compile {
+
+std::string_view cpu_prelude() {
+  return R"cpp(
+    using i64 = __INT64_TYPE__;
+    using u32 = __UINT32_TYPE__;
+    using u64 = __UINT64_TYPE__;
+#define INLINE static inline __attribute__((always_inline))
+
+    // Types as stored, named as in ATen.
+    using Float = float;
+    using Double = double;
+    using Long = i64;
+    using Bool = unsigned char;
+    enum class BFloat16 : unsigned short {};
+    enum class Half : unsigned short {};
+
+    template <class To, class From>
+    INLINE To bits(From x) {
+      return __builtin_bit_cast(To, x);
+    }
+    template <class T>
+    INLINE T load(T x) {
+      return x;
+    }
+    template <class T, class V>
+    INLINE void store(T& to, V x) {
+      to = x;
+    }
+
+    INLINE float load(BFloat16 x) { return bits<float>(u32(x) << 16); }
+    INLINE void store(BFloat16& to, float x) {
+      const u32 b = bits<u32>(x);
+      to = BFloat16(x != x ? 0x7FC0 : (b + 0x7FFF + (b >> 16 & 1)) >> 16);
+    }
+
+    // Scaling by 2^112 moves between the two exponent biases, subnormals included.
+    INLINE float load(Half x) {
+      const u32 b = u32(x), rest = (b & 0x7FFF) << 13;
+      const u32 size =
+          (b & 0x7C00) == 0x7C00 ? rest | 0x7F800000 : bits<u32>(bits<float>(rest) * 0x1p112f);
+      return bits<float>(size | (b & 0x8000) << 16);
+    }
+    INLINE void store(Half& to, float x) {
+      const u32 b = bits<u32>(x), size = b & 0x7FFFFFFF;
+      const u32 normal = (size - (112u << 23) + 0xFFF + (size >> 13 & 1)) >> 13;
+      const u32 subnormal = bits<u32>(bits<float>(size) + 0.5f) - bits<u32>(0.5f);
+      const u32 finite = size < 113u << 23 ? subnormal : normal;
+      to = Half((size > 0x7F800000    ? 0x7E00
+                 : size >= 143u << 23 ? 0x7C00
+                                      : finite) |
+                (b >> 16 & 0x8000));
+    }
+    template <class T>
+    INLINE float round_to(float x) {
+      T stored;
+      store(stored, x);
+      return load(stored);
+    }
+
+    // As in ATen, a NaN on either side wins.
+    template <class A, class B>
+    INLINE auto max(A a, B b) {
+      return (a > b) | (a != a) ? a : b;
+    }
+    template <class A, class B>
+    INLINE auto min(A a, B b) {
+      return (a < b) | (a != a) ? a : b;
+    }
+    template <class T>
+    INLINE T sign(T x) {
+      return x > 0 ? T(1) : x < 0 ? T(-1) : T(0);
+    }
+    INLINE i64 floordiv(i64 a, i64 b) { return a / b - (a % b != 0 && (a < 0) != (b < 0)); }
+
+#define FROM_BUILTIN(name, builtin)                                \
+      INLINE float name(float x) { return __builtin_##builtin##f(x); } \
+      INLINE double name(double x) { return __builtin_##builtin(x); }
+    namespace kernels {
+    FROM_BUILTIN(abs, fabs)
+    FROM_BUILTIN(rint, rint)
+    FROM_BUILTIN(sqrt, sqrt)
+    FROM_BUILTIN(log, log)
+
+    // e^x = 2^n e^r with |r| <= ln(2) / 2, and e^r by its Taylor series: within 2 ulp. Results
+    // below the smallest normal float are 0, since subnormals are slow on many processors.
+    INLINE float exp(float x) {
+      const float clamped = x < -87.4f ? -87.4f : x > 88.8f ? 88.8f : x;
+      const float shifted = clamped * 1.44269504f + 0x1.8p23f;
+      const float n = shifted - 0x1.8p23f;
+      const float r = (clamped - n * 0.693359375f) + n * 2.12194440e-4f;
+      const float r2 = r * r;
+      const float tail = (0.5f + r * (1.0f / 6)) + r2 * ((1.0f / 24 + r * (1.0f / 120)) +
+                                                         r2 * (1.0f / 720 + r * (1.0f / 5040)));
+      const float power = 1 + (r + r2 * tail);
+      // 2^128 is not a float, so a positive n gives up one doubling and gets it back.
+      const u32 exponent = bits<u32>(shifted) + (n > 0 ? 126 : 127);
+      return (x < -87.33f ? 0 : n > 0 ? power + power : power) * bits<float>(exponent << 23);
+    }
+    INLINE double exp(double x) { return __builtin_exp(x); }
+
+    template <class T>
+    INLINE T silu_backward(T grad, T x) {
+      const T s = 1 / (1 + exp(-x));
+      return grad * s * (1 + x * (1 - s));
+    }
+
+    // A row is reduced in blocks: in lanes within a block, and for sums in double across blocks.
+    constexpr i64 kBlock = 256;
+    struct Sum {
+      template <class T>
+      INLINE T apply(T a, T b) {
+        return a + b;
+      }
+    };
+    struct Max {
+      template <class T>
+      INLINE T apply(T a, T b) {
+        return max(a, b);
+      }
+    };
+    struct Min {
+      template <class T>
+      INLINE T apply(T a, T b) {
+        return min(a, b);
+      }
+    };
+    template <class Op, class T>
+    INLINE double fold(double total, const T* x, i64 count) {
+      i64 i = 0;
+      if (count >= 8) {
+        T lanes[8];
+        for (; i < 8; ++i) lanes[i] = x[i];
+        for (; i + 8 <= count; i += 8) {
+#pragma omp simd
+          for (int l = 0; l < 8; ++l) lanes[l] = Op::apply(lanes[l], x[i + l]);
+        }
+        for (int l = 0; l < 4; ++l) lanes[l] = Op::apply(lanes[l], lanes[l + 4]);
+        const T all = Op::apply(Op::apply(lanes[0], lanes[2]), Op::apply(lanes[1], lanes[3]));
+        total = Op::apply(total, double(all));
+      }
+      for (; i < count; ++i) total = Op::apply(total, double(x[i]));
+      return total;
+    }
+    }  // namespace kernels
+  )cpp";
+}
+
+}  // namespace switchyard::compile

@@ -1,0 +1,117 @@
+// Integer expressions over dynamic sizes, and the conditions that a trace assumed about them.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace switchyard::compile {
+
+using Bindings = std::span<const int64_t>;  // The value of each symbol.
+
+// A polynomial in normal form, so that equal expressions compare equal. Its variables are symbols,
+// which are at least 0, and the quotients, minima and maxima that did not simplify.
+class Expr {
+ public:
+  Expr(int64_t constant = 0) : constant_(constant) {}  // NOLINT(google-explicit-constructor)
+  static Expr symbol(int index);
+
+  std::optional<int64_t> as_constant() const;
+  std::optional<int> as_symbol() const;
+  int64_t eval(Bindings symbols) const;
+  Expr substitute(const std::function<Expr(int)>& value_of_symbol) const;
+  std::string str() const;  // Also valid C++, given s0, s1, ..., floordiv, min and max.
+
+  struct Range {
+    double low;
+    double high;
+  };
+  Range range() const;
+
+  friend bool operator==(const Expr& a, const Expr& b);
+  friend Expr operator+(Expr a, const Expr& b);
+  friend Expr operator*(const Expr& a, const Expr& b);
+  friend Expr operator-(const Expr& a, const Expr& b) { return a + b * -1; }
+  friend Expr floordiv(const Expr& a, const Expr& b);
+  friend Expr min(const Expr& a, const Expr& b);
+  friend Expr max(const Expr& a, const Expr& b);
+
+ private:
+  struct Atom;
+  struct Term {
+    int64_t coefficient;
+    std::vector<std::shared_ptr<const Atom>> atoms;  // Sorted by their text.
+  };
+
+  static Expr of(Atom atom);
+  void add(Term term);
+  std::optional<Expr> divide_exactly(const Expr& divisor) const;
+
+  int64_t constant_;
+  std::map<std::string, Term> terms_;  // By the text of their atoms.
+};
+
+Expr floordiv(const Expr& a, const Expr& b);
+
+class Condition {
+ public:
+  explicit Condition(bool value) : known_(value) {}
+  static Condition equal(const Expr& a, const Expr& b);
+  static Condition less(const Expr& a, const Expr& b);
+  Condition operator!() const;
+  Condition operator&(const Condition& other) const;
+  Condition operator|(const Condition& other) const { return !((!*this) & (!other)); }
+
+  std::optional<bool> known() const { return known_; }  // Set if it is the same for all sizes.
+  bool eval(Bindings symbols) const;
+  std::string str() const;
+
+ private:
+  friend class ShapeEnv;
+  enum class Kind : uint8_t { kEqual, kLess, kAnd };
+
+  Condition(Kind kind, Expr left, Expr right)
+      : kind_(kind), left_(std::move(left)), right_(std::move(right)) {}
+
+  std::optional<bool> known_;
+  Kind kind_ = Kind::kAnd;
+  bool negated_ = false;
+  Expr left_;
+  Expr right_;
+  std::vector<Condition> parts_;
+};
+
+// Code needed a dimension as a plain integer after it was marked dynamic.
+class FixedDimensionError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// The symbols of one trace, with the values they had in it and what it assumed of them.
+class ShapeEnv {
+ public:
+  Expr add_symbol(int64_t hint, std::string source);
+  Bindings hints() const { return hints_; }
+  const std::vector<Condition>& guards() const { return guards_; }
+  std::string legend() const;  // "s0 is dimension 0 of argument 1, ..."
+
+  // Decides by the hints and records the answer. Two symbols found equal become one.
+  bool guard(const Condition& condition);
+  Expr simplify(const Expr& expr) const;
+  // The value of a constant. For anything else, throws FixedDimensionError blaming `who`.
+  int64_t fix(const Expr& expr, std::string_view who) const;
+
+ private:
+  std::vector<int64_t> hints_;
+  std::vector<std::string> sources_;
+  std::vector<int> same_as_;
+  std::vector<Condition> guards_;
+};
+
+}  // namespace switchyard::compile
