@@ -30,3 +30,6 @@ set_source_files_properties(kernels/simd_gemm.cpp kernels/simd_streams.cpp PROPE
 switchyard_layer(compile USES nn LINKS ${CMAKE_DL_LIBS})
 set_source_files_properties(compile/kernel_cache.cpp PROPERTIES
   COMPILE_DEFINITIONS SWITCHYARD_HOST_CXX="${CMAKE_CXX_COMPILER}")
+switchyard_layer(parallel USES nn kernels LINKS external::mpi)
+switchyard_layer(data USES formats LINKS external::pcre2)
+switchyard_layer(models USES parallel compile data)

@@ -1,0 +1,56 @@
+// A decoder block is three regions: before, experts and after. Only dispatch and combine cut it,
+// since only they need counts on the host. A checkpoint spans all three.
+#pragma once
+
+#include "compile/region.h"
+#include "models/moe.h"
+#include "parallel/expert_parallel.h"
+
+namespace switchyard::models {
+
+using compile::Tensors;
+
+// How blocks are run. None of it changes what they compute. All of a model's blocks share one, and
+// so share their graphs; it must outlive the backward pass.
+struct BlockRunner {
+  explicit BlockRunner(const ModelConfig& config);  // On one process, eagerly.
+
+  void compile(const compile::RegionOptions& options);
+  std::vector<compile::RegionReport> reports() const;
+
+  parallel::TokenDispatcher dispatcher;
+  bool checkpoint = false;
+  bool mark_routed_tokens = true;
+  compile::Region before;
+  compile::Region experts;
+  compile::Region after;
+};
+
+// Routing results are returned, never kept, so a recomputation cannot count them twice.
+struct BlockOutput {
+  Tensor x_BSD;
+  Tensor aux_loss;
+  Tensor load_E;
+};
+
+class Block final : public nn::Module {
+ public:
+  explicit Block(const ModelConfig& config);
+  BlockOutput forward(const Tensor& x_BSD, const Rope& rope, BlockRunner& runner);
+
+  Tensors before(const Tensors& x_cos_sin) const;
+  Tensors experts(const Tensors& dispatched) const;
+  Tensors after(const Tensors& residual_and_combined) const;
+
+ private:
+  Tensors run(const Tensors& x_cos_sin, BlockRunner& runner);
+
+  RmsNorm& attention_norm_;
+  Attention& attention_;
+  RmsNorm& moe_norm_;
+  nn::Module& mlp_;
+  Router& router_;
+  Experts& experts_;
+};
+
+}  // namespace switchyard::models

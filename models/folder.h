@@ -1,0 +1,53 @@
+// Hugging Face folders: config.json, the weights, and the files that go with them.
+#pragma once
+
+#include <map>
+
+#include "data/corpus.h"
+#include "models/weights.h"
+
+namespace switchyard::models {
+
+// The tokeniser and generation files of a folder, which are carried from input to output as they
+// are.
+class Companions {
+ public:
+  Companions() = default;
+  explicit Companions(const fs::path& folder);
+
+  // Each replaces every tokeniser file.
+  void use_tokenizer(const fs::path& file_or_folder);
+  void use_byte_tokenizer(bool with_end_token);
+
+  bool has_tokenizer() const;
+  const data::Tokenizer& tokenizer() const;  // Read on first use; rejected if there is none.
+  // Checks, on first use, that the tokeniser fits the model. Refers to this object.
+  data::Vocabulary vocabulary(const ModelConfig& config) const;
+
+  void write(const fs::path& folder) const;
+
+ private:
+  void read(const fs::path& folder, std::span<const char* const> names);
+  void forget_tokenizer();
+
+  fs::path origin_;
+  std::map<std::string, std::string> files_;
+  mutable std::optional<data::Tokenizer> tokenizer_;
+};
+
+// Rejects what is not a folder with a config.json. `key` names the option that gave it.
+nlohmann::json read_config_json(const fs::path& folder, std::string_view key);
+// Says that the weights beside it are floats of `dtype`, or packed as `quantization` describes.
+void write_config_json(const fs::path& folder, const ModelConfig& config, at::ScalarType dtype,
+                       const nlohmann::json& quantization = {});
+
+// A folder's model, whole, in float32 on this process.
+struct LoadedModel {
+  LoadedModel(const fs::path& folder, std::string_view key);
+
+  LanguageModel model;
+  Companions companions;
+  at::ScalarType stored_dtype;
+};
+
+}  // namespace switchyard::models

@@ -1,0 +1,78 @@
+// Layers that the families share. Their parameters start on the Meta device, with a shape and no
+// memory, so that a rank only ever allocates its own part.
+//
+// B sequences, S positions, T = B * S tokens, D width, H heads.
+#pragma once
+
+#include "models/config.h"
+#include "nn/module.h"
+
+namespace switchyard::models {
+
+using at::Tensor;
+
+Tensor unallocated(at::IntArrayRef shape);
+
+class Embedding final : public nn::Layer<Embedding> {
+ public:
+  Embedding(int64_t count, int64_t width, std::optional<int64_t> padding);
+  Tensor forward(const Tensor& ids) const;
+
+  nn::Parameter& weight;
+
+ private:
+  nn::Attr<int64_t>& padding_;  // A row that is never trained, or -1.
+};
+
+// What a quantiser may round: a weight whose last two dimensions are [outputs, inputs].
+class Projection {
+ public:
+  explicit Projection(nn::Parameter& slot) : weight(slot) {}
+  Projection(const Projection&) = delete;
+  Projection& operator=(const Projection&) = delete;
+  virtual ~Projection() = default;
+
+  nn::Parameter& weight;
+};
+
+class Linear final : public nn::Layer<Linear>, public Projection {
+ public:
+  Linear(int64_t inputs, int64_t outputs);
+  Tensor forward(const Tensor& x) const;
+};
+
+class RmsNorm final : public nn::Layer<RmsNorm> {
+ public:
+  RmsNorm(int64_t width, double eps);
+  Tensor forward(const Tensor& x) const;
+
+ private:
+  nn::Parameter& weight_;
+  nn::Attr<double>& eps_;
+};
+
+// Rotary position embedding. Channel i pairs with channel i + head_dim / 2, as in transformers.
+struct Rope {
+  Rope(const ModelConfig& config, int64_t positions, at::Device device);
+
+  Tensor cos;  // [S, 1, 1, head_dim / 2]
+  Tensor sin;  // [S, 1, 2, head_dim / 2], negated for the first half.
+};
+
+// Causal grouped-query attention with an RMS norm on each query and key head.
+class Attention final : public nn::Layer<Attention> {
+ public:
+  explicit Attention(const ModelConfig& config);
+  Tensor forward(const Tensor& x_BSD, const Tensor& cos, const Tensor& sin) const;
+
+ private:
+  nn::Attr<int64_t>& head_dim_;
+  Linear& q_proj_;
+  Linear& k_proj_;
+  Linear& v_proj_;
+  Linear& o_proj_;
+  RmsNorm& q_norm_;
+  RmsNorm& k_norm_;
+};
+
+}  // namespace switchyard::models

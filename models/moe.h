@@ -1,0 +1,51 @@
+// y = the sum over a token's K choices of gate_k * expert_k(x).
+//
+// E experts, of which L are on this rank; U tokens and R (token, expert) rows reach this rank.
+#pragma once
+
+#include "models/layers.h"
+
+namespace switchyard::models {
+
+struct Routing {
+  Tensor choice_TK;
+  Tensor gate_TK;
+  // Summed over sequences: E * sum_e f_e P_e, with f_e the choices of expert e per token and P_e
+  // its mean probability. It is K per sequence when routing is balanced.
+  Tensor aux_loss;
+  Tensor load_E;  // Tokens per expert.
+};
+
+// Softmax scores and dropless top-k choice.
+class Router final : public nn::Module {
+ public:
+  explicit Router(const ModelConfig& config);
+  Routing forward(const Tensor& x_BSD) const;
+
+ private:
+  nn::Parameter& weight_;
+  nn::Attr<int64_t>& top_k_;
+  nn::Attr<bool>& normalize_;
+};
+
+// One linear layer per expert, stacked, applied to rows sorted by expert.
+class GroupedLinear final : public nn::Layer<GroupedLinear>, public Projection {
+ public:
+  GroupedLinear(int64_t experts, int64_t inputs, int64_t outputs);
+  Tensor forward(const Tensor& x_RD, const Tensor& offsets_L) const;
+};
+
+// SwiGLU experts. They gather their rows, and sum the weighted results back per token.
+class Experts final : public nn::Layer<Experts> {
+ public:
+  explicit Experts(const ModelConfig& config);
+  Tensor forward(const Tensor& x_UD, const Tensor& rows_R, const Tensor& gate_R,
+                 const Tensor& offsets_L) const;
+
+ private:
+  GroupedLinear& gate_proj_;
+  GroupedLinear& up_proj_;
+  GroupedLinear& down_proj_;
+};
+
+}  // namespace switchyard::models

@@ -1,0 +1,157 @@
+#include "parallel/mpi_backend.h"
+
+#include <c10/util/accumulate.h>
+
+#include <thread>
+
+#include "base/log.h"
+
+namespace switchyard::parallel {
+namespace {
+
+using at::Tensor;
+
+// Everything that MPI reads while a collective is in flight lives here until it is done.
+class MpiWork final : public c10d::Work {
+ public:
+  MpiWork(const char* name, std::vector<Tensor> tensors)
+      : name_(name), tensors_(std::move(tensors)) {
+    for (const Tensor& tensor : tensors_) {
+      TORCH_CHECK(tensor.is_cpu() && tensor.is_contiguous(), name, " needs contiguous CPU tensors");
+    }
+  }
+
+  MPI_Request* new_request() { return &requests_.emplace_back(MPI_REQUEST_NULL); }
+  const int* keep(std::vector<int> numbers) {
+    return arrays_.emplace_back(std::move(numbers)).data();
+  }
+
+  bool isCompleted() override {
+    int done = 0;
+    MPI_Testall(static_cast<int>(requests_.size()), requests_.data(), &done, MPI_STATUSES_IGNORE);
+    return done != 0;
+  }
+
+  bool wait(std::chrono::milliseconds timeout) override {
+    const double limit = std::chrono::duration<double>(timeout).count();
+    // Open MPI makes progress only while it is being called.
+    for (const log::Stopwatch watch; !isCompleted();) {
+      if (timeout != kNoTimeout && watch.seconds() > limit) {
+        throw std::runtime_error(fmt::format(
+            "waited {} s in {} for another rank; if it is only slow, raise the timeouts under comm",
+            limit, name_));
+      }
+      if (timeout == kNoTimeout && watch.seconds() > 1e-3) {
+        std::this_thread::sleep_for(std::chrono::milliseconds(5));
+      }
+    }
+    return true;
+  }
+
+ private:
+  const char* name_;
+  std::vector<Tensor> tensors_;
+  std::vector<MPI_Request> requests_;
+  std::vector<std::vector<int>> arrays_;
+};
+
+int to_count(int64_t count) {
+  TORCH_CHECK(count <= INT_MAX, "MPI cannot count to ", count);
+  return static_cast<int>(count);
+}
+
+// MPI counts in 32 bits. Counting whole rows puts the limit out of reach, and suits any dtype.
+class RowType {
+ public:
+  explicit RowType(const Tensor& tensor) {
+    const int64_t elements = tensor.dim() > 0 ? c10::multiply_integers(tensor.sizes().slice(1)) : 1;
+    MPI_Type_contiguous(to_count(elements * tensor.element_size()), MPI_BYTE, &type_);
+    MPI_Type_commit(&type_);
+  }
+  RowType(const RowType&) = delete;
+  RowType& operator=(const RowType&) = delete;
+  ~RowType() { MPI_Type_free(&type_); }  // Operations already started keep it.
+
+  MPI_Datatype get() const { return type_; }
+
+ private:
+  MPI_Datatype type_ = MPI_DATATYPE_NULL;
+};
+
+int rows_of(const Tensor& tensor) { return to_count(tensor.dim() > 0 ? tensor.size(0) : 1); }
+
+MPI_Datatype number_type(at::ScalarType dtype) {
+  if (dtype == at::kFloat) return MPI_FLOAT;
+  if (dtype == at::kDouble) return MPI_DOUBLE;
+  TORCH_CHECK(dtype == at::kLong, "MPI cannot add up ", dtype);
+  return MPI_INT64_T;
+}
+
+int ask(int (*query)(MPI_Comm, int*), MPI_Comm communicator) {
+  int answer = 0;
+  query(communicator, &answer);
+  return answer;
+}
+
+}  // namespace
+
+MpiBackend::MpiBackend(MPI_Comm communicator)
+    : Backend(ask(MPI_Comm_rank, communicator), ask(MPI_Comm_size, communicator)),
+      communicator_(communicator) {}
+
+MpiBackend::WorkPtr MpiBackend::allreduce(std::vector<Tensor>& tensors,
+                                          const c10d::AllreduceOptions& options) {
+  TORCH_CHECK(options.reduceOp == c10d::ReduceOp::SUM, "all-reduce over MPI only sums");
+  auto work = c10::make_intrusive<MpiWork>("all-reduce", tensors);
+  for (const Tensor& piece : tensors.at(0).detach().view(-1).split(1 << 28)) {
+    MPI_Iallreduce(MPI_IN_PLACE, piece.data_ptr(), rows_of(piece), number_type(piece.scalar_type()),
+                   MPI_SUM, communicator_, work->new_request());
+  }
+  return work;
+}
+
+MpiBackend::WorkPtr MpiBackend::broadcast(std::vector<Tensor>& tensors,
+                                          const c10d::BroadcastOptions& options) {
+  auto work = c10::make_intrusive<MpiWork>("broadcast", tensors);
+  const Tensor& tensor = tensors.at(0);
+  MPI_Ibcast(tensor.data_ptr(), rows_of(tensor), RowType(tensor).get(), to_count(options.rootRank),
+             communicator_, work->new_request());
+  return work;
+}
+
+MpiBackend::WorkPtr MpiBackend::_allgather_base(Tensor& output, Tensor& input,
+                                                const c10d::AllgatherOptions&) {
+  TORCH_CHECK(output.nbytes() == input.nbytes() * getSize(), "all-gather cannot put ", getSize(),
+              " of ", input.sizes(), " into ", output.sizes());
+  auto work = c10::make_intrusive<MpiWork>("all-gather", std::vector{output, input});
+  const RowType row(input);
+  MPI_Iallgather(input.const_data_ptr(), rows_of(input), row.get(), output.data_ptr(),
+                 rows_of(input), row.get(), communicator_, work->new_request());
+  return work;
+}
+
+MpiBackend::WorkPtr MpiBackend::alltoall_base(Tensor& output, Tensor& input,
+                                              std::vector<int64_t>& output_rows,
+                                              std::vector<int64_t>& input_rows,
+                                              const c10d::AllToAllOptions&) {
+  TORCH_CHECK(output.dtype() == input.dtype() && output.sizes().slice(1) == input.sizes().slice(1),
+              "all-to-all cannot move rows of ", input.sizes(), " into ", output.sizes());
+  auto work = c10::make_intrusive<MpiWork>("all-to-all", std::vector{output, input});
+  const auto counts_and_starts = [&](const Tensor& tensor, std::vector<int64_t> rows) {
+    if (rows.empty()) rows.assign(getSize(), tensor.size(0) / getSize());
+    TORCH_CHECK(std::ssize(rows) == getSize() && c10::sum_integers(rows) == rows_of(tensor),
+                "all-to-all cannot split ", tensor.size(0), " rows as ", at::IntArrayRef(rows));
+    std::vector<int> counts(rows.begin(), rows.end());
+    std::vector<int> starts(rows.size());
+    std::exclusive_scan(counts.begin(), counts.end(), starts.begin(), 0);
+    return std::pair(work->keep(std::move(counts)), work->keep(std::move(starts)));
+  };
+  const auto [send_counts, send_starts] = counts_and_starts(input, input_rows);
+  const auto [receive_counts, receive_starts] = counts_and_starts(output, output_rows);
+  const RowType row(input);
+  MPI_Ialltoallv(input.const_data_ptr(), send_counts, send_starts, row.get(), output.data_ptr(),
+                 receive_counts, receive_starts, row.get(), communicator_, work->new_request());
+  return work;
+}
+
+}  // namespace switchyard::parallel

@@ -1,0 +1,35 @@
+// LibTorch's communication interface over MPI's non-blocking collectives.
+#pragma once
+
+#include <mpi.h>
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+namespace switchyard::parallel {
+
+// Work::wait(timeout) throws if the timeout passes. With no timeout it sleeps between polls, since
+// such waits are long and the core is better spent elsewhere.
+class MpiBackend final : public c10d::Backend {
+ public:
+  using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+
+  // Communicators are few and live as long as the job, so MPI_Finalize is left to free them.
+  explicit MpiBackend(MPI_Comm communicator);
+
+  // NOLINTNEXTLINE(readability-const-return-type): the base class declares it so.
+  const std::string getBackendName() const override { return "mpi"; }
+
+  WorkPtr allreduce(std::vector<at::Tensor>& tensors,
+                    const c10d::AllreduceOptions& options) override;
+  WorkPtr broadcast(std::vector<at::Tensor>& tensors,
+                    const c10d::BroadcastOptions& options) override;
+  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input,
+                          const c10d::AllgatherOptions&) override;
+  WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_rows,
+                        std::vector<int64_t>& input_rows, const c10d::AllToAllOptions&) override;
+
+ private:
+  MPI_Comm communicator_;
+};
+
+}  // namespace switchyard::parallel
