@@ -33,3 +33,16 @@ set_source_files_properties(compile/kernel_cache.cpp PROPERTIES
 switchyard_layer(parallel USES nn kernels LINKS external::mpi)
 switchyard_layer(data USES formats LINKS external::pcre2)
 switchyard_layer(models USES parallel compile data)
+switchyard_layer(quantize USES models)
+switchyard_layer(trainer USES quantize)
+
+add_executable(switchyard launch/main.cpp launch/commands.cpp launch/launcher.cpp)
+target_link_libraries(switchyard PRIVATE switchyard::trainer)
+target_compile_definitions(switchyard PRIVATE
+  SWITCHYARD_MPIRUN="${SWITCHYARD_MPIRUN}" SWITCHYARD_VERSION="${PROJECT_VERSION}")
+switchyard_warnings(switchyard)
+switchyard_use_torch(switchyard)
+
+if(PROJECT_IS_TOP_LEVEL)
+  include(cmake/Corpus.cmake)
+endif()

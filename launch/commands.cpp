@@ -1,0 +1,162 @@
+#include "launch/commands.h"
+
+#include <numeric>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/text.h"
+#include "models/inference.h"
+#include "quantize/autoround.h"
+#include "trainer/run.h"
+
+namespace switchyard::launch {
+namespace {
+
+constexpr const char* kModelHelp = "A Hugging Face folder, float or in the auto_round format.";
+
+struct QuantizeFlags {
+  std::string model;
+  std::string output_dir;
+  quantize::Settings settings;
+
+  Options options() {
+    Options options;
+    options.add("model", model, "A Hugging Face folder.");
+    options.add("output_dir", output_dir, "The folder that the files go into.");
+    settings.declare(options);
+    return options;
+  }
+};
+
+struct EvalFlags {
+  std::string model;
+  std::vector<std::string> dataset;
+  std::optional<int64_t> seqlen;
+  std::optional<std::string> reference;
+  bool json = false;
+
+  Options options() {
+    Options options;
+    options.add("model", model, kModelHelp);
+    options.add("dataset", dataset, "Text, or token ids as a 1-D .npy.");
+    options.add("seqlen", seqlen, "Tokens per window; if unset, the model's context, up to 2048.")
+        .at_least(1)
+        .at_most(1 << 24);
+    options.add("reference", reference, "Also report KL(reference || model) per token.");
+    options.add("json", json, "Print one JSON object.");
+    return options;
+  }
+};
+
+struct GenerateFlags {
+  std::string model;
+  std::string prompt;
+  bool chat = false;
+  models::Sampling sampling;
+
+  Options options() {
+    Options options;
+    options.add("model", model, kModelHelp);
+    options.add("prompt", prompt, "The text to continue.").verbatim();
+    options.add("chat", chat, "Wrap the prompt in the model's chat template.").only_default();
+    options.add("max_new_tokens", sampling.max_new_tokens, "Stop after this many tokens.")
+        .at_least(0);
+    options.add("temperature", sampling.temperature, "0 always takes the likeliest token.")
+        .at_least(0);
+    options.add("seed", sampling.seed, "For sampling.").at_least(0);
+    return options;
+  }
+};
+
+template <typename Flags>
+Flags read_flags(Arguments arguments) {
+  Flags flags;
+  flags.options().read_flags(arguments);
+  return flags;
+}
+
+data::Corpus read_dataset(const models::LoadedModel& loaded,
+                          const std::vector<std::string>& dataset, int64_t seqlen) {
+  return {dataset, loaded.companions.vocabulary(loaded.model.config()), seqlen, "--dataset"};
+}
+
+}  // namespace
+
+void train(Arguments arguments, parallel::World& world) {
+  trainer::Job job;
+  world.together([&] {
+    require(!arguments.empty() && !arguments[0].starts_with("--"),
+            "train needs a job first: switchyard train JOB.yaml [--section.key VALUE]...");
+    job = trainer::read_job(arguments[0], arguments.subspan(1));
+  });
+  trainer::run_job(job, world);
+}
+
+void quantize(Arguments arguments, parallel::World& world) {
+  trainer::run_alone(world, [&] {
+    const auto [model, output_dir, settings] = read_flags<QuantizeFlags>(arguments);
+    models::LoadedModel loaded(model, "--model");
+    const models::ModelConfig& config = loaded.model.config();
+    require(config.json.value("quantization_config", nlohmann::json()).is_null(),
+            "--model {} is quantized already; start from the float model", model);
+    require_writable_folder(output_dir, "--output_dir");
+    std::error_code ignored;
+    require(!fs::equivalent(model, output_dir, ignored),
+            "--output_dir is the model's own folder; choose another");
+    require(settings.overwrite || !quantize::holds_result(output_dir),
+            "--output_dir {} holds another result; add --overwrite to replace it", output_dir);
+    const quantize::Plan plan(settings, config.max_positions, "--");
+    quantize::check_plan(plan, config);
+    const quantize::Calibration calibration(plan,
+                                            read_dataset(loaded, settings.dataset, plan.seqlen));
+    fmt::print("{}",
+               quantize::summarize(quantize::run_autoround(loaded, calibration, plan, output_dir)));
+  });
+}
+
+void eval(Arguments arguments, parallel::World& world) {
+  trainer::run_alone(world, [&] {
+    const auto flags = read_flags<EvalFlags>(arguments);
+    const models::LoadedModel loaded(flags.model, "--model");
+    const models::ModelConfig& config = loaded.model.config();
+    std::optional<models::LoadedModel> reference;
+    if (flags.reference) {
+      const int64_t size =
+          reference.emplace(*flags.reference, "--reference").model.config().vocab_size;
+      require(size == config.vocab_size, "--reference has vocab_size = {}, but --model has {}",
+              size, config.vocab_size);
+    }
+    const data::Corpus corpus =
+        read_dataset(loaded, flags.dataset,
+                     flags.seqlen.value_or(std::min<int64_t>(config.max_positions, 2048)));
+    std::vector<int64_t> windows(corpus.num_windows());
+    std::iota(windows.begin(), windows.end(), 0);
+    const models::Score score =
+        models::evaluate(loaded.model, corpus, windows, reference ? &reference->model : nullptr);
+    if (flags.json) return fmt::print("{}\n", score.to_json().dump());
+    fmt::print("tokens: {}  loss: {:.4f}  perplexity: {:.4f}{}\n", log::with_commas(score.tokens),
+               score.loss, score.perplexity(),
+               score.kl ? fmt::format("  kl: {:.6f}", *score.kl) : "");
+  });
+}
+
+void generate(Arguments arguments, parallel::World& world) {
+  trainer::run_alone(world, [&] {
+    const auto flags = read_flags<GenerateFlags>(arguments);
+    require(!flags.prompt.empty(), "--prompt is missing or empty; give the text to continue");
+    require(find_invalid_utf8(flags.prompt) == std::string::npos, "--prompt is not UTF-8");
+    const models::LoadedModel loaded(flags.model, "--model");
+    const data::Vocabulary vocabulary = loaded.companions.vocabulary(loaded.model.config());
+    const data::Tokenizer& tokenizer = vocabulary.tokenizer();
+    const std::vector<int32_t> ids =
+        models::generate(loaded.model, tokenizer.encode(flags.prompt), flags.sampling);
+    fmt::print("{}\n", repair_utf8(tokenizer.decode(ids)));
+  });
+}
+
+std::string train_options() { return trainer::Job().options().help(); }
+std::string quantize_options() { return QuantizeFlags().options().help(); }
+std::string eval_options() { return EvalFlags().options().help(); }
+std::string generate_options() { return GenerateFlags().options().help(); }
+
+}  // namespace switchyard::launch

@@ -1,0 +1,105 @@
+#include <torch/version.h>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/text.h"
+#include "kernels/allocator.h"
+#include "launch/commands.h"
+#include "parallel/world.h"
+
+namespace switchyard::launch {
+namespace {
+
+struct Command {
+  std::string_view name;
+  std::string_view usage;
+  std::string_view purpose;
+  void (*run)(Arguments, parallel::World&);
+  std::string (*options)();
+};
+
+constexpr Command kCommands[] = {
+    {"train", "JOB.yaml [--section.key VALUE]...",
+     "Train a model, and quantize it if the job says so.", train, train_options},
+    {"launch", "--nproc-per-node N train|quantize ...",
+     "Run a command on several ranks of this machine.", launch, launch_options},
+    {"quantize", "--model DIR --dataset FILE --output_dir DIR [flags]",
+     "Quantize a model with AutoRound.", quantize, quantize_options},
+    {"eval", "--model DIR --dataset FILE --seqlen N [--reference DIR] [--json]",
+     "Measure loss, perplexity and KL.", eval, eval_options},
+    {"generate", "--model DIR --prompt TEXT [--max-new-tokens N] [--temperature T]",
+     "Continue a text.", generate, generate_options},
+};
+constexpr std::string_view kUnbuiltCommands[] = {"export", "plan",     "prepare",
+                                                 "report", "tokenize", "verify"};
+
+std::string overview() {
+  std::string text = "Switchyard trains and quantizes mixture-of-experts language models.\n\n";
+  for (const Command& command : kCommands) {
+    text +=
+        fmt::format("  switchyard {} {}\n      {}\n", command.name, command.usage, command.purpose);
+  }
+  return text +
+         "\n`switchyard COMMAND --help` lists a command's options. In their names, - and _ are the "
+         "same.\n";
+}
+
+[[noreturn]] void reject_command(const std::string& name) {
+  if (std::ranges::count(kUnbuiltCommands, name) > 0) {
+    throw JobError(fmt::format("the command {} is not supported yet", name), kBadInputStatus);
+  }
+  std::vector<std::string> names;
+  for (const Command& command : kCommands) names.emplace_back(command.name);
+  throw JobError(
+      fmt::format("unknown command '{}'; the nearest is '{}'", name, nearest(name, names)),
+      kBadInputStatus);
+}
+
+void dispatch(Arguments arguments, parallel::World& world) {
+  const auto is_help = [](const std::string& word) { return word == "--help" || word == "-h"; };
+  const auto show = [&](const std::string& text) {
+    if (world.rank() == 0) fmt::print("{}", text);
+  };
+  if (arguments.empty()) throw JobError("no command given\n\n" + overview(), kBadInputStatus);
+  if (is_help(arguments[0]) || arguments[0] == "help") return show(overview());
+  if (arguments[0] == "--version")
+    return show("switchyard " SWITCHYARD_VERSION ", LibTorch " TORCH_VERSION "\n");
+
+  const auto* command = std::ranges::find(kCommands, arguments[0], &Command::name);
+  if (command == std::end(kCommands)) reject_command(arguments[0]);
+  if (std::ranges::any_of(arguments, is_help)) {
+    return show(fmt::format("switchyard {} {}\n\n{}\n\n{}", command->name, command->usage,
+                            command->purpose, command->options()));
+  }
+  command->run(arguments.subspan(1), world);
+}
+
+int run(Arguments arguments) {
+  parallel::World world;
+  log::set_muted(world.rank() != 0);
+  kernels::install_caching_allocator();
+  try {
+    dispatch(arguments, world);
+    if (std::fflush(stdout) != 0) throw std::runtime_error("cannot write to standard output");
+    return 0;
+  } catch (const JobError& error) {
+    log::info("error: {}", error.what());
+    return leave_status_with_launcher(error.status());
+  } catch (const std::exception& error) {
+    const std::string who = world.size() > 1 ? fmt::format(" on rank {}", world.rank()) : "";
+    fmt::print(stderr, "error{}: {}\n", who, first_line(error));
+    world.abort(1);
+  }
+}
+
+}  // namespace
+}  // namespace switchyard::launch
+
+int main(int argc, char** argv) {
+  try {
+    return switchyard::launch::run(std::vector<std::string>(argv + 1, argv + argc));
+  } catch (const std::exception& error) {  // This process could not join its job.
+    std::fprintf(stderr, "error: %s\n", error.what());
+    return switchyard::kBadInputStatus;
+  }
+}

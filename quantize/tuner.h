@@ -1,0 +1,62 @@
+// Tunes a model's blocks in order. Each is asked to give, from the output of the quantised blocks
+// before it, what the float model has at that depth.
+#pragma once
+
+#include <map>
+
+#include "models/language_model.h"
+#include "quantize/quantizer.h"
+#include "quantize/settings.h"
+
+namespace switchyard::quantize {
+
+using QuantizedWeights = std::map<std::string, QuantizedWeight>;  // By parameter name.
+
+// The weights of the blocks' projections, less those that stay float: the ignored ones, and those
+// with a side that 32 does not divide. Routers, norms, embeddings and the head are never among
+// them. Rejects a pattern that matches nothing, and a model with nothing to round.
+std::vector<nn::NamedParameter> choose_weights(models::LanguageModel& model, const Plan& plan);
+
+struct BlockReport {
+  double rtn_loss;  // Mean squared error of the block's output, over all calibration sequences.
+  double tuned_loss;
+  std::vector<int64_t> tokens_per_expert;
+};
+
+class Tuner {
+ public:
+  // The model's own weights are never changed.
+  Tuner(models::LanguageModel& model, const Plan& plan, const Tensor& calibration_ids_NS);
+
+  QuantizedWeights round_to_nearest() const;
+  // Tunes the next block, and adds its weights to `into`.
+  BlockReport tune_next_block(QuantizedWeights& into);
+  std::vector<compile::RegionReport> reports() const;
+
+ private:
+  struct Layer {
+    nn::NamedParameter parameter;
+    Rounding rounding;
+  };
+  struct Outcome {
+    QuantizedWeights weights;
+    models::BlockOutput output;
+    double loss;
+  };
+
+  void descend(models::Block& block, std::vector<Layer>& layers, const Tensor& target_NSD);
+  Outcome measure(models::Block& block, const std::vector<Layer>& layers, const Tensor& target_NSD);
+  models::BlockOutput run_all(models::Block& block, const Tensor& x_NSD);
+
+  models::LanguageModel& model_;
+  Plan plan_;
+  std::vector<nn::NamedParameter> weights_;
+  Quantizer quantizer_;
+  models::BlockRunner runner_;
+  models::Rope rope_;
+  Tensor float_NSD_;
+  Tensor quantized_NSD_;
+  size_t next_block_ = 0;
+};
+
+}  // namespace switchyard::quantize

@@ -1,0 +1,137 @@
+#include "trainer/inputs.h"
+
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/log.h"
+
+namespace switchyard::trainer {
+namespace {
+
+int64_t choose_local_batch_size(const Job& job, int64_t ranks) {
+  const auto& training = job.training;
+  require(training.global_batch_size % ranks == 0,
+          "training.global_batch_size = {} cannot be shared equally by {} ranks",
+          training.global_batch_size, ranks);
+  const int64_t share = training.global_batch_size / ranks;
+  int64_t size = 8;
+  while (share % size != 0) --size;
+  size = training.local_batch_size.value_or(size);
+  require(share % size == 0,
+          "training.local_batch_size = {} does not divide the {} sequences that each of {} ranks "
+          "takes of training.global_batch_size = {}",
+          size, share, ranks, training.global_batch_size);
+  return size;
+}
+
+bool has_text(const Job& job) {
+  const auto is_text = [](const std::string& pattern) { return !pattern.ends_with(".npy"); };
+  return std::ranges::any_of(job.data.train, is_text) ||
+         std::ranges::any_of(job.data.validation, is_text) ||
+         (job.quantize_enable && std::ranges::any_of(job.quantize.dataset, is_text));
+}
+
+// Settles the tokeniser too, since a model described from scratch takes its vocabulary from it.
+models::ModelConfig describe_model(const Job& job, models::Companions& companions) {
+  nlohmann::json json = nlohmann::json::object();
+  if (job.model.path) {
+    json = models::read_config_json(*job.model.path, "model.path");
+    companions = models::Companions(*job.model.path);
+  }
+  json = models::merge_model_config(std::move(json), job.model.config);
+
+  const auto& tokenizer = job.data.tokenizer;
+  if (tokenizer && *tokenizer != "bytes") {
+    companions.use_tokenizer(*tokenizer);
+  } else if (tokenizer || (!companions.has_tokenizer() && has_text(job))) {
+    require(!job.loads_weights(),
+            "loaded weights need the tokeniser that they were trained with: set data.tokenizer to "
+            "its tokenizer.json, or give token ids in a .npy");
+    companions.use_byte_tokenizer(/*with_end_token=*/json.value("vocab_size", nlohmann::json()) !=
+                                  256);
+  }
+  if (!job.model.path && companions.has_tokenizer()) {
+    if (json["vocab_size"].is_null()) json["vocab_size"] = companions.tokenizer().size();
+    const auto end = companions.tokenizer().find_added(data::kEndOfText);
+    if (end && json["eos_token_id"].is_null() && json["vocab_size"] > *end)
+      json["eos_token_id"] = *end;
+  }
+  try {
+    return models::parse_model_config(std::move(json));
+  } catch (const InputError& error) {
+    reject("model.config: {}", error.what());
+  }
+}
+
+// The system would grant the memory, and kill the process once it was used.
+void check_memory(const models::ModelConfig& config, int64_t expert_degree) {
+  constexpr double kBytesPerParameter = 16;  // The weight, its gradient and two moments.
+  const int64_t experts =
+      config.num_layers * config.num_experts * 3 * config.hidden_size * config.expert_size;
+  const int64_t local = config.num_parameters() - experts + experts / expert_degree;
+  const double needed = kBytesPerParameter * static_cast<double>(local);
+  const auto present = static_cast<double>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+  require(
+      needed <= present,
+      "training this model of {} parameters takes {:.1f} GiB per rank, but the machine has "
+      "{:.1f}; shrink model.config, or raise parallelism.expert_parallel_degree over more machines",
+      log::with_commas(config.num_parameters()), needed / 0x1p30, present / 0x1p30);
+}
+
+Inputs::Stage plan_stage(const Inputs& inputs) {
+  const Job& job = inputs.job;
+  quantize::Plan plan(job.quantize, job.training.seq_len, "quantize.");
+  quantize::check_plan(plan, inputs.config);
+  const auto with_seqlen = [&](const data::Corpus& corpus, const char* key) {
+    return corpus.with_seq_len(plan.seqlen, fmt::format("{}, cut to quantize.seqlen", key));
+  };
+  data::Corpus tuning =
+      job.quantize.dataset.empty()
+          ? with_seqlen(inputs.train, "data.train")
+          : data::Corpus(job.quantize.dataset, inputs.companions.vocabulary(inputs.config),
+                         plan.seqlen, "quantize.dataset");
+  std::optional<data::Corpus> held_out;
+  if (inputs.validation && inputs.validation->fingerprint() != tuning.fingerprint()) {
+    held_out = with_seqlen(*inputs.validation, "data.validation");
+  }
+  return {plan, {plan, std::move(tuning), std::move(held_out)}};
+}
+
+}  // namespace
+
+Inputs::Inputs(Job given, int64_t ranks)
+    : job(std::move(given)),
+      config(describe_model(job, companions)),
+      train(job.data.train, companions.vocabulary(config), job.training.seq_len, "data.train") {
+  job.parallelism.check(ranks, config.num_experts);
+  local_batch_size = choose_local_batch_size(job, ranks);
+  check_memory(config, job.parallelism.expert);
+  models::LanguageModel shapes(config);
+  job.optimizer.check(shapes);
+
+  if (job.loads_weights()) {
+    weights.emplace(*job.model.path, config);
+    export_dtype = weights->dtype();
+    require(job.optimizer.lr.has_value(),
+            "optimizer.lr must be set when weights are loaded: the default of {} is for training "
+            "from scratch, and would wreck most trained models",
+            OptimizerSettings::kFromScratchLr);
+  }
+  for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16, at::kHalf}) {
+    if (job.checkpoint.export_dtype == c10::getDtypeNames(dtype).first) export_dtype = dtype;
+  }
+  job.optimizer.lr = job.optimizer.lr.value_or(OptimizerSettings::kFromScratchLr);
+  job.moe.aux_loss_coeff = job.moe.aux_loss_coeff.value_or(config.aux_loss_coeff);
+
+  if (!job.data.validation.empty()) {
+    validation.emplace(job.data.validation, companions.vocabulary(config), job.training.seq_len,
+                       "data.validation");
+  }
+  if (job.quantize_enable) quantization = plan_stage(*this);
+  if (job.training.seq_len > config.max_positions) {
+    log::warn("training.seq_len = {} exceeds the model's max_position_embeddings = {}",
+              job.training.seq_len, config.max_positions);
+  }
+}
+
+}  // namespace switchyard::trainer

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "quantize/autoround.h"
+#include "trainer/job.h"
+
+namespace switchyard::trainer {
+
+// All that a job names, opened and checked against each other. Constructing it is where bad input
+// is found: it writes nothing and does not communicate.
+struct Inputs {
+  Inputs(Job given, int64_t ranks);
+
+  Job job;  // With the defaults that depend on the model filled in.
+  int64_t local_batch_size;
+  models::Companions companions;
+  models::ModelConfig config;
+  std::optional<models::WeightFiles> weights;
+  at::ScalarType export_dtype = at::kFloat;
+  data::Corpus train;
+  std::optional<data::Corpus> validation;
+
+  struct Stage {
+    quantize::Plan plan;
+    quantize::Calibration calibration;
+  };
+  std::optional<Stage> quantization;
+};
+
+}  // namespace switchyard::trainer

@@ -1,0 +1,182 @@
+#include "trainer/job.h"
+
+#include "base/error.h"
+#include "models/config.h"
+
+namespace switchyard::trainer {
+namespace {
+
+constexpr double kLongestTimeout = 1e9;
+
+void declare_inputs(Job& job, Options& options) {
+  options.section("job");
+  options.add("dump_folder", job.job.dump_folder, "Where the run's output goes.");
+  options.add("device", job.job.device, "Where to compute.").one_of({"auto", "cpu"}, {"cuda"});
+
+  options.section("model");
+  options.add("path", job.model.path, "A Hugging Face folder to start from.");
+  options.add("init", job.model.init, "auto takes the weights at model.path, if there is one.")
+      .one_of({"auto", "random"});
+  options
+      .add("config", job.model.config,
+           "Keys of config.json, over those from model.path: --model.config.hidden_size 512.")
+      .with_keys(models::model_config_keys());
+
+  options.section("data");
+  options.add("train", job.data.train, "Files or globs: text, or token ids as a 1-D .npy.");
+  options.add("validation", job.data.validation, "The same, to validate on.");
+  options.add("tokenizer", job.data.tokenizer,
+              "A tokenizer.json, its folder, or `bytes`. If unset, the model's, or bytes for "
+              "random weights.");
+  options.add("text_field", job.data.text_field, "The field of a record that holds its text.")
+      .only_default();
+  options
+      .add("isolate_documents", job.data.isolate_documents,
+           "Whether attention stops at the ends of documents.")
+      .one_of({"auto", "false"}, {"true"});
+  options.add("shuffle", job.data.shuffle, "Visit the sequences in a new order on each pass.");
+  options.unbuilt({"cache_dir"});
+}
+
+void declare_training(Job& job, Options& options) {
+  options.section("training");
+  options.add("steps", job.training.steps, "Optimiser steps.").at_least(1).at_most(INT32_MAX);
+  options.add("seq_len", job.training.seq_len, "Tokens per sequence.").at_least(1).at_most(1 << 24);
+  options
+      .add("global_batch_size", job.training.global_batch_size,
+           "Sequences per step, over all ranks.")
+      .at_least(1)
+      .at_most(1 << 24);
+  options
+      .add("local_batch_size", job.training.local_batch_size,
+           "Sequences per rank per pass; if unset, the largest divisor of its share up to 8.")
+      .at_least(1);
+  options
+      .add("max_norm", job.training.max_norm,
+           "The global gradient norm to clip to; 0 does not clip.")
+      .at_least(0);
+  options
+      .add("mixed_precision_param", job.training.mixed_precision_param, "The type to compute in.")
+      .one_of({"auto", "float32"}, {"bfloat16"});
+  options.unbuilt({"epochs"});
+
+  options.section("optimizer");
+  job.optimizer.declare(options);
+  options.section("lr_scheduler");
+  job.lr_scheduler.declare(options);
+
+  options.section("moe");
+  options
+      .add("aux_loss_coeff", job.moe.aux_loss_coeff,
+           "Weight of the per-sequence balancing loss; the model's router_aux_loss_coef if unset.")
+      .at_least(0);
+  options
+      .add("load_balance_coeff", job.moe.load_balance_coeff,
+           "Step of the expert bias; only 0 is supported.")
+      .at_least(0);
+  options.add("z_loss_coeff", job.moe.z_loss_coeff, "Weight of the router's z-loss.")
+      .only_default();
+}
+
+void declare_execution(Job& job, Options& options) {
+  options.section("parallelism");
+  job.parallelism.declare(options);
+
+  options.section("activation_checkpoint");
+  options
+      .add("mode", job.activation_checkpoint.mode,
+           "full keeps each block's input alone, and recomputes the rest.")
+      .one_of({"none", "full"}, {"selective", "memory_budget"});
+  options.unbuilt({"selective_ac_option", "memory_budget"});
+
+  options.section("compile");
+  options.add("enable", job.compile.enable, "Run in compiled regions.");
+  options.add("components", job.compile.components, "What to compile.").one_of({"model", "loss"});
+  options
+      .add("recompile_limit", job.compile.recompile_limit,
+           "Recompiles per region, after which new shapes run eagerly.")
+      .at_least(0);
+  options.add("mark_routed_tokens", job.compile.mark_routed_tokens,
+              "Mark the experts' row counts as dynamic. Turn it off to watch them recompile.");
+  options.unbuilt({"verify"});
+
+  options.section("comm");
+  options
+      .add("init_timeout_seconds", job.comm.init_timeout_seconds,
+           "The longest wait for another rank during the first step and the final save.")
+      .above(0)
+      .at_most(kLongestTimeout);
+  options
+      .add("train_timeout_seconds", job.comm.train_timeout_seconds,
+           "The same during the other steps.")
+      .above(0)
+      .at_most(kLongestTimeout);
+
+  options.section("debug");
+  options.add("seed", job.debug.seed, "Decides the initial weights and the order of the data.")
+      .at_least(0);
+}
+
+void declare_outputs(Job& job, Options& options) {
+  options.section("checkpoint");
+  options.add("enable", job.checkpoint.enable, "Save checkpoints to resume from.").only_default();
+  options
+      .add("export_dtype", job.checkpoint.export_dtype,
+           "The type of model/; auto is the loaded weights', or float32.")
+      .one_of({"auto", "float32", "bfloat16", "float16"});
+  options.unbuilt({"interval", "interval_minutes", "keep_latest_k", "async_mode", "load_step",
+                   "initial_load_path", "allow_changes"});
+
+  options.section("validation");
+  options.add("freq", job.validation.freq, "Validate every so many steps, and after the last.")
+      .at_least(1);
+  options
+      .add("steps", job.validation.steps, "Global batches per validation; -1 takes all the data.")
+      .at_least(-1)
+      .at_most(INT32_MAX);
+
+  options.section("metrics");
+  options
+      .add("log_freq", job.metrics.log_freq, "Log every so many steps, and the first and the last.")
+      .at_least(1);
+  options
+      .add("enable_tensorboard", job.metrics.enable_tensorboard, "Write TensorBoard event files.")
+      .only_default();
+
+  options.section("profiling");
+  options.unbuilt({"enable_profiling"});
+
+  options.section("quantize");
+  options.add("enable", job.quantize_enable, "Run AutoRound on the final model, into quantized/.");
+  job.quantize.declare(options);
+}
+
+}  // namespace
+
+Options Job::options() {
+  Options options;
+  declare_inputs(*this, options);
+  declare_training(*this, options);
+  declare_execution(*this, options);
+  declare_outputs(*this, options);
+  return options;
+}
+
+Json Job::values() const { return Job(*this).options().values(); }
+
+Job read_job(const fs::path& file, std::span<const std::string> overrides) {
+  Job job;
+  Options options = job.options();
+  options.read(read_yaml(file));
+  options.read_flags(overrides);
+
+  require(job.model.path || !job.model.config.empty(),
+          "the job has no model: set model.path or model.config");
+  require(!job.data.train.empty(), "the job has no data: set data.train");
+  require(job.validation.steps != 0, "validation.steps must be -1 or at least 1, not 0");
+  require(job.moe.load_balance_coeff.value_or(0) == 0,
+          "moe.load_balance_coeff is not supported yet; balance with moe.aux_loss_coeff");
+  return job;
+}
+
+}  // namespace switchyard::trainer

@@ -1,0 +1,83 @@
+// A job: what a YAML file and its overrides say. The initial values here are the defaults.
+#pragma once
+
+#include "parallel/mesh.h"
+#include "quantize/settings.h"
+#include "trainer/optimizer.h"
+#include "trainer/schedule.h"
+
+namespace switchyard::trainer {
+
+struct Job {
+  struct {
+    std::string dump_folder = "outputs/run";
+    std::string device = "auto";
+  } job;
+  struct {
+    std::optional<std::string> path;
+    std::string init = "auto";
+    Json config = Json::object();
+  } model;
+  struct {
+    std::vector<std::string> train;
+    std::vector<std::string> validation;
+    std::optional<std::string> tokenizer;
+    std::string text_field = "text";
+    std::string isolate_documents = "auto";
+    bool shuffle = true;
+  } data;
+  struct {
+    int64_t steps = 1000;
+    int64_t seq_len = 2048;
+    int64_t global_batch_size = 32;
+    std::optional<int64_t> local_batch_size;
+    double max_norm = 1;
+    std::string mixed_precision_param = "auto";
+  } training;
+  OptimizerSettings optimizer;
+  Schedule lr_scheduler;
+  struct {
+    std::optional<double> aux_loss_coeff;
+    std::optional<double> load_balance_coeff;
+    double z_loss_coeff = 0;
+  } moe;
+  parallel::Degrees parallelism;
+  struct {
+    std::string mode = "none";
+  } activation_checkpoint;
+  struct {
+    bool enable = true;
+    std::vector<std::string> components{"model", "loss"};
+    int64_t recompile_limit = 8;
+    bool mark_routed_tokens = true;
+  } compile;
+  struct {
+    bool enable = false;
+    std::string export_dtype = "auto";
+  } checkpoint;
+  struct {
+    int64_t freq = 100;
+    int64_t steps = -1;
+  } validation;
+  struct {
+    int64_t log_freq = 10;
+    bool enable_tensorboard = false;
+  } metrics;
+  struct {
+    double init_timeout_seconds = 300;
+    double train_timeout_seconds = 100;
+  } comm;
+  struct {
+    int64_t seed = 0;
+  } debug;
+  bool quantize_enable = false;
+  quantize::Settings quantize;
+
+  Options options();  // Bound to this object.
+  Json values() const;
+  bool loads_weights() const { return model.path && model.init == "auto"; }
+};
+
+Job read_job(const fs::path& file, std::span<const std::string> overrides);
+
+}  // namespace switchyard::trainer

@@ -1,0 +1,81 @@
+#include "trainer/metrics.h"
+
+#include "base/log.h"
+#include "base/process.h"
+#include "kernels/matmul.h"
+
+namespace switchyard::trainer {
+namespace {
+
+Json to_json(const at::Tensor& load_LE) {
+  const at::Tensor host = load_LE.cpu();
+  const auto counts = host.accessor<int64_t, 2>();
+  Json layers = Json::array();
+  for (int64_t l = 0; l < counts.size(0); ++l) {
+    for (int64_t e = 0; e < counts.size(1); ++e) layers[l].push_back(counts[l][e]);
+  }
+  return layers;
+}
+
+}  // namespace
+
+Metrics::Metrics(const Inputs& inputs, const RunFolder* folder, parallel::Group ranks)
+    : job_(inputs.job),
+      ranks_(std::move(ranks)),
+      flops_per_token_(inputs.config.flops_per_token(job_.training.seq_len)),
+      peak_flops_(sum_over_ranks(kernels::measure_peak_flops())) {
+  if (folder == nullptr) return;
+  steps_file_.emplace(folder->metrics());
+  if (inputs.validation) validation_file_.emplace(folder->validation());
+}
+
+double Metrics::sum_over_ranks(double value) const {
+  return ranks_.all_sum(at::scalar_tensor(value, at::kDouble)).item<double>();
+}
+
+void Metrics::record_step(const StepStats& stats, double seconds) {
+  ++steps_since_log_;
+  seconds_since_log_ += seconds;
+  const int64_t last = job_.training.steps;
+  if (stats.step != 1 && stats.step != last && stats.step % job_.metrics.log_freq != 0) return;
+
+  const double step_seconds = std::exchange(seconds_since_log_, 0) /
+                              static_cast<double>(std::exchange(steps_since_log_, 0));
+  const double memory_mb = sum_over_ranks(peak_rss_mb());
+  if (!steps_file_) return;
+  const double tokens_per_second =
+      static_cast<double>(job_.training.global_batch_size * job_.training.seq_len) / step_seconds;
+  const double mfu = tokens_per_second * flops_per_token_ / peak_flops_;
+  const Json row = {{"step", stats.step},
+                    {"loss", stats.loss},
+                    {"grad_norm", stats.grad_norm},
+                    {"lr", stats.lr},
+                    {"step_seconds", step_seconds},
+                    {"tokens_per_second", tokens_per_second},
+                    {"mfu", mfu},
+                    {"peak_rss_mb", memory_mb},
+                    {"aux_loss", stats.aux_loss},
+                    {"expert_load", to_json(stats.load_LE)}};
+  steps_file_->write(row.dump() + "\n");
+
+  // The first step compiles, so it says nothing about the rest.
+  const std::string left =
+      stats.step == 1 && last > 1
+          ? "?"
+          : log::as_clock(step_seconds * static_cast<double>(last - stats.step));
+  log::info(
+      "step: {:>{}}/{}  loss: {:7.4f}  grad_norm: {:7.4f}  lr: {:.2e}  memory: {:.2f}GiB  tps: "
+      "{:>6}  "
+      "mfu: {:4.1f}%  left: {}",
+      stats.step, std::to_string(last).size(), last, stats.loss, stats.grad_norm, stats.lr,
+      memory_mb / 1024, log::with_commas(std::llround(tokens_per_second)), 100 * mfu, left);
+}
+
+void Metrics::record_validation(int64_t step, double loss) {
+  if (!validation_file_) return;
+  validation_file_->write(
+      Json{{"step", step}, {"loss", loss}, {"perplexity", std::exp(loss)}}.dump() + "\n");
+  log::info("validation at step {}  loss: {:.4f}  perplexity: {:.3f}", step, loss, std::exp(loss));
+}
+
+}  // namespace switchyard::trainer

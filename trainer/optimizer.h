@@ -1,0 +1,48 @@
+#pragma once
+
+#include "base/options.h"
+#include "nn/flat_buffer.h"
+
+namespace switchyard::trainer {
+
+// The `optimizer` section of a job.
+struct OptimizerSettings {
+  static constexpr double kFromScratchLr = 8e-4;
+
+  std::string name = "AdamW";
+  std::optional<double> lr;
+  double beta1 = 0.9;
+  double beta2 = 0.95;
+  double eps = 1e-8;
+  double weight_decay = 0.1;
+  std::vector<std::string> no_decay;
+
+  void declare(Options& options);
+  bool decays(const std::string& parameter) const;
+  // Rejects a no_decay pattern that matches none of the model's parameters.
+  void check(nn::Module& model) const;
+};
+
+// AdamW (Loshchilov and Hutter, arXiv:1711.05101) on the parameters that this rank holds.
+class AdamW {
+ public:
+  // The buffers must have their gradients already.
+  AdamW(const std::vector<nn::FlatBuffer>& buffers, OptimizerSettings settings);
+
+  // Clipping is `gradient_scale`, so it costs no pass of its own.
+  void update(double lr, double gradient_scale);
+
+ private:
+  struct State {
+    at::Tensor weight;
+    at::Tensor mean;
+    at::Tensor variance;
+    double weight_decay;
+  };
+
+  OptimizerSettings settings_;
+  std::vector<State> states_;
+  int64_t steps_ = 0;
+};
+
+}  // namespace switchyard::trainer

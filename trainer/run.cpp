@@ -1,0 +1,121 @@
+#include "trainer/run.h"
+
+#include <ATen/Parallel.h>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/process.h"
+#include "kernels/allocator.h"
+#include "kernels/simd.h"
+#include "trainer/metrics.h"
+
+namespace switchyard::trainer {
+namespace {
+
+void use_threads(int count) {
+  if (!environment("OMP_NUM_THREADS")) at::set_num_threads(count);
+}
+
+void introduce(const Inputs& inputs, const parallel::World& world) {
+  const Job& job = inputs.job;
+  const models::ModelConfig& config = inputs.config;
+  const auto samples = static_cast<double>(job.training.steps * job.training.global_batch_size);
+  log::info("model: {} parameters, {} layers, {} of {} experts per token, {}",
+            log::with_commas(config.num_parameters()), config.num_layers, config.top_k,
+            config.num_experts,
+            inputs.weights ? "weights from " + job.model.path.value_or("") : "random weights");
+  log::info("data: {} tokens, {:.2f} passes in {} steps of {} x {}",
+            log::with_commas(inputs.train.num_tokens()),
+            samples / static_cast<double>(inputs.train.num_windows()), job.training.steps,
+            job.training.global_batch_size, job.training.seq_len);
+  log::info(
+      "ranks: {}  expert_parallel: {}  threads per rank: {} ({})  checkpointing: {}  compile: {}",
+      world.size(), job.parallelism.expert, at::get_num_threads(), kernels::simd::instruction_set(),
+      job.activation_checkpoint.mode, job.compile.enable);
+}
+
+void run_steps(Trainer& trainer, const Inputs& inputs, const RunFolder* folder,
+               parallel::World& world) {
+  const Job& job = inputs.job;
+  Metrics metrics(inputs, folder, world.all());
+  for (int64_t step = 1; step <= job.training.steps; ++step) {
+    const log::Stopwatch watch;
+    const StepStats stats = trainer.step();
+    metrics.record_step(stats, watch.seconds());
+    world.set_timeout(job.comm.train_timeout_seconds);
+    if (inputs.validation && (step % job.validation.freq == 0 || step == job.training.steps)) {
+      metrics.record_validation(step, trainer.validation_loss());
+    }
+  }
+}
+
+void save_model(Trainer& trainer, const Inputs& inputs, const RunFolder* folder,
+                parallel::World& world) {
+  world.set_timeout(inputs.job.comm.init_timeout_seconds);
+  if (folder == nullptr) return trainer.save({});
+  StagedFolder staged(folder->model());
+  trainer.save(staged.path() / "model.safetensors");
+  inputs.companions.write(staged.path());
+  models::write_config_json(staged.path(), inputs.config, inputs.export_dtype);
+  write_json(folder->compile_report(), {{"regions", compile::to_json(trainer.reports())}});
+  staged.publish("config.json");
+  log::info("saved {}", folder->model().string());
+}
+
+// `folder` is null on all ranks but the first.
+void train(const Inputs& inputs, const RunFolder* folder, parallel::World& world) {
+  world.set_timeout(inputs.job.comm.init_timeout_seconds);
+  const parallel::Mesh mesh(world, inputs.job.parallelism);
+  std::unique_ptr<Trainer> trainer;
+  world.together([&] { trainer = std::make_unique<Trainer>(inputs, mesh); });
+  introduce(inputs, world);
+  if (folder != nullptr) folder->begin();
+  run_steps(*trainer, inputs, folder, world);
+  save_model(*trainer, inputs, folder, world);
+}
+
+// From the files, as any other user of the model would get it.
+void quantize_model(const Inputs::Stage& stage, const RunFolder& folder) {
+  try {
+    models::LoadedModel model(folder.model(), "the trained model");
+    const Json report =
+        quantize::run_autoround(model, stage.calibration, stage.plan, folder.quantized());
+    fmt::print("{}", quantize::summarize(report));
+  } catch (const InputError& error) {
+    reject("cannot quantize {}: {}", folder.model().string(), error.what());
+  }
+}
+
+}  // namespace
+
+void run_job(const Job& job, parallel::World& world) {
+  use_threads(world.threads());
+  std::unique_ptr<Inputs> inputs;
+  std::unique_ptr<RunFolder> folder;
+  world.together([&] {
+    inputs = std::make_unique<Inputs>(job, world.size());
+    if (world.rank() == 0) folder = std::make_unique<RunFolder>(*inputs);
+  });
+  // Only the first rank looks at the folder: the others may be on machines that do not see it.
+  const at::Tensor trained = at::scalar_tensor(folder && folder->is_trained(), at::kLong);
+  if (world.all().all_sum(trained).item<bool>()) {
+    log::info("{} holds this run, finished", job.job.dump_folder);
+  } else {
+    train(*inputs, folder.get(), world);
+  }
+  kernels::release_cached_memory();  // The training state is gone by now.
+  run_alone(world, [&] {
+    if (inputs->quantization && !folder->is_quantized())
+      quantize_model(*inputs->quantization, *folder);
+  });
+}
+
+void run_alone(const parallel::World& world, const std::function<void()>& task) {
+  world.together([&] {
+    if (world.rank() != 0) return;
+    use_threads(available_cores());
+    task();
+  });
+}
+
+}  // namespace switchyard::trainer
