@@ -15,6 +15,7 @@ namespace autograd = torch::autograd;
 struct Frame : std::enable_shared_from_this<Frame> {
   struct Dropped {
     std::vector<int64_t> sizes;
+    int64_t version = 0;
     Tensor recomputed;
     bool wanted = true;
   };
@@ -22,12 +23,24 @@ struct Frame : std::enable_shared_from_this<Frame> {
   std::function<Tensors(const Tensors&)> function;
   Tensors inputs;
   std::vector<int64_t> versions;
-  std::vector<std::pair<at::Generator, Tensor>> random_states;
-  std::vector<std::any> decisions;
+  std::vector<at::Generator> generators;
+  Tensors first_random_states;
+  std::vector<std::pair<std::any, Tensors>> decisions;  // Each with the random states after it.
   std::vector<Dropped> dropped;
   bool recomputed = false;
 
   void recompute();
+
+  Tensors random_states() const {
+    Tensors states;
+    states.reserve(generators.size());
+    for (const at::Generator& generator : generators) states.push_back(generator.get_state());
+    return states;
+  }
+
+  void set_random_states(const Tensors& states) {
+    for (size_t i = 0; i < states.size(); ++i) generators[i].set_state(states[i]);
+  }
 };
 
 }  // namespace
@@ -54,17 +67,16 @@ void Frame::recompute() {
   if (recomputed) return;
   Tensors detached;
   for (size_t i = 0; i < inputs.size(); ++i) {
+    if (!inputs[i].defined()) {
+      detached.emplace_back();
+      continue;
+    }
     TORCH_CHECK(inputs[i]._version() == versions[i], "input ", i,
                 " of a checkpoint was changed in place, so it cannot be recomputed");
     detached.push_back(inputs[i].detach().set_requires_grad(inputs[i].requires_grad()));
   }
-  const auto swap_random_states = [&] {
-    for (auto& [generator, state] : random_states) {
-      generator.set_state(std::exchange(state, generator.get_state()));
-    }
-  };
-  swap_random_states();
-  const auto restore = c10::make_scope_exit(swap_random_states);
+  const auto restore = c10::make_scope_exit([&, now = random_states()] { set_random_states(now); });
+  set_random_states(first_random_states);
   const at::AutoGradMode with_gradients(true);
   Pass pass{*this, true};
   run(pass, detached);
@@ -83,11 +95,16 @@ class DropHook final : public autograd::SavedVariableHooks {
 
   void call_pack_hook(const Tensor& tensor) override {
     frame_->dropped[index_].sizes = tensor.sizes().vec();
+    frame_->dropped[index_].version = tensor._version();
   }
 
   Tensor call_unpack_hook() override {
     frame_->recompute();
-    return frame_->dropped[index_].recomputed;
+    const Frame::Dropped& dropped = frame_->dropped[index_];
+    TORCH_CHECK(dropped.recomputed._version() == dropped.version, "a tensor of shape ",
+                at::IntArrayRef(dropped.sizes),
+                " was changed in place after a checkpoint saved it");
+    return dropped.recomputed;
   }
 
  private:
@@ -160,10 +177,14 @@ std::any detail::remember(c10::function_ref<std::any()> decide) {
   if (pass.is_recomputation) {
     TORCH_CHECK(pass.next_decision < pass.frame.decisions.size(),
                 "a recomputation took another path than its forward");
-    return pass.frame.decisions[pass.next_decision++];
+    const auto& [decision, random_states] = pass.frame.decisions[pass.next_decision++];
+    pass.frame.set_random_states(random_states);
+    return decision;
   }
   const OutsideCheckpoint outside;  // The recomputation will skip whatever this saves or decides.
-  return pass.frame.decisions.emplace_back(decide());
+  std::any decision = decide();
+  pass.frame.decisions.emplace_back(decision, pass.frame.random_states());
+  return decision;
 }
 
 OutsideCheckpoint::OutsideCheckpoint() : outer_(std::exchange(current, nullptr)) {}
@@ -182,13 +203,14 @@ Tensors checkpoint(std::function<Tensors(const Tensors&)> function, const Tensor
   frame->inputs = inputs;
   std::vector<at::Device> devices{at::kCPU};
   for (const Tensor& input : inputs) {
-    frame->versions.push_back(input._version());
-    if (std::ranges::count(devices, input.device()) == 0) devices.push_back(input.device());
+    frame->versions.push_back(input.defined() ? input._version() : 0);
+    if (input.defined() && std::ranges::count(devices, input.device()) == 0)
+      devices.push_back(input.device());
   }
   for (const at::Device& device : devices) {
-    const at::Generator& generator = at::globalContext().defaultGenerator(device);
-    frame->random_states.emplace_back(generator, generator.get_state());
+    frame->generators.push_back(at::globalContext().defaultGenerator(device));
   }
+  frame->first_random_states = frame->random_states();
 
   Pass pass{*frame, false};
   Tensors outputs = run(pass, inputs);

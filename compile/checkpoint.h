@@ -14,9 +14,9 @@ using at::Tensor;
 using Tensors = std::vector<Tensor>;
 
 // `function` is kept until the backward, so what it refers to must live as long. The second run
-// gets the first one's random draws, compiled graphs, and whatever it passed through pin() or
-// remember(). It starts when a gradient reaches an output and runs to the end, so any collectives
-// in it come at the same point on every rank.
+// gets the first one's draws from the default generators, its compiled graphs, and whatever it
+// passed through pin() or remember(). It starts when a gradient reaches an output and runs to the
+// end, so any collectives in it come at the same point on every rank.
 Tensors checkpoint(std::function<Tensors(const Tensors&)> function, const Tensors& inputs);
 
 // The identity, except that a recomputation gets back the tensor of its forward. For decisions,

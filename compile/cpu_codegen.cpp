@@ -170,10 +170,7 @@ class Generator {
       const std::string name = access < 0 ? fmt::format("v{}", steps_[step.inner[i]].result)
                                           : fmt::format("x{}_{}", step.result, i);
       if (access >= 0) line("const auto {} = load({});", name, element(access));
-      const std::string placeholder = fmt::format("${}$", i);
-      for (size_t at = 0; (at = code.find(placeholder)) != std::string::npos;) {
-        code.replace(at, placeholder.size(), name);
-      }
+      replace_all(code, fmt::format("${}$", i), name);
     }
     return code;
   }

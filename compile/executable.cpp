@@ -69,6 +69,7 @@ int64_t Executable::num_kernels() const { return std::ranges::count(steps_, -1, 
 
 void Executable::run(Tensors& buffers, Bindings symbols) const {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  const c10::impl::ExcludeDispatchKeyGuard as_traced(c10::autocast_dispatch_keyset);
   for (const Step& step : steps_) {
     if (step.node >= 0) {
       call_operator(graph_.nodes[step.node], buffers, symbols);

@@ -123,12 +123,6 @@ const Formula* find_formula(const Node& node) {
 
 bool is_narrow(at::ScalarType dtype) { return dtype == at::kHalf || dtype == at::kBFloat16; }
 
-void replace_all(std::string& text, const std::string& from, const std::string& to) {
-  for (size_t at = text.find(from); at != std::string::npos; at = text.find(from, at + to.size())) {
-    text.replace(at, from.size(), to);
-  }
-}
-
 class Scalarizer {
  public:
   Scalarizer(const Graph& graph, const std::vector<int>& producers, const Node& node,
@@ -261,6 +255,14 @@ class Scalarizer {
 };
 
 }  // namespace
+
+bool has_formula(const Node& node) { return find_formula(node) != nullptr; }
+
+void replace_all(std::string& code, const std::string& placeholder, const std::string& text) {
+  for (size_t at = 0; (at = code.find(placeholder, at)) != std::string::npos; at += text.size()) {
+    code.replace(at, placeholder.size(), text);
+  }
+}
 
 std::string_view register_type(at::ScalarType dtype) {
   if (dtype == at::kFloat || is_narrow(dtype)) return "float";

@@ -57,6 +57,8 @@ Program::Program(JointGraph joint, size_t num_arguments, Bindings hints, bool fu
 
   std::vector<ValueId> results = values_of(joint.outputs);
   results.insert(results.end(), parts.saved.begin(), parts.saved.end());
+  visible_ = results;
+  visible_.insert(visible_.end(), joint.inputs.begin(), joint.inputs.end());
   std::vector<ValueId> read = results;
   for (const Node& node : parts.forward.nodes)
     std::ranges::copy(node.reads(), std::back_inserter(read));
@@ -101,7 +103,12 @@ Tensors Program::run_forward(at::TensorList inputs, Call& call, Tensors& saved) 
   }
   Tensors outputs;
   for (size_t i = 0; i < signature_.outputs.size(); ++i) {
+    // Autograd has to know of a view only if others can see its buffer. Otherwise it is better
+    // not to, since it forbids writing to the views that a function returns.
+    std::optional<at::AutoDispatchBelowADInplaceOrView> untracked;
+    if (std::ranges::count(visible_, signature_.outputs[i].value) == 1) untracked.emplace();
     Tensor output = forward_->look(signature_.outputs[i], buffers, call.symbols);
+    untracked.reset();
     const auto is_same = [&](const Tensor& other) { return other.is_same(output); };
     if (signature_.tangents[i] == kNoValue) {
       output = output.detach();
@@ -131,7 +138,15 @@ Tensors Program::run_backward(const Call& call, Tensors saved, const Tensors& ta
   Tensors gradients;
   gradients.reserve(used_inputs_.size() + 1);
   for (const size_t i : used_inputs_) {
-    gradients.push_back(backward_->look(signature_.gradients[i], buffers, call.symbols));
+    const Tensor gradient = backward_->look(signature_.gradients[i], buffers, call.symbols);
+    // Autograd may adopt a tensor that nothing else holds as a .grad, without asking whether its
+    // memory is shared.
+    const auto shares_memory = [&](const Tensor& other) {
+      return gradient.defined() && other.defined() && !other.is_same(gradient) &&
+             other.is_alias_of(gradient);
+    };
+    gradients.push_back(std::ranges::any_of(gradients, shares_memory) ? gradient.clone()
+                                                                      : gradient);
   }
   return gradients;
 }

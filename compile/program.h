@@ -29,6 +29,7 @@ class Program : public std::enable_shared_from_this<Program> {
   std::vector<size_t> used_inputs_;
   std::vector<ValueId> saved_activations_;
   std::vector<ValueId> saved_parameters_;
+  std::vector<ValueId> visible_;  // A value once for each input, output or saved tensor that it is.
   std::string source_;
   std::optional<Executable> forward_;
   std::optional<Executable> backward_;

@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include <ranges>
+#include <unordered_set>
 
 #include "base/error.h"
 #include "base/log.h"
@@ -18,6 +19,12 @@ namespace {
 // A trace would run the hook's operators into the graph, and autograd would then run them again.
 bool has_gradient_hook(const Tensor& tensor) {
   return !torch::autograd::impl::hooks(tensor).empty();
+}
+
+bool is_autocast_on() {
+  const c10::DispatchKeySet excluded = c10::impl::tls_local_dispatch_key_set().excluded_;
+  return !excluded.has(c10::DispatchKey::AutocastCPU) ||
+         !excluded.has(c10::DispatchKey::AutocastCUDA);
 }
 
 void warn_once(std::vector<std::string>& warned, const std::string& message) {
@@ -36,6 +43,9 @@ struct Region::Entry {
 
 Region::Region(const std::string& name, RegionOptions options, Body body)
     : options_(std::move(options)), body_(std::move(body)) {
+  std::unordered_set<const c10::TensorImpl*> seen;  // A tied weight is listed once per use.
+  std::erase_if(options_.captures,
+                [&](const Tensor& x) { return !seen.insert(x.unsafeGetTensorImpl()).second; });
   caches_[0].report.name = name;
   caches_[1].report.name = name + "/eval";
 }
@@ -64,7 +74,12 @@ Tensors Region::operator()(nn::Module& module, const Tensors& arguments) {
   RegionReport& report = cache.report;
   ++report.calls;
   // A recomputation must save what its forward saved, so it takes that call's graph.
-  const auto entry = remember([&] { return select(cache, module, inputs); });
+  std::vector<int64_t> symbols;
+  bool selected = false;
+  const auto entry = remember([&] {
+    selected = true;
+    return select(cache, module, inputs, symbols);
+  });
   if (!entry || !entry->shortfall.empty()) ++report.fallbacks;
   if (!entry || !entry->program) {
     Tensors outputs = body_(module, arguments);  // If the code is at fault, this says how.
@@ -73,10 +88,7 @@ Tensors Region::operator()(nn::Module& module, const Tensors& arguments) {
   }
   if (!entry->shortfall.empty()) warn_once(cache.warned, entry->shortfall);
 
-  std::vector<int64_t> symbols;
-  if (!entry->guards.check(inputs, symbols)) {
-    std::string why;
-    entry->guards.check(inputs, symbols, &why);
+  if (std::string why; !selected && !entry->guards.check(inputs, symbols, &why)) {
     TORCH_CHECK(false, "region ", report.name, " is being recomputed, but since its forward ", why);
   }
   if (!symbols.empty()) {
@@ -87,16 +99,20 @@ Tensors Region::operator()(nn::Module& module, const Tensors& arguments) {
   return entry->program->call(inputs.tensors, std::move(symbols));
 }
 
-// Null means that this call runs eagerly.
+// Sets `symbols` for the entry that it returns. Null means that this call runs eagerly.
 std::shared_ptr<const Region::Entry> Region::select(Cache& cache, nn::Module& module,
-                                                    const CallInputs& inputs) {
+                                                    const CallInputs& inputs,
+                                                    std::vector<int64_t>& symbols) {
   RegionReport& report = cache.report;
   if (inputs.module.hooked || std::ranges::any_of(options_.captures, has_gradient_hook)) {
     warn_once(cache.warned,
               fmt::format("region {} runs eagerly while hooks are attached", report.name));
     return nullptr;
   }
-  std::vector<int64_t> symbols;
+  if (is_autocast_on()) {
+    warn_once(cache.warned, fmt::format("region {} runs eagerly under autocast", report.name));
+    return nullptr;
+  }
   for (const auto& entry : std::views::reverse(cache.entries)) {
     if (entry->guards.check(inputs, symbols)) return entry;
   }
@@ -112,7 +128,10 @@ std::shared_ptr<const Region::Entry> Region::select(Cache& cache, nn::Module& mo
     cache.entries.back()->guards.check(inputs, symbols, &report.recompiles.emplace_back());
     log::info("recompiling region {}: {}", report.name, report.recompiles.back());
   }
-  return cache.entries.emplace_back(compile(cache, module, inputs));
+  const auto& entry = cache.entries.emplace_back(compile(cache, module, inputs));
+  const Bindings sizes = entry->guards.env()->hints();
+  symbols.assign(sizes.begin(), sizes.end());
+  return entry;
 }
 
 std::shared_ptr<const Region::Entry> Region::compile(Cache& cache, nn::Module& module,

@@ -66,7 +66,8 @@ class Region {
 
   Region(const std::string& name, RegionOptions options, Body body);
 
-  std::shared_ptr<const Entry> select(Cache& cache, nn::Module& module, const CallInputs& inputs);
+  std::shared_ptr<const Entry> select(Cache& cache, nn::Module& module, const CallInputs& inputs,
+                                      std::vector<int64_t>& symbols);
   std::shared_ptr<const Entry> compile(Cache& cache, nn::Module& module, const CallInputs& inputs);
   JointGraph trace(Guards& guards, nn::Module& module, const CallInputs& inputs) const;
 

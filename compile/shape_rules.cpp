@@ -188,7 +188,6 @@ const std::unordered_map<std::string_view, Results (*)(const Call&)> kRules = {
     {"bernoulli", like_first},
     {"bmm", matmul},
     {"cat", cat},
-    {"copy", broadcast},
     {"cumsum", like_first},
     {"embedding", embedding},
     {"embedding_dense_backward",
@@ -340,6 +339,20 @@ std::optional<std::vector<Sizes>> result_sizes(const Node& node, ShapeEnv& env) 
   if (rule != kRules.end()) return rule->second({node, env});
   if (node.op.hasTag(at::Tag::pointwise)) return broadcast({node, env});
   return std::nullopt;
+}
+
+void guard_operands_fit_target(const Node& node, ShapeEnv& env) {
+  const Call call(node, env);
+  const Sizes target = call.sizes("self");
+  for (const Argument& argument : node.arguments) {
+    const auto* view = std::get_if<View>(&argument.content);
+    if (view == nullptr) continue;
+    const Sizes& sizes = view->layout.sizes;
+    for (size_t back = 1; back <= std::min(sizes.size(), target.size()); ++back) {
+      const Expr& size = sizes[sizes.size() - back];
+      if (size != 1) call.unify(size, target[target.size() - back]);
+    }
+  }
 }
 
 std::optional<std::vector<Layout>> view_layouts(const Node& node, ShapeEnv& env) {

@@ -10,6 +10,9 @@ namespace switchyard::compile {
 std::optional<std::vector<Sizes>> result_sizes(const Node& node, ShapeEnv& env);
 std::optional<std::vector<Layout>> view_layouts(const Node& node, ShapeEnv& env);
 
+// For an in-place operator that broadcasts its operands to `self`.
+void guard_operands_fit_target(const Node& node, ShapeEnv& env);
+
 // "add" for aten::add and aten::add_; empty outside ATen.
 std::string_view aten_name(const c10::OperatorHandle& op);
 

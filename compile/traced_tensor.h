@@ -8,6 +8,12 @@ namespace switchyard::compile {
 // Below autograd, so a trace sees the operators that derivative formulas call.
 inline constexpr c10::DispatchKey kTraceKey = c10::DispatchKey::Fake;
 
+// The code does something that a graph cannot repeat.
+class Untraceable : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
 // What a tensor and all its views share. An in-place write gives it a new value.
 struct TracedStorage {
   ValueId value;
@@ -31,6 +37,10 @@ class TracedTensor final : public c10::TensorImpl {
                                                          bool allow_change) const override;
   c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(c10::VariableVersion&& version,
                                                          bool allow_change) const override;
+
+  void shallow_copy_from(const c10::intrusive_ptr<TensorImpl>&) override {
+    throw Untraceable("it calls set_data");
+  }
 
  protected:
   // The base class answers size(1) by fixing every dimension.

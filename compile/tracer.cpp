@@ -7,6 +7,7 @@
 #include <torch/library.h>
 
 #include "compile/decompositions.h"
+#include "compile/formulas.h"
 #include "compile/shape_rules.h"
 
 namespace switchyard::compile {
@@ -89,6 +90,13 @@ bool depends_on_data(const Node& node, const Graph& graph) {
   }
   return node.op.hasTag(at::Tag::data_dependent_output) ||
          node.op.hasTag(at::Tag::dynamic_output_shape);
+}
+
+bool is_composite(const c10::OperatorHandle& op) {
+  using Key = c10::DispatchKey;
+  const auto has = [&](Key key) { return op.hasKernelForDispatchKey(key); };
+  return has(Key::CompositeImplicitAutograd) && !has(Key::CPU) &&
+         !has(Key::CompositeExplicitAutograd) && !has(Key::CompositeExplicitAutogradNonFunctional);
 }
 
 bool writes_to(const c10::Argument& argument) {
@@ -183,6 +191,10 @@ void Tracer::record(const c10::OperatorHandle& op, Stack& stack) {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   const c10::FunctionSchema& schema = op.schema();
   const std::vector<c10::Argument>& formals = schema.arguments();
+  // Autograd's dispatch normally takes these apart, but code may be running below it.
+  if (is_composite(op)) {
+    return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, stack);
+  }
   const Stack arguments = torch::jit::pop(stack, formals.size());
   if (Tensor result = decompose(op, arguments); result.defined()) {
     stack.emplace_back(std::move(result));
@@ -237,10 +249,7 @@ Tensors Tracer::record_view(const Node& node, const Tensor& base) const {
 void Tracer::record_write(Node node, const Tensor& target) {
   TracedStorage& storage = *stand_in(target).shared();
   if (storage.is_input) throw Untraceable(node.op.schema().name() + " writes to an input");
-  if (node.op.hasTag(at::Tag::pointwise) || aten_name(node.op) == "copy") {
-    // The rule guards the operands' sizes, which fused code takes on trust.
-    if (first_dynamic_size(node)) result_sizes(node, *env_);
-  }
+  if (has_formula(node)) guard_operands_fit_target(node, *env_);  // Fused code takes that on trust.
   run_example(node, target.device());
 
   const View part = view_of(target);

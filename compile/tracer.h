@@ -9,12 +9,6 @@
 
 namespace switchyard::compile {
 
-// The code does something that a graph cannot repeat.
-class Untraceable : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
-};
-
 // One trace. While it lives, every operator on this thread is recorded instead of run.
 class Tracer {
  public:

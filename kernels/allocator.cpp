@@ -33,8 +33,7 @@ class Arena {
     }
     block.size = size;
     block.free = false;
-    stats_.used_bytes += size;
-    stats_.peak_used_bytes = std::max(stats_.peak_used_bytes, stats_.used_bytes);
+    used_bytes_ += size;
     return start;
   }
 
@@ -43,7 +42,7 @@ class Arena {
     const std::scoped_lock lock(mutex_);
     auto block = blocks_.find(static_cast<char*>(data));
     if (block == blocks_.end()) return false;
-    stats_.used_bytes -= block->second.size;
+    used_bytes_ -= block->second.size;
     const auto can_merge = [&](auto other) {
       return other->second.free && other->second.segment == block->second.segment;
     };
@@ -69,14 +68,9 @@ class Arena {
     for (const auto& [size, start] : free_) madvise(start, size, MADV_DONTNEED);
   }
 
-  AllocatorStats stats() {
+  size_t used_bytes() {
     const std::scoped_lock lock(mutex_);
-    return stats_;
-  }
-
-  void reset_peak() {
-    const std::scoped_lock lock(mutex_);
-    stats_.peak_used_bytes = stats_.used_bytes;
+    return used_bytes_;
   }
 
  private:
@@ -92,12 +86,11 @@ class Arena {
     const size_t size = std::max(needed, kSegment);
     void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     TORCH_CHECK_WITH(OutOfMemoryError, data != MAP_FAILED, "out of memory: cannot allocate ",
-                     needed >> 20, " MiB on top of ", stats_.used_bytes >> 20, " MiB in use");
+                     needed >> 20, " MiB on top of ", used_bytes_ >> 20, " MiB in use");
     madvise(data, size, MADV_HUGEPAGE);
     char* start = static_cast<char*>(data);
     blocks_[start] = {.size = size, .segment = start, .free = true};
     segments_[start] = size;
-    stats_.reserved_bytes += size;
     return free_.emplace(size, start).first;
   }
 
@@ -107,7 +100,6 @@ class Arena {
       if (free_.erase({size, start}) == 0) return false;
       blocks_.erase(start);
       munmap(start, size);
-      stats_.reserved_bytes -= size;
       return true;
     });
   }
@@ -116,7 +108,7 @@ class Arena {
   std::map<char*, Block> blocks_;
   std::map<char*, size_t> segments_;
   FreeList free_;
-  AllocatorStats stats_{};
+  size_t used_bytes_ = 0;
 };
 
 // Never destroyed: static tensors are freed after every destructor here would have run.
@@ -154,7 +146,6 @@ c10::Allocator& caching_allocator() {
 
 void install_caching_allocator() { c10::SetCPUAllocator(&caching_allocator(), /*priority=*/1); }
 void release_cached_memory() { arena().release(); }
-AllocatorStats allocator_stats() { return arena().stats(); }
-void reset_peak_used_bytes() { arena().reset_peak(); }
+size_t allocated_bytes() { return arena().used_bytes(); }
 
 }  // namespace switchyard::kernels

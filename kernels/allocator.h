@@ -15,12 +15,6 @@ void install_caching_allocator();
 // Returns the pages of all free blocks to the system.
 void release_cached_memory();
 
-struct AllocatorStats {
-  size_t used_bytes;
-  size_t peak_used_bytes;
-  size_t reserved_bytes;  // Address space. Only pages that were touched cost memory.
-};
-AllocatorStats allocator_stats();
-void reset_peak_used_bytes();
+size_t allocated_bytes();  // In blocks that are in use.
 
 }  // namespace switchyard::kernels

@@ -60,7 +60,6 @@ void launch(Arguments arguments, parallel::World& world) {
   add({"--bind-to", "none"});  // Bound to one core, a rank would get one thread.
   const int mailbox = memfd_create("status", MFD_CLOEXEC);
   if (mailbox >= 0) add({"-x", fmt::format("{}=/proc/{}/fd/{}", kMailbox, getpid(), mailbox)});
-  if (flags.nproc_per_node > available_cores()) add({"--mca", "mpi_yield_when_idle", "1"});
   if (geteuid() == 0) add({"--allow-run-as-root"});
   add({fs::read_symlink("/proc/self/exe")});
   line.insert(line.end(), arguments.begin() + static_cast<ptrdiff_t>(command), arguments.end());

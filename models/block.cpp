@@ -4,19 +4,12 @@
 
 namespace switchyard::models {
 
-BlockRunner::BlockRunner(const ModelConfig& config)
-    : dispatcher(config.num_experts),
-      before("", &Block::before, {.enable = false}),
-      experts("", &Block::experts, {.enable = false}),
-      after("", &Block::after, {.enable = false}) {}
+BlockRegions::BlockRegions(const compile::RegionOptions& options)
+    : before("block.before", &Block::before, options),
+      experts("block.experts", &Block::experts, options),
+      after("block.after", &Block::after, options) {}
 
-void BlockRunner::compile(const compile::RegionOptions& options) {
-  before = {"block.before", &Block::before, options};
-  experts = {"block.experts", &Block::experts, options};
-  after = {"block.after", &Block::after, options};
-}
-
-std::vector<compile::RegionReport> BlockRunner::reports() const {
+std::vector<compile::RegionReport> BlockRegions::reports() const {
   std::vector<compile::RegionReport> all;
   for (const compile::Region* region : {&before, &experts, &after}) {
     std::ranges::move(region->reports(), std::back_inserter(all));
@@ -53,7 +46,7 @@ Tensors Block::after(const Tensors& residual_and_combined) const {
 }
 
 Tensors Block::run(const Tensors& x_cos_sin, BlockRunner& runner) {
-  const Tensors out = runner.before(*this, x_cos_sin);
+  const Tensors out = runner.regions.before(*this, x_cos_sin);
   const auto& [residual_BSD, normed_BSD, choice_TK, gate_TK, aux_loss, load_E] =
       std::tie(out[0], out[1], out[2], out[3], out[4], out[5]);
 
@@ -64,10 +57,10 @@ Tensors Block::run(const Tensors& x_cos_sin, BlockRunner& runner) {
   if (runner.mark_routed_tokens) {
     for (const Tensor& routed : {x_UD, rows_R, gate_R}) compile::mark_dynamic(routed, 0);
   }
-  const Tensor y_UD = runner.experts(*this, {x_UD, rows_R, gate_R, offsets_L})[0];
+  const Tensor y_UD = runner.regions.experts(*this, {x_UD, rows_R, gate_R, offsets_L})[0];
   const Tensor y_TD = runner.dispatcher.combine(y_UD, route);
 
-  return {runner.after(*this, {residual_BSD, y_TD})[0], aux_loss, load_E};
+  return {runner.regions.after(*this, {residual_BSD, y_TD})[0], aux_loss, load_E};
 }
 
 BlockOutput Block::forward(const Tensor& x_BSD, const Rope& rope, BlockRunner& runner) {

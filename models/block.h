@@ -10,20 +10,24 @@ namespace switchyard::models {
 
 using compile::Tensors;
 
-// How blocks are run. None of it changes what they compute. All of a model's blocks share one, and
-// so share their graphs; it must outlive the backward pass.
-struct BlockRunner {
-  explicit BlockRunner(const ModelConfig& config);  // On one process, eagerly.
-
-  void compile(const compile::RegionOptions& options);
+struct BlockRegions {
+  explicit BlockRegions(const compile::RegionOptions& options);
   std::vector<compile::RegionReport> reports() const;
 
-  parallel::TokenDispatcher dispatcher;
-  bool checkpoint = false;
-  bool mark_routed_tokens = true;
   compile::Region before;
   compile::Region experts;
   compile::Region after;
+};
+
+// How blocks are run; at first, eagerly on one process. None of it changes what they compute. All
+// of a model's blocks share one, and so share their graphs. It must outlive the backward pass.
+struct BlockRunner {
+  explicit BlockRunner(const ModelConfig& config) : dispatcher(config.num_experts) {}
+
+  parallel::TokenDispatcher dispatcher;
+  bool checkpoint = false;
+  BlockRegions regions{compile::RegionOptions{.enable = false}};
+  bool mark_routed_tokens = true;
 };
 
 // Routing results are returned, never kept, so a recomputation cannot count them twice.

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/hash.h"
 #include "formats/gptq.h"
+#include "formats/mapped_tensor.h"
 #include "formats/safetensors.h"
 
 namespace switchyard::models {
@@ -124,6 +125,13 @@ void WeightFiles::check(const ModelConfig& config) const {
     reject("{} has the tensor {}, for which the model's config has no place", folder_.string(),
            *unused.begin());
   }
+}
+
+uint64_t WeightFiles::fingerprint() const {
+  uint64_t hash = 0;
+  for (const auto& [name, tensor] : tensors_)
+    hash = hash_bytes(formats::bytes_of(tensor).substr(0, 4096), hash);
+  return hash;
 }
 
 Tensor WeightFiles::read(const std::string& name) const {

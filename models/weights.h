@@ -30,6 +30,8 @@ class WeightFiles {
 
   void load_into(LanguageModel& model, const parallel::Group& experts = {}) const;
   at::ScalarType dtype() const { return dtype_; }  // The embedding's.
+  // Tells apart the results of different training runs. It reads only the start of each tensor.
+  uint64_t fingerprint() const;
 
  private:
   Tensor read(const std::string& name) const;

@@ -122,10 +122,6 @@ class Module {
   void walk(const std::function<void(Module&, const std::string&)>& visit,
             const std::string& path = "");
 
-  // A hook sees every call of a Layer, a checkpoint's recomputation included.
-  void add_hook(Hook hook) { hooks_.push_back(std::move(hook)); }
-  void clear_hooks() { hooks_.clear(); }
-
   template <typename T, typename... Args>
   T& add_child(std::string name, Args&&... args) {
     auto child = std::make_unique<T>(std::forward<Args>(args)...);
@@ -148,6 +144,7 @@ class Module {
   }
 
  protected:
+  std::vector<Hook>& hooks() { return hooks_; }
   const std::vector<Hook>& hooks() const { return hooks_; }
 
  private:
@@ -163,6 +160,10 @@ class Module {
 template <typename Derived>
 class Layer : public Module {
  public:
+  // A hook sees every call, a checkpoint's recomputation included.
+  void add_hook(Hook hook) { hooks().push_back(std::move(hook)); }
+  void clear_hooks() { hooks().clear(); }
+
   template <typename... Tensors>
   Tensor operator()(const Tensors&... inputs) const {
     Tensor output = static_cast<const Derived&>(*this).forward(inputs...);

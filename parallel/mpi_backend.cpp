@@ -43,6 +43,8 @@ class MpiWork final : public c10d::Work {
       }
       if (timeout == kNoTimeout && watch.seconds() > 1e-3) {
         std::this_thread::sleep_for(std::chrono::milliseconds(5));
+      } else {
+        std::this_thread::yield();  // The rank that we wait for may need this core.
       }
     }
     return true;

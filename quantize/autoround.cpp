@@ -71,7 +71,9 @@ Json describe(const Plan& plan, const Calibration& calibration) {
           {"ignore_layers", plan.ignore_layers},
           {"format", plan.format},
           {"seed", plan.seed},
-          {"dataset_hash", fmt::format("{:016x}", calibration.tuning.fingerprint())}};
+          {"dataset_hash", fmt::format("{:016x}", calibration.tuning.fingerprint())},
+          {"eval_nsamples", calibration.measuring_windows.size()},
+          {"eval_hash", fmt::format("{:016x}", calibration.measuring.fingerprint())}};
 }
 
 bool holds_result(const fs::path& folder) {
@@ -110,7 +112,9 @@ Json run_autoround(models::LoadedModel& source, const Calibration& calibration, 
   const models::Score tuned = score(subject.model);
   const QuantizedWeights nearest = tuner.round_to_nearest();
   for (const auto& [name, slot] : subject.model.named_parameters()) {
-    if (nearest.contains(name)) (*slot)->copy_(nearest.at(name).dequantize());
+    if (!nearest.contains(name)) continue;
+    (*slot)->copy_(
+        nearest.at(name).dequantize().to(plan.format == "fake" ? source.stored_dtype : at::kFloat));
   }
 
   Json report = {{"seconds", seconds},

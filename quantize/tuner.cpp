@@ -60,7 +60,7 @@ Tuner::Tuner(models::LanguageModel& model, const Plan& plan, const Tensor& calib
       rope_(model.config(), calibration_ids_NS.size(1), model.device()),
       float_NSD_(model.embed(calibration_ids_NS).detach()),
       quantized_NSD_(float_NSD_) {
-  runner_.compile({.enable = plan.compile});
+  runner_.regions = models::BlockRegions({.enable = plan.compile});
   plan_.batch_size = std::min(plan.batch_size, calibration_ids_NS.size(0));
 }
 
@@ -158,7 +158,7 @@ models::BlockOutput Tuner::run_all(models::Block& block, const Tensor& x_NSD) {
 
 std::vector<compile::RegionReport> Tuner::reports() const {
   std::vector<compile::RegionReport> all = quantizer_.reports();
-  std::ranges::move(runner_.reports(), std::back_inserter(all));
+  std::ranges::move(runner_.regions.reports(), std::back_inserter(all));
   return all;
 }
 

@@ -52,11 +52,14 @@ void run_steps(Trainer& trainer, const Inputs& inputs, const RunFolder* folder,
 void save_model(Trainer& trainer, const Inputs& inputs, const RunFolder* folder,
                 parallel::World& world) {
   world.set_timeout(inputs.job.comm.init_timeout_seconds);
-  if (folder == nullptr) return trainer.save({});
+  if (folder == nullptr) {
+    trainer.save({});
+    return;
+  }
   StagedFolder staged(folder->model());
-  trainer.save(staged.path() / "model.safetensors");
+  const at::ScalarType dtype = trainer.save(staged.path() / "model.safetensors");
   inputs.companions.write(staged.path());
-  models::write_config_json(staged.path(), inputs.config, inputs.export_dtype);
+  models::write_config_json(staged.path(), inputs.config, dtype);
   write_json(folder->compile_report(), {{"regions", compile::to_json(trainer.reports())}});
   staged.publish("config.json");
   log::info("saved {}", folder->model().string());

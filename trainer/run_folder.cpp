@@ -19,8 +19,8 @@ nlohmann::json identity(const Inputs& inputs) {
   kept["moe"] = {{"aux_loss_coeff", all["moe"]["aux_loss_coeff"]}};
   kept["checkpoint"] = {{"export_dtype", c10::getDtypeNames(inputs.export_dtype).first}};
   kept["model"] = {{"config", inputs.config.json}, {"path", nullptr}};
-  if (inputs.job.loads_weights())
-    kept["model"]["path"] = fs::canonical(inputs.job.model.path.value_or("")).string();
+  if (inputs.weights)
+    kept["model"]["path"] = fmt::format("weights with hash {:016x}", inputs.weights->fingerprint());
   kept["data"] = {{"shuffle", inputs.job.data.shuffle},
                   {"train", fmt::format("{} tokens with hash {:016x}", inputs.train.num_tokens(),
                                         inputs.train.fingerprint())}};
@@ -46,13 +46,10 @@ std::string difference(const nlohmann::json& before, const nlohmann::json& now,
 RunFolder::RunFolder(const Inputs& inputs)
     : inputs_(inputs),
       root_(inputs.job.job.dump_folder),
-      trained_(quantize::holds_result(model())) {
+      trained_(fs::exists(model() / "config.json")) {
   require_writable_folder(root_, "job.dump_folder");
-  if (trained_) {
-    require_same_job();
-  } else {
-    require_writable_folder(model(), "job.dump_folder's model/");
-  }
+  if (quantize::holds_result(model())) require_same_job();
+  if (!trained_) require_writable_folder(model(), "job.dump_folder's model/");
   if (!inputs.quantization) return;
   require_writable_folder(quantized(), "job.dump_folder's quantized/");
   if (inputs.job.quantize.overwrite || !quantize::holds_result(quantized())) return;
@@ -76,7 +73,7 @@ void RunFolder::require_same_job() const {
 
 bool RunFolder::holds_this_quantization() const {
   const fs::path report = quantized() / "quantize.json";
-  return inputs_.quantization && fs::exists(report) &&
+  return inputs_.quantization && fs::exists(report) && fs::exists(quantized() / "config.json") &&
          read_json_object(report).value("settings", nlohmann::json()) ==
              nlohmann::json(
                  quantize::describe(inputs_.quantization->plan, inputs_.quantization->calibration));

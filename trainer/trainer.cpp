@@ -1,6 +1,7 @@
 #include "trainer/trainer.h"
 
 #include "base/error.h"
+#include "base/log.h"
 
 namespace switchyard::trainer {
 namespace {
@@ -54,7 +55,7 @@ std::vector<nn::FlatBuffer> Trainer::parallelize() {
 
   runner_.checkpoint = job_.activation_checkpoint.mode == "full";
 
-  runner_.compile(region_options(job_, "model"));
+  runner_.regions = models::BlockRegions(region_options(job_, "model"));
   runner_.mark_routed_tokens = job_.compile.mark_routed_tokens;
 
   return parallel::allocate_flat_buffers(model_, at::TensorOptions(at::kFloat).device(device_));
@@ -144,13 +145,22 @@ double Trainer::validation_loss() {
   return (sums[0] / sums[1]).item<double>();
 }
 
-void Trainer::save(const fs::path& file) {
-  if (mesh_.expert_replicas.rank() == 0)
-    models::save_weights(model_, file, inputs_.export_dtype, mesh_.expert);
+at::ScalarType Trainer::save(const fs::path& file) {
+  at::ScalarType dtype = inputs_.export_dtype;
+  const Tensor overflows = at::zeros({}, at::TensorOptions(at::kLong).device(device_));
+  for (const nn::FlatBuffer& buffer : buffers_)
+    overflows.add_(buffer.values().abs().max().to(dtype).isinf());
+  if (dtype != at::kFloat && mesh_.data.all_sum(overflows).item<bool>()) {
+    log::warn("some weights are too large for {}; saving them as float32",
+              c10::getDtypeNames(dtype).first);
+    dtype = at::kFloat;
+  }
+  if (mesh_.expert_replicas.rank() == 0) models::save_weights(model_, file, dtype, mesh_.expert);
+  return dtype;
 }
 
 std::vector<compile::RegionReport> Trainer::reports() const {
-  std::vector<compile::RegionReport> all = runner_.reports();
+  std::vector<compile::RegionReport> all = runner_.regions.reports();
   std::ranges::move(loss_.reports(), std::back_inserter(all));
   return all;
 }

@@ -26,8 +26,9 @@ class Trainer {
   // is not finite.
   StepStats step();
   double validation_loss();
-  // The weights, into `file` on the first rank.
-  void save(const fs::path& file);
+  // The weights, into `file` on the first rank. Returns their type: the job's, unless they would
+  // overflow it.
+  at::ScalarType save(const fs::path& file);
 
   models::LanguageModel& model() { return model_; }
   std::vector<compile::RegionReport> reports() const;
