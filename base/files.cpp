@@ -96,9 +96,10 @@ StagedFolder::~StagedFolder() {
   fs::remove_all(staging_, ignored);
 }
 
-void StagedFolder::publish(const fs::path& last) {
+void StagedFolder::publish(const fs::path& last, const std::vector<fs::path>& outdated) {
   if (!fs::exists(destination_)) return fs::rename(staging_, destination_);
   fs::remove(destination_ / last);
+  for (const fs::path& name : outdated) fs::remove(destination_ / name);
   const std::vector<fs::path> files(fs::directory_iterator(staging_), fs::directory_iterator{});
   for (const fs::path& file : files) {
     if (file.filename() != last) fs::rename(file, destination_ / file.filename());
@@ -113,9 +114,12 @@ void require_writable_folder(const fs::path& path, std::string_view key) {
   while (!fs::exists(nearest, ignored)) nearest = nearest.parent_path();
   require(fs::is_directory(nearest), "{} = {} cannot be a folder: {} is a file", key, path.string(),
           nearest.string());
-  if (access(nearest.c_str(), W_OK | X_OK) != 0) {
+  // access() tells root that any folder will do.
+  std::string probe = nearest / ".probe-XXXXXX";
+  if (mkdtemp(probe.data()) == nullptr) {
     reject("{} = {} cannot be written: {}: {}", key, path.string(), nearest.string(), last_error());
   }
+  fs::remove(probe, ignored);
 }
 
 std::vector<fs::path> expand_glob(const std::string& pattern) {

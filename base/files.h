@@ -51,16 +51,16 @@ class StagedFolder {
   ~StagedFolder();
 
   const fs::path& path() const { return staging_; }
-  // Files already at the destination stay, unless one of the new files has the same name.
+  // Files already at the destination stay, unless they are `outdated` or a new file has their name.
   // `last` is the file whose presence says that the folder is whole.
-  void publish(const fs::path& last);
+  void publish(const fs::path& last, const std::vector<fs::path>& outdated = {});
 
  private:
   fs::path destination_;
   fs::path staging_;
 };
 
-// Rejects a path that is not, and cannot be made into, a folder we may write to. Creates nothing.
+// Rejects a path that is not, and cannot be made into, a folder we may write to. Leaves nothing.
 void require_writable_folder(const fs::path& path, std::string_view key);
 
 // The files that a path or glob names, sorted. Rejects a pattern that matches none.

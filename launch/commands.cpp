@@ -103,7 +103,7 @@ void quantize(Arguments arguments, parallel::World& world) {
     std::error_code ignored;
     require(!fs::equivalent(model, output_dir, ignored),
             "--output_dir is the model's own folder; choose another");
-    require(settings.overwrite || !quantize::holds_result(output_dir),
+    require(settings.overwrite || !models::holds_model(output_dir),
             "--output_dir {} holds another result; add --overwrite to replace it", output_dir);
     const quantize::Plan plan(settings, config.max_positions, "--");
     quantize::check_plan(plan, config);

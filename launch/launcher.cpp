@@ -19,6 +19,7 @@ struct LaunchFlags {
   int64_t nnodes = 1;
   int64_t node_rank = 0;
   int64_t max_restarts = 0;
+  bool standalone = false;
 
   Options options() {
     Options options;
@@ -29,6 +30,7 @@ struct LaunchFlags {
     options.add("nnodes", nnodes, "Machines. For several, use mpirun.").only_default();
     options.add("node_rank", node_rank, "This machine's number.").only_default();
     options.add("max_restarts", max_restarts, "Restarts after a failure.").only_default();
+    options.add("standalone", standalone, "Run on this machine alone, as is the default.");
     options.unbuilt({"master_addr", "master_port"});
     return options;
   }
@@ -42,7 +44,8 @@ void launch(Arguments arguments, parallel::World& world) {
   world.together([&] {
     require(world.size() == 1, "launch starts the ranks itself; do not run it under mpirun");
     while (command < arguments.size() && arguments[command].starts_with("--")) {
-      command += arguments[command].find('=') == std::string::npos ? 2 : 1;
+      const std::string& flag = arguments[command];
+      command += flag == "--standalone" || flag.find('=') != std::string::npos ? 1 : 2;
     }
     flags.options().read_flags(arguments.first(std::min(command, arguments.size())));
     require(command < arguments.size() &&

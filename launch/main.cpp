@@ -67,7 +67,11 @@ void dispatch(Arguments arguments, parallel::World& world) {
 
   const auto* command = std::ranges::find(kCommands, arguments[0], &Command::name);
   if (command == std::end(kCommands)) reject_command(arguments[0]);
-  if (std::ranges::any_of(arguments, is_help)) {
+  if (const auto help = std::ranges::find_if(arguments, is_help); help != arguments.end()) {
+    for (const Command& launched : kCommands) {
+      if (arguments[0] == "launch" && std::find(arguments.begin(), help, launched.name) != help)
+        command = &launched;
+    }
     return show(fmt::format("switchyard {} {}\n\n{}\n\n{}", command->name, command->usage,
                             command->purpose, command->options()));
   }

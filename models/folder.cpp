@@ -16,7 +16,14 @@ constexpr const char* kTokenizerFiles[] = {kTokenizer,
                                            "merges.txt",
                                            "tokenizer.model",
                                            "chat_template.jinja"};
-constexpr const char* kOtherFiles[] = {"generation_config.json"};
+constexpr const char* kGenerationFiles[] = {"generation_config.json"};
+
+// Without this file, transformers would build its own Qwen tokeniser from our one's vocabulary.
+std::string tokenizer_config(bool has_end_token) {
+  Json settings = {{"tokenizer_class", "PreTrainedTokenizerFast"}};
+  if (has_end_token) settings["eos_token"] = data::kEndOfText;
+  return settings.dump(2) + "\n";
+}
 
 ModelConfig read_model_config(const fs::path& folder, std::string_view key) {
   nlohmann::json json = read_config_json(folder, key);
@@ -31,7 +38,7 @@ ModelConfig read_model_config(const fs::path& folder, std::string_view key) {
 
 Companions::Companions(const fs::path& folder) : origin_(folder / kTokenizer) {
   read(folder, kTokenizerFiles);
-  read(folder, kOtherFiles);
+  read(folder, kGenerationFiles);
 }
 
 void Companions::read(const fs::path& folder, std::span<const char* const> names) {
@@ -53,18 +60,24 @@ void Companions::use_tokenizer(const fs::path& file_or_folder) {
     origin_ /= kTokenizer;
   }
   files_[kTokenizer] = read_text(origin_);
-  // Without it, transformers would build its own Qwen tokeniser from this one's vocabulary.
   files_.try_emplace("tokenizer_config.json",
-                     "{\"tokenizer_class\": \"PreTrainedTokenizerFast\"}\n");
+                     tokenizer_config(tokenizer().find_added(data::kEndOfText).has_value()));
 }
 
 void Companions::use_byte_tokenizer(bool with_end_token) {
   forget_tokenizer();
   origin_ = "the byte tokeniser";
   files_[kTokenizer] = data::byte_tokenizer_json(with_end_token);
-  Json settings = {{"tokenizer_class", "PreTrainedTokenizerFast"}};
-  if (with_end_token) settings["eos_token"] = data::kEndOfText;
-  files_["tokenizer_config.json"] = settings.dump(2) + "\n";
+  files_["tokenizer_config.json"] = tokenizer_config(with_end_token);
+}
+
+void Companions::forget_generation_config() {
+  for (const char* name : kGenerationFiles) files_.erase(name);
+}
+
+bool Companions::has_same_tokenizer(const Companions& other) const {
+  return has_tokenizer() && other.has_tokenizer() &&
+         files_.at(kTokenizer) == other.files_.at(kTokenizer);
 }
 
 bool Companions::has_tokenizer() const { return files_.contains(kTokenizer); }
@@ -108,12 +121,35 @@ void write_config_json(const fs::path& folder, const ModelConfig& config, at::Sc
   write_json(folder / "config.json", json);
 }
 
+bool holds_model(const fs::path& folder) {
+  std::error_code ignored;
+  return std::ranges::any_of(
+      std::array{"config.json", "model.safetensors", "model.safetensors.index.json"},
+      [&](const char* name) { return fs::exists(folder / name, ignored); });
+}
+
+std::vector<fs::path> model_files(const fs::path& folder) {
+  std::vector<fs::path> names;
+  if (!holds_model(folder)) return names;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    const std::string name = entry.path().filename();
+    const bool is_shard = name.starts_with("model-") && name.ends_with(".safetensors");
+    if (is_shard || name.starts_with("model.safetensors") || name == "quantization_config.json" ||
+        std::ranges::count(kTokenizerFiles, name) + std::ranges::count(kGenerationFiles, name) >
+            0) {
+      if (!entry.is_directory()) names.emplace_back(name);
+    }
+  }
+  return names;
+}
+
 LoadedModel::LoadedModel(const fs::path& folder, std::string_view key)
     : model(read_model_config(folder, key)), companions(folder) {
   const WeightFiles files(folder, model.config());
   parallel::allocate_flat_buffers(model, at::kFloat);
   files.load_into(model);
   stored_dtype = files.dtype();
+  fingerprint = files.fingerprint();
 }
 
 }  // namespace switchyard::models

@@ -19,7 +19,10 @@ class Companions {
   void use_tokenizer(const fs::path& file_or_folder);
   void use_byte_tokenizer(bool with_end_token);
 
+  void forget_generation_config();
+
   bool has_tokenizer() const;
+  bool has_same_tokenizer(const Companions& other) const;
   const data::Tokenizer& tokenizer() const;  // Read on first use; rejected if there is none.
   // Checks, on first use, that the tokeniser fits the model. Refers to this object.
   data::Vocabulary vocabulary(const ModelConfig& config) const;
@@ -41,6 +44,11 @@ nlohmann::json read_config_json(const fs::path& folder, std::string_view key);
 void write_config_json(const fs::path& folder, const ModelConfig& config, at::ScalarType dtype,
                        const nlohmann::json& quantization = {});
 
+// Whether a folder holds a model, or part of one.
+bool holds_model(const fs::path& folder);
+// The names of that model's files, which would mislead a reader if another were put beside them.
+std::vector<fs::path> model_files(const fs::path& folder);
+
 // A folder's model, whole, in float32 on this process.
 struct LoadedModel {
   LoadedModel(const fs::path& folder, std::string_view key);
@@ -48,6 +56,7 @@ struct LoadedModel {
   LanguageModel model;
   Companions companions;
   at::ScalarType stored_dtype;
+  uint64_t fingerprint;
 };
 
 }  // namespace switchyard::models

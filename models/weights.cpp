@@ -49,6 +49,28 @@ std::pair<int64_t, int64_t> read_packing(const nlohmann::json& quantization,
   return {bits, get("group_size")};
 }
 
+// transformers can also save a layer's experts stacked, with gate and up side by side.
+void unstack_experts(std::map<std::string, Tensor>& tensors) {
+  std::map<std::string, Tensor> single;
+  std::erase_if(tensors, [&](const auto& entry) {
+    const auto& [name, stack] = entry;
+    const bool fused = name.ends_with("experts.gate_up_proj");
+    if (stack.dim() != 3 || !(fused || name.ends_with("experts.down_proj"))) return false;
+    const int64_t half = stack.size(1) / 2;
+    for (int64_t e = 0; e < stack.size(0); ++e) {
+      const std::string expert = fmt::format("{}.{}.", layer_of(name), e);
+      if (fused) {
+        single[expert + "gate_proj.weight"] = stack[e].slice(0, 0, half);
+        single[expert + "up_proj.weight"] = stack[e].slice(0, half);
+      } else {
+        single[expert + "down_proj.weight"] = stack[e];
+      }
+    }
+    return true;
+  });
+  tensors.merge(single);
+}
+
 }  // namespace
 
 std::string expert_tensor_name(const std::string& parameter, int64_t expert) {
@@ -93,8 +115,13 @@ WeightFiles::WeightFiles(const fs::path& folder, const ModelConfig& config) : fo
       !quantization.is_null()) {
     std::tie(bits_, group_size_) = read_packing(quantization, folder);
   }
-  if (config.tie_embeddings) tensors_.erase("lm_head.weight");  // Some writers keep a copy.
+  unstack_experts(tensors_);
+  // Some writers keep a copy of a tied head.
+  const auto head = tensors_.extract(config.tie_embeddings ? "lm_head.weight" : "");
   check(config);
+  require(!head || head.mapped().to(read(kEmbedding).dtype()).equal(read(kEmbedding)),
+          "{} has an lm_head.weight of its own, which tie_word_embeddings = true would discard",
+          folder.string());
   dtype_ = read(kEmbedding).scalar_type();
 }
 

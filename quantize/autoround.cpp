@@ -60,8 +60,9 @@ Calibration::Calibration(const Plan& plan, data::Corpus source,
                            std::min(plan.eval_nsamples, measuring.num_windows() - first));
 }
 
-Json describe(const Plan& plan, const Calibration& calibration) {
-  return {{"bits", plan.bits},
+Json describe(uint64_t model_fingerprint, const Plan& plan, const Calibration& calibration) {
+  return {{"model_hash", fmt::format("{:016x}", model_fingerprint)},
+          {"bits", plan.bits},
           {"group_size", plan.group_size},
           {"iters", plan.iters},
           {"lr", plan.lr},
@@ -76,15 +77,13 @@ Json describe(const Plan& plan, const Calibration& calibration) {
           {"eval_hash", fmt::format("{:016x}", calibration.measuring.fingerprint())}};
 }
 
-bool holds_result(const fs::path& folder) {
-  std::error_code ignored;
-  return fs::exists(folder / "config.json", ignored) ||
-         fs::exists(folder / "model.safetensors", ignored);
-}
-
 void check_plan(const Plan& plan, const models::ModelConfig& config) {
   models::LanguageModel shapes(config);
-  choose_weights(shapes, plan);
+  const std::vector<std::string> unfit = choose_weights(shapes, plan).unfit;
+  if (!unfit.empty()) {
+    log::warn("{} weights stay float, since 32 does not divide both their sides; the first is {}",
+              unfit.size(), unfit[0]);
+  }
 }
 
 Json run_autoround(models::LoadedModel& source, const Calibration& calibration, const Plan& plan,
@@ -122,11 +121,11 @@ Json run_autoround(models::LoadedModel& source, const Calibration& calibration, 
                  {"float", score(model).to_json()},
                  {"rtn", score(subject.model).to_json()},
                  {"tuned", tuned.to_json()},
-                 {"settings", describe(plan, calibration)},
+                 {"settings", describe(source.fingerprint, plan, calibration)},
                  {"blocks", std::move(blocks)},
                  {"regions", compile::to_json(tuner.reports())}};
   write_json(staged.path() / "quantize.json", report);
-  staged.publish("config.json");
+  staged.publish("config.json", models::model_files(output_dir));
   log::info("saved {} in {}", output_dir.string(), log::as_clock(watch.seconds()));
   return report;
 }
@@ -143,7 +142,7 @@ std::string summarize(const Json& report) {
   };
   row("float", report["float"]);
   row(fmt::format("{}-bit round-to-nearest", bits), report["rtn"]);
-  row(fmt::format("{}-bit tuned", bits), report["tuned"]);
+  if (report["settings"]["iters"] > 0) row(fmt::format("{}-bit tuned", bits), report["tuned"]);
   return table;
 }
 

@@ -17,11 +17,8 @@ struct Calibration {
   std::vector<int64_t> measuring_windows;
 };
 
-// All that a result depends on besides the model: the `settings` of quantize.json.
-Json describe(const Plan& plan, const Calibration& calibration);
-
-// Whether a folder holds a model already.
-bool holds_result(const fs::path& folder);
+// All that a result depends on: the `settings` of quantize.json.
+Json describe(uint64_t model_fingerprint, const Plan& plan, const Calibration& calibration);
 
 // Rejects a plan that does not suit this model. It needs no weights, so a job can ask before it
 // trains.

@@ -6,9 +6,8 @@
 namespace switchyard::quantize {
 namespace {
 
-nlohmann::json quantization_config(const Plan& plan, const std::vector<std::string>& float_layers) {
-  nlohmann::json extra = nlohmann::json::object();
-  for (const std::string& layer : float_layers) extra[layer] = {{"bits", 16}, {"data_type", "fp"}};
+// `extra` holds the layers that depart from the plan.
+nlohmann::json quantization_config(const Plan& plan, const nlohmann::json& extra) {
   return {{"quant_method", "auto-round"},
           {"packing_format", "auto_round:auto_gptq"},
           {"autoround_version", "0.15.0"},  // The release whose format this is.
@@ -26,7 +25,7 @@ void export_model(models::LoadedModel& source, const QuantizedWeights& weights, 
                   const fs::path& folder) {
   const bool packed = plan.format == "auto_round";
   std::map<std::string, Tensor> tensors;
-  std::vector<std::string> float_layers;
+  nlohmann::json extra = nlohmann::json::object();
   for (const auto& [parameter, slot] : source.model.named_parameters()) {
     const auto found = weights.find(parameter);
     const bool stacked = slot->sharding() == nn::Sharding::kByExpert;
@@ -37,11 +36,12 @@ void export_model(models::LoadedModel& source, const QuantizedWeights& weights, 
       if (found == weights.end()) {
         tensors[name] = own(**slot).to(source.stored_dtype);
         if (tensors[name].dim() == 2 && name.starts_with("model.layers."))
-          float_layers.push_back(layer);
+          extra[layer] = {{"bits", 16}, {"data_type", "fp"}};
         continue;
       }
       const auto& [codes, scales, bits, width] = found->second;
       if (packed) {
+        if (width < plan.group_size) extra[layer] = {{"group_size", width}};
         const formats::GptqLayer parts = formats::pack_gptq(own(codes), own(scales), bits);
         tensors[layer + ".qweight"] = parts.qweight;
         tensors[layer + ".qzeros"] = parts.qzeros;
@@ -55,7 +55,7 @@ void export_model(models::LoadedModel& source, const QuantizedWeights& weights, 
   formats::write_safetensors(folder / "model.safetensors", tensors);
   source.companions.write(folder);
   models::write_config_json(folder, source.model.config(), source.stored_dtype,
-                            packed ? quantization_config(plan, float_layers) : nlohmann::json());
+                            packed ? quantization_config(plan, extra) : nlohmann::json());
 }
 
 }  // namespace switchyard::quantize

@@ -19,9 +19,20 @@ bool widths_vary(const std::vector<nn::NamedParameter>& weights, int64_t group_s
   return widths.size() > 1;
 }
 
+// transformers takes a layer whose last group is short for a float one, and fails to load it.
+void require_whole_groups(const std::vector<nn::NamedParameter>& weights, const Plan& plan) {
+  for (const auto& [name, slot] : weights) {
+    const int64_t inputs = (*slot)->size(-1);
+    require(inputs % formats::group_width(plan.group_size, inputs) == 0,
+            "{}group_size = {} does not divide the {} inputs of {}, as the {} format needs; choose "
+            "32 or another divisor, -1 for whole rows, or {}format fake",
+            plan.prefix, plan.group_size, inputs, name, plan.format, plan.prefix);
+  }
+}
+
 }  // namespace
 
-std::vector<nn::NamedParameter> choose_weights(models::LanguageModel& model, const Plan& plan) {
+WeightChoice choose_weights(models::LanguageModel& model, const Plan& plan) {
   const auto has = [](const std::string& name, const std::string& part) {
     return name.find(part) != std::string::npos;
   };
@@ -29,32 +40,34 @@ std::vector<nn::NamedParameter> choose_weights(models::LanguageModel& model, con
   for (const std::string& pattern : plan.ignore_layers) {
     require(std::ranges::any_of(all, [&](const auto& p) { return has(p.name, pattern); }),
             "{}ignore_layers: no layer's name contains '{}'; they look like {}0.self_attn.q_proj "
-            "and {}0.mlp.experts.up_proj",
+            "and {}0.mlp.experts.up_proj, which is all of a layer's experts",
             plan.prefix, pattern, kBlocks, kBlocks);
   }
-  std::vector<nn::NamedParameter> chosen;
+  WeightChoice choice;
   model.walk([&](nn::Module& module, const std::string& path) {
     const auto* projection = dynamic_cast<models::Projection*>(&module);
     if (projection == nullptr || !path.starts_with(kBlocks)) return;
     const std::string name = path + projection->weight.name();
-    const bool packable =
-        projection->weight->size(-1) % 32 == 0 && projection->weight->size(-2) % 32 == 0;
-    if (packable &&
-        std::ranges::none_of(plan.ignore_layers, [&](const auto& p) { return has(name, p); })) {
-      chosen.push_back({name, &projection->weight});
+    if (std::ranges::any_of(plan.ignore_layers, [&](const auto& p) { return has(name, p); }))
+      return;
+    if (projection->weight->size(-1) % 32 == 0 && projection->weight->size(-2) % 32 == 0) {
+      choice.rounded.push_back({name, &projection->weight});
+    } else {
+      choice.unfit.push_back(name);
     }
   });
-  require(!chosen.empty(),
+  require(!choice.rounded.empty(),
           "there is nothing to quantize: every layer is in {}ignore_layers, or has a size that 32 "
           "does not divide",
           plan.prefix);
-  return chosen;
+  if (plan.format != "fake") require_whole_groups(choice.rounded, plan);
+  return choice;
 }
 
 Tuner::Tuner(models::LanguageModel& model, const Plan& plan, const Tensor& calibration_ids_NS)
     : model_(model),
       plan_(plan),
-      weights_(choose_weights(model, plan)),
+      weights_(choose_weights(model, plan).rounded),
       quantizer_(plan.bits, widths_vary(weights_, plan.group_size), {.enable = plan.compile}),
       runner_(model.config()),
       rope_(model.config(), calibration_ids_NS.size(1), model.device()),

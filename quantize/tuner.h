@@ -12,10 +12,16 @@ namespace switchyard::quantize {
 
 using QuantizedWeights = std::map<std::string, QuantizedWeight>;  // By parameter name.
 
-// The weights of the blocks' projections, less those that stay float: the ignored ones, and those
-// with a side that 32 does not divide. Routers, norms, embeddings and the head are never among
-// them. Rejects a pattern that matches nothing, and a model with nothing to round.
-std::vector<nn::NamedParameter> choose_weights(models::LanguageModel& model, const Plan& plan);
+// The weights of the blocks' projections, less the ignored ones. Routers, norms, embeddings and the
+// head are never among them.
+struct WeightChoice {
+  std::vector<nn::NamedParameter> rounded;
+  std::vector<std::string> unfit;  // These stay float: they have a side that 32 does not divide.
+};
+
+// Rejects a pattern that matches nothing, a model with nothing to round, and a group size that the
+// format's readers could not load.
+WeightChoice choose_weights(models::LanguageModel& model, const Plan& plan);
 
 struct BlockReport {
   double rtn_loss;  // Mean squared error of the block's output, over all calibration sequences.

@@ -31,6 +31,27 @@ bool has_text(const Job& job) {
          (job.quantize_enable && std::ranges::any_of(job.quantize.dataset, is_text));
 }
 
+// Returns whether the model's own token ids have lost their meaning.
+bool choose_tokenizer(const Job& job, const nlohmann::json& config,
+                      models::Companions& companions) {
+  const auto& choice = job.data.tokenizer;
+  if (choice && *choice != "bytes") {
+    const models::Companions own = companions;
+    companions.use_tokenizer(*choice);
+    const bool differs = own.has_tokenizer() && !own.has_same_tokenizer(companions);
+    if (differs && job.loads_weights())
+      log::warn("data.tokenizer differs from the tokenizer.json in model.path");
+    return differs && !job.loads_weights();
+  }
+  if (!choice && (companions.has_tokenizer() || !has_text(job))) return false;
+  require(!job.loads_weights(),
+          "loaded weights need the tokeniser that they were trained with: set data.tokenizer to "
+          "its tokenizer.json, or give token ids in a .npy");
+  companions.use_byte_tokenizer(/*with_end_token=*/config.value("vocab_size", nlohmann::json()) !=
+                                256);
+  return true;
+}
+
 // Settles the tokeniser too, since a model described from scratch takes its vocabulary from it.
 models::ModelConfig describe_model(const Job& job, models::Companions& companions) {
   nlohmann::json json = nlohmann::json::object();
@@ -40,17 +61,14 @@ models::ModelConfig describe_model(const Job& job, models::Companions& companion
   }
   json = models::merge_model_config(std::move(json), job.model.config);
 
-  const auto& tokenizer = job.data.tokenizer;
-  if (tokenizer && *tokenizer != "bytes") {
-    companions.use_tokenizer(*tokenizer);
-  } else if (tokenizer || (!companions.has_tokenizer() && has_text(job))) {
-    require(!job.loads_weights(),
-            "loaded weights need the tokeniser that they were trained with: set data.tokenizer to "
-            "its tokenizer.json, or give token ids in a .npy");
-    companions.use_byte_tokenizer(/*with_end_token=*/json.value("vocab_size", nlohmann::json()) !=
-                                  256);
+  const bool ids_changed = choose_tokenizer(job, json, companions);
+  if (ids_changed) {
+    companions.forget_generation_config();
+    for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
+      if (!job.model.config.contains(key)) json.erase(key);
+    }
   }
-  if (!job.model.path && companions.has_tokenizer()) {
+  if (companions.has_tokenizer() && (ids_changed || !job.model.path)) {
     if (json["vocab_size"].is_null()) json["vocab_size"] = companions.tokenizer().size();
     const auto end = companions.tokenizer().find_added(data::kEndOfText);
     if (end && json["eos_token_id"].is_null() && json["vocab_size"] > *end)
@@ -97,6 +115,26 @@ Inputs::Stage plan_stage(const Inputs& inputs) {
   return {plan, {plan, std::move(tuning), std::move(held_out)}};
 }
 
+void warn_of_likely_mistakes(const Inputs& inputs) {
+  const Job& job = inputs.job;
+  if (job.training.seq_len > inputs.config.max_positions) {
+    log::warn("training.seq_len = {} exceeds the model's max_position_embeddings = {}",
+              job.training.seq_len, inputs.config.max_positions);
+  }
+  if (const auto total = job.lr_scheduler.total_steps; total && *total < job.training.steps) {
+    log::warn("the schedule ends at lr_scheduler.total_steps = {}, before training.steps = {}",
+              *total, job.training.steps);
+  }
+  const std::string saved_as(c10::getDtypeNames(inputs.export_dtype).first);
+  for (const char* key : {"dtype", "torch_dtype"}) {
+    if (const Json asked = job.model.config.value(key, Json());
+        !asked.is_null() && asked != saved_as) {
+      log::warn("model.config.{} has no effect: checkpoint.export_dtype saves the model as {}", key,
+                saved_as);
+    }
+  }
+}
+
 }  // namespace
 
 Inputs::Inputs(Job given, int64_t ranks)
@@ -128,10 +166,7 @@ Inputs::Inputs(Job given, int64_t ranks)
                        "data.validation");
   }
   if (job.quantize_enable) quantization = plan_stage(*this);
-  if (job.training.seq_len > config.max_positions) {
-    log::warn("training.seq_len = {} exceeds the model's max_position_embeddings = {}",
-              job.training.seq_len, config.max_positions);
-  }
+  warn_of_likely_mistakes(*this);
 }
 
 }  // namespace switchyard::trainer

@@ -168,7 +168,10 @@ Job read_job(const fs::path& file, std::span<const std::string> overrides) {
   Job job;
   Options options = job.options();
   options.read(read_yaml(file));
+  // A flag overrides the file even where the two spell a model's key differently.
+  const Json from_file = std::exchange(job.model.config, Json::object());
   options.read_flags(overrides);
+  job.model.config = models::merge_model_config(from_file, job.model.config);
 
   require(job.model.path || !job.model.config.empty(),
           "the job has no model: set model.path or model.config");

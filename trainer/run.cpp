@@ -83,6 +83,7 @@ void quantize_model(const Inputs::Stage& stage, const RunFolder& folder) {
     models::LoadedModel model(folder.model(), "the trained model");
     const Json report =
         quantize::run_autoround(model, stage.calibration, stage.plan, folder.quantized());
+    folder.write_job();  // The run may have been trained without this stage.
     fmt::print("{}", quantize::summarize(report));
   } catch (const InputError& error) {
     reject("cannot quantize {}: {}", folder.model().string(), error.what());

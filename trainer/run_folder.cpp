@@ -48,12 +48,19 @@ RunFolder::RunFolder(const Inputs& inputs)
       root_(inputs.job.job.dump_folder),
       trained_(fs::exists(model() / "config.json")) {
   require_writable_folder(root_, "job.dump_folder");
-  if (quantize::holds_result(model())) require_same_job();
+  if (models::holds_model(model())) require_same_job();
+  if (!fs::exists(record())) require_no_foreign_files();
+  std::optional<models::WeightFiles> weights;
+  try {
+    if (trained_) weights.emplace(model(), inputs.config);
+  } catch (const InputError& error) {
+    reject("{}; remove {} to train it again", error.what(), model().string());
+  }
   if (!trained_) require_writable_folder(model(), "job.dump_folder's model/");
   if (!inputs.quantization) return;
   require_writable_folder(quantized(), "job.dump_folder's quantized/");
-  if (inputs.job.quantize.overwrite || !quantize::holds_result(quantized())) return;
-  quantized_ = trained_ && holds_this_quantization();
+  if (inputs.job.quantize.overwrite || !models::holds_model(quantized())) return;
+  quantized_ = weights && holds_this_quantization(weights->fingerprint());
   require(quantized_, "{} holds another result; set quantize.overwrite to replace it",
           quantized().string());
 }
@@ -71,12 +78,21 @@ void RunFolder::require_same_job() const {
           root_.string(), change);
 }
 
-bool RunFolder::holds_this_quantization() const {
+void RunFolder::require_no_foreign_files() const {
+  for (const fs::path& file : {job_file(), metrics(), validation(), compile_report()}) {
+    require(!fs::exists(file),
+            "{} is not from a run of switchyard, and this one would replace it; choose another "
+            "job.dump_folder",
+            file.string());
+  }
+}
+
+bool RunFolder::holds_this_quantization(uint64_t model_fingerprint) const {
   const fs::path report = quantized() / "quantize.json";
   return inputs_.quantization && fs::exists(report) && fs::exists(quantized() / "config.json") &&
          read_json_object(report).value("settings", nlohmann::json()) ==
-             nlohmann::json(
-                 quantize::describe(inputs_.quantization->plan, inputs_.quantization->calibration));
+             nlohmann::json(quantize::describe(model_fingerprint, inputs_.quantization->plan,
+                                               inputs_.quantization->calibration));
 }
 
 void RunFolder::begin() const {
@@ -84,8 +100,10 @@ void RunFolder::begin() const {
     log::info("{} holds an unfinished run; starting it again", root_.string());
   fs::create_directories(root_);
   for (const fs::path& stale : {metrics(), validation(), compile_report()}) fs::remove(stale);
-  write_file(root_ / "config.yaml", to_yaml(inputs_.job.values()));
   write_json(record(), {{"version", kRecordVersion}, {"job", identity(inputs_)}});
+  write_job();
 }
+
+void RunFolder::write_job() const { write_file(job_file(), to_yaml(inputs_.job.values())); }
 
 }  // namespace switchyard::trainer

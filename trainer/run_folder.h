@@ -15,6 +15,7 @@ class RunFolder {
 
   // Records the job, and clears away the logs of an earlier start that did not finish.
   void begin() const;
+  void write_job() const;
 
   fs::path metrics() const { return root_ / "metrics.jsonl"; }
   fs::path validation() const { return root_ / "validation.jsonl"; }
@@ -24,8 +25,10 @@ class RunFolder {
 
  private:
   fs::path record() const { return root_ / "run.json"; }
+  fs::path job_file() const { return root_ / "config.yaml"; }
   void require_same_job() const;
-  bool holds_this_quantization() const;
+  void require_no_foreign_files() const;
+  bool holds_this_quantization(uint64_t model_fingerprint) const;
 
   const Inputs& inputs_;
   fs::path root_;

@@ -23,8 +23,7 @@ void check_finite(double value, const char* what, int64_t step) {
   if (std::isfinite(value)) return;
   throw JobError(
       fmt::format("the {} is {} at step {}, so training stopped before that update; try a lower "
-                  "optimizer.lr or "
-                  "more lr_scheduler.warmup_steps",
+                  "optimizer.lr or more lr_scheduler.warmup_steps",
                   what, std::abs(value), step));
 }
 
@@ -147,10 +146,18 @@ double Trainer::validation_loss() {
 
 at::ScalarType Trainer::save(const fs::path& file) {
   at::ScalarType dtype = inputs_.export_dtype;
-  const Tensor overflows = at::zeros({}, at::TensorOptions(at::kLong).device(device_));
-  for (const nn::FlatBuffer& buffer : buffers_)
-    overflows.add_(buffer.values().abs().max().to(dtype).isinf());
-  if (dtype != at::kFloat && mesh_.data.all_sum(overflows).item<bool>()) {
+  const auto is_finite_as = [&](at::ScalarType type) {
+    const Tensor misfits = at::zeros({}, at::TensorOptions(at::kLong).device(device_));
+    for (const nn::FlatBuffer& buffer : buffers_) {
+      const auto [lowest, highest] = buffer.values().aminmax();
+      misfits.add_(~at::maximum(-lowest, highest).to(type).isfinite());
+    }
+    return !mesh_.data.all_sum(misfits).item<bool>();
+  };
+  if (!is_finite_as(at::kFloat)) {
+    throw JobError("the last update left weights that are not finite; try a lower optimizer.lr");
+  }
+  if (dtype != at::kFloat && !is_finite_as(dtype)) {
     log::warn("some weights are too large for {}; saving them as float32",
               c10::getDtypeNames(dtype).first);
     dtype = at::kFloat;

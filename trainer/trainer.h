@@ -27,7 +27,7 @@ class Trainer {
   StepStats step();
   double validation_loss();
   // The weights, into `file` on the first rank. Returns their type: the job's, unless they would
-  // overflow it.
+  // overflow it. Throws a JobError, on every rank, if one is not finite.
   at::ScalarType save(const fs::path& file);
 
   models::LanguageModel& model() { return model_; }
