@@ -47,6 +47,8 @@ class Call {
 
   bool holds(const Condition& condition) const { return env_.guard(condition); }
 
+  Expr simplify(const Expr& size) const { return env_.simplify(size); }
+
   // A dynamic size never broadcasts, even while it is 1: it has to equal the other.
   void unify(const Expr& a, const Expr& b) const {
     const Expr x = env_.simplify(a);
@@ -305,13 +307,40 @@ Layouts expand(const Call& call) {
   return {out};
 }
 
+// Each run of dimensions that lie one inside the other is cut up anew. None if that cannot be done
+// for every size.
+Layouts view(const Call& call) {
+  const Layout& in = call.layout("self");
+  Layout out{call.size_list("size"), {}, in.offset};
+  if (const auto open = std::ranges::find(out.sizes, Expr(-1)); open != out.sizes.end()) {
+    *open = floordiv(product(in.sizes), product(out.sizes) * -1);
+  }
+  call.unify(product(in.sizes), product(out.sizes));
+  out.strides.resize(out.sizes.size(), 1);
+  auto d = std::ssize(in.sizes) - 1;
+  Expr run = 1;
+  Expr covered = 1;
+  Expr stride = 1;
+  for (auto o = std::ssize(out.sizes) - 1; o >= 0; --o) {
+    while (d >= 0 && in.sizes[d] == 1) --d;
+    if (d >= 0 && out.sizes[o] != 1 && call.simplify(run - covered) == 0) {
+      stride = in.strides[d];
+      run = covered = 1;
+      for (; d >= 0 && (in.sizes[d] == 1 || in.strides[d] == stride * run); --d) {
+        run = run * in.sizes[d];
+      }
+    }
+    out.strides[o] = stride * covered;
+    covered = covered * out.sizes[o];
+  }
+  return d < 0 ? Layouts{out} : Layouts();
+}
+
 // The other views have Meta kernels that stay symbolic.
 const std::unordered_map<std::string_view, Layouts (*)(const Call&)> kViewRules = {
-    {"expand", expand},
-    {"permute", permute},
-    {"slice", slice},
-    {"split", split},
-    {"split_with_sizes", split_with_sizes},
+    {"_unsafe_view", view}, {"expand", expand}, {"permute", permute},
+    {"slice", slice},       {"split", split},   {"split_with_sizes", split_with_sizes},
+    {"view", view},
 };
 
 }  // namespace
@@ -357,8 +386,9 @@ void guard_operands_fit_target(const Node& node, ShapeEnv& env) {
 
 std::optional<std::vector<Layout>> view_layouts(const Node& node, ShapeEnv& env) {
   const auto rule = kViewRules.find(aten_name(node.op));
-  if (rule == kViewRules.end()) return std::nullopt;
-  return rule->second({node, env});
+  if (rule == kViewRules.end() || node.op.schema().overload_name() == "dtype") return std::nullopt;
+  Layouts layouts = rule->second({node, env});
+  return layouts.empty() ? std::nullopt : std::optional(std::move(layouts));
 }
 
 }  // namespace switchyard::compile

@@ -292,13 +292,25 @@ bool ShapeEnv::guard(const Condition& condition) {
   const bool answer = condition.eval(hints_);
   const Condition held = answer ? condition : !condition;
   if (held.known()) return answer;
+  const bool is_equation = held.kind_ == Condition::Kind::kEqual && !held.negated_;
+  if (is_equation && merge_symbols(simplify(held.left_ - held.right_))) return answer;
   if (std::ranges::count(guards_, held.str(), &Condition::str) == 0) guards_.push_back(held);
-  const auto left = simplify(held.left_).as_symbol();
-  const auto right = simplify(held.right_).as_symbol();
-  if (held.kind_ == Condition::Kind::kEqual && !held.negated_ && left && right) {
-    std::ranges::replace(same_as_, std::max(*left, *right), std::min(*left, *right));
-  }
   return answer;
+}
+
+// Makes `gap` zero by guarding that two symbols are equal, if that is enough.
+bool ShapeEnv::merge_symbols(const Expr& gap) {
+  if (gap == 0) return true;
+  for (int later = 0; later < std::ssize(hints_); ++later) {
+    for (int first = 0; first < later; ++first) {
+      const auto renamed = [&](int s) { return Expr::symbol(s == later ? first : s); };
+      if (hints_[first] != hints_[later] || gap.substitute(renamed) != 0) continue;
+      guards_.push_back(Condition::equal(Expr::symbol(first), Expr::symbol(later)));
+      std::ranges::replace(same_as_, later, first);
+      return true;
+    }
+  }
+  return false;
 }
 
 Expr ShapeEnv::simplify(const Expr& expr) const {

@@ -108,6 +108,8 @@ class ShapeEnv {
   int64_t fix(const Expr& expr, std::string_view who) const;
 
  private:
+  bool merge_symbols(const Expr& gap);
+
   std::vector<int64_t> hints_;
   std::vector<std::string> sources_;
   std::vector<int> same_as_;

@@ -1,6 +1,5 @@
 #include "compile/tracer.h"
 
-#include <c10/core/AutogradState.h>
 #include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 #include <torch/csrc/autograd/autograd.h>
@@ -117,9 +116,17 @@ TORCH_LIBRARY_IMPL(_, Fake, library) {
 Tracer::Tracer(std::shared_ptr<ShapeEnv> env) : env_(std::move(env)) {
   TORCH_INTERNAL_ASSERT(active == nullptr, "traces do not nest");
   active = this;
+  c10::AutogradState& state = c10::AutogradState::get_tls_state();
+  // A device's own autograd thread would not see this tracer.
+  state.set_multithreading_enabled(false);
+  // After a write, autograd would redo a view as as_strided, whose derivative tests every size.
+  state.set_view_replay_enabled(true);
 }
 
-Tracer::~Tracer() { active = nullptr; }
+Tracer::~Tracer() {
+  active = nullptr;
+  c10::AutogradState::set_tls_state(outer_state_);
+}
 
 Tracer* Tracer::current() { return active; }
 
@@ -397,11 +404,6 @@ JointGraph Tracer::finish(Tensors outputs) {
   std::ranges::copy_if(inputs_, std::back_inserter(trained), is_trained);
   Tensors gradients(trained.size());
   if (!roots.empty()) {
-    // A device's own autograd thread would not see this tracer.
-    c10::AutogradState& state = c10::AutogradState::get_tls_state();
-    const auto restore = c10::make_scope_exit(
-        [&, was = state.get_multithreading_enabled()] { state.set_multithreading_enabled(was); });
-    state.set_multithreading_enabled(false);
     gradients =
         torch::autograd::grad(roots, trained, tangents, false, false, /*allow_unused=*/true);
   }

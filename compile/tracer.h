@@ -2,6 +2,8 @@
 // differentiate it. No data is read, so tracing costs no activation memory and has no effects.
 #pragma once
 
+#include <c10/core/AutogradState.h>
+
 #include <functional>
 #include <unordered_map>
 
@@ -44,6 +46,7 @@ class Tracer {
   at::Device result_device(const Node& node) const;
 
   std::shared_ptr<ShapeEnv> env_;
+  c10::AutogradState outer_state_ = c10::AutogradState::get_tls_state();
   JointGraph joint_;
   Tensors inputs_;
   std::unordered_map<const c10::TensorImpl*, Tensor> captured_;

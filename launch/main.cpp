@@ -69,7 +69,7 @@ void dispatch(Arguments arguments, parallel::World& world) {
   if (command == std::end(kCommands)) reject_command(arguments[0]);
   if (const auto help = std::ranges::find_if(arguments, is_help); help != arguments.end()) {
     for (const Command& launched : kCommands) {
-      if (arguments[0] == "launch" && std::find(arguments.begin(), help, launched.name) != help)
+      if (arguments[0] == "launch" && std::find(arguments.begin() + 1, help, launched.name) != help)
         command = &launched;
     }
     return show(fmt::format("switchyard {} {}\n\n{}\n\n{}", command->name, command->usage,
