@@ -1,0 +1,7 @@
+find_package(benchmark)
+if(benchmark_FOUND)
+  add_executable(switchyard_bench EXCLUDE_FROM_ALL kernels.cpp)
+  target_link_libraries(switchyard_bench PRIVATE switchyard::quantize benchmark::benchmark)
+  switchyard_warnings(switchyard_bench)
+  switchyard_use_torch(switchyard_bench)
+endif()

@@ -1,0 +1,170 @@
+#include "base/options.h"
+#include "base/process.h"
+#include "base/text.h"
+#include "tests/support.h"
+
+namespace switchyard::test {
+namespace {
+
+using namespace std::string_view_literals;
+
+struct Example {
+  int64_t steps = 10;
+  double rate = 0.5;
+  bool fast = false;
+  std::string mode = "a";
+  std::optional<std::string> path;
+  std::vector<std::string> files;
+  int64_t degree = 1;
+  Json free = Json::object();
+
+  Options options() {
+    Options options;
+    options.section("run");
+    options.add("max_steps", steps, "How many.").at_least(1);
+    options.add("rate", rate, "How much.").below(1);
+    options.add("fast", fast, "Whether.");
+    options.add("mode", mode, "How.").one_of({"a", "b"}, {"c"});
+    options.section("io");
+    options.add("path", path, "Where.");
+    options.add("files", files, "Which.");
+    options.add("degree", degree, "Later.").only_default();
+    options.add("free", free, "Anything.").with_keys({"width", "nested"});
+    options.unbuilt({"cache"});
+    return options;
+  }
+};
+
+Example from_yaml(std::string_view text) {
+  const Scratch scratch;
+  Example example;
+  example.options().read(read_yaml(scratch.write("job.yaml", text)));
+  return example;
+}
+
+Example from_flags(const std::vector<std::string>& flags) {
+  Example example;
+  example.options().read_flags(flags);
+  return example;
+}
+
+TEST(Options, ReadsFilesAsPeopleTypeThem) {
+  const Example example = from_yaml(
+      "\xEF\xBB\xBFrun:\r\n  max_steps: 1_000\r\n  rate: 2e-5\r\n  fast: True\r\nio:\r\n");
+  EXPECT_EQ(example.steps, 1000);
+  EXPECT_EQ(example.rate, 2e-5);
+  EXPECT_TRUE(example.fast);
+  EXPECT_EQ(from_yaml("io: {path: 2024, files: one.txt}").path, "2024");
+  EXPECT_THAT(from_yaml("io: {files: one.txt}").files, ElementsAre("one.txt"));
+}
+
+TEST(Options, AMistakeNamesItsFileLineAndKey) {
+  const std::pair<const char*, const char*> cases[] = {
+      {"run:\n  max_step: 3",
+       "job.yaml:2: unknown key 'run.max_step'; the nearest is 'run.max_steps'"},
+      {"rate: 0.1", "job.yaml:1: unknown key 'rate'; the nearest is 'run.rate'"},
+      {"rn:\n  rate: 0.1", "unknown key 'rn'; the nearest is 'run'"},
+      {"run: {}\nio: {}\nrun: {}", "job.yaml:3: repeated key 'run'"},
+      {"run: {rate: 0.1}\nrun.rate: 0.2", "job.yaml:2: repeated key 'run.rate'"},
+      {"run:\n\n  max_steps: 0", "job.yaml:3: run.max_steps must be at least 1, not '0'"},
+      {"run: {max_steps: 1.000}", "run.max_steps must be a whole number"},
+      {"run: {max_steps: 99999999999999999999}", "run.max_steps must be a whole number"},
+      {"run: {rate: .nan}", "run.rate must be a finite number"},
+      {"run: {rate: 1}", "run.rate must be below 1"},
+      {"run: {rate: }", "run.rate must be a finite number, not nothing"},
+      {"run: {fast: maybe}", "run.fast must be true or false"},
+      {"run: {mode: z}", "run.mode must be a or b, not 'z'"},
+      {"run: {mode: c}", "run.mode = c is not supported yet"},
+      {"run: 3", "run must be a section"},
+      {"io: {degree: 2}", "io.degree = 2 is not supported yet"},
+      {"io: {cache: x}", "io.cache is not supported yet"},
+      {"io:\n  free:\n    widht: 3",
+       "job.yaml:3: unknown key 'io.free.widht'; the nearest is 'io.free.width'"},
+      {"run:\n\tfast: true", "indent with spaces"},
+      {"run: {}\n---\nio: {}", "a second YAML document"},
+      {"io: &a {free: *a}", "nested more than"},
+      {"", "the file is empty"}};
+  for (const auto& [text, message] : cases) {
+    EXPECT_THAT(rejection([&] { from_yaml(text); }), HasSubstr(message));
+  }
+}
+
+TEST(Options, FlagsTakeEverySpelling) {
+  const Example example =
+      from_flags({"--run.max-steps=7", "--run.fast", "--io.files", "[a, b]", "--io.path",
+                  "odd: #name", "--io.free.nested.depth", "2", "--run.rate", "-0.5"});
+  EXPECT_EQ(example.steps, 7);
+  EXPECT_TRUE(example.fast);
+  EXPECT_THAT(example.files, ElementsAre("a", "b"));
+  EXPECT_EQ(example.path, "odd: #name");
+  EXPECT_EQ(example.free.dump(), R"({"nested":{"depth":2}})");
+  EXPECT_EQ(example.rate, -0.5);
+  EXPECT_THAT(from_flags({"--io.files", "*.txt"}).files, ElementsAre("*.txt"));
+  EXPECT_EQ(from_flags({"--io.path", "x", "--io.path", "null"}).path, std::nullopt);
+  EXPECT_THAT(rejection([] { from_flags({"--io.path"}); }), HasSubstr("--io.path needs a value"));
+  EXPECT_THAT(rejection([] { from_flags({"stray"}); }), HasSubstr("unexpected argument 'stray'"));
+}
+
+TEST(Options, SavedValuesReadBackTheSame) {
+  Example example = from_flags({"--run.rate", "1e-8", "--io.path", "\"null\"", "--io.files",
+                                "['a\"b', '#']", "--io.free.width", "3"});
+  const Json values = example.options().values();
+  EXPECT_EQ(from_yaml(to_yaml(values)).options().values(), values);
+}
+
+TEST(Options, HelpComesFromTheDeclarations) {
+  EXPECT_THAT(Example().options().help(),
+              AllOf(HasSubstr("--run.max_steps  (default 10)\n      How many."),
+                    HasSubstr("--run.mode a|b")));
+}
+
+TEST(Text, EncodingsGiveTheSameTextOrTheLineAtFault) {
+  const Scratch scratch;
+  const auto read = [&](std::string_view bytes) {
+    return read_text(scratch.write("t.txt", bytes));
+  };
+  EXPECT_EQ(read("\xEF\xBB\xBF"
+                 "aé"),
+            "aé");
+  EXPECT_EQ(read("\xFF\xFE"
+                 "a\0\xE9\0\x3D\xD8\x00\xDE"sv),
+            "aé😀");
+  EXPECT_EQ(read("\xFE\xFF\0a\0\xE9"sv), "aé");
+  EXPECT_THAT(rejection([&] { read("one\ncaf\xE9\n"); }),
+              HasSubstr("t.txt:2: byte 0xE9 is not UTF-8"));
+  EXPECT_THAT(rejection([&] { read("a\0b\0"sv); }), HasSubstr("UTF-16 without"));
+  EXPECT_EQ(repair_utf8("a\xC3"), "a\uFFFD");
+}
+
+TEST(Json, DeepNestingIsRefusedButBracketsInStringsAreText) {
+  EXPECT_THAT(rejection([] { parse_json_object("{\"a\":" + std::string(100'000, '['), "f"); }),
+              HasSubstr("nested"));
+  EXPECT_EQ(parse_json_object(R"({"a": "\")" + std::string(100, '[') + "\"}", "f").size(), 1);
+}
+
+TEST(StagedFolder, LeavesTheDestinationAloneUntilItIsPublished) {
+  const Scratch scratch;
+  scratch.write("out/done", "old");
+  scratch.write("out/notes", "mine");
+  const auto stage = [&](bool publish) {
+    StagedFolder staged(scratch / "out/");
+    write_file(staged.path() / "done", "new");
+    if (publish) staged.publish("done");
+  };
+  stage(false);
+  EXPECT_EQ(read_text(scratch / "out/done"), "old");
+  stage(true);
+  EXPECT_EQ(read_text(scratch / "out/done"), "new");
+  EXPECT_EQ(expand_glob(scratch / "out/*"),
+            (std::vector{scratch / "out/done", scratch / "out/notes"}));
+  EXPECT_EQ(std::distance(fs::directory_iterator(scratch / "out"), {}), 2);
+}
+
+TEST(Process, ArgumentsStayText) {
+  EXPECT_EQ(run_process({"printf", "%s", "$(echo a); *"}).output, "$(echo a); *");
+  EXPECT_EQ(run_process({"/no/such/program"}).status, 127);
+  EXPECT_EQ(supervise_process({"sh", "-c", "exit 3"}), 3);
+}
+
+}  // namespace
+}  // namespace switchyard::test

@@ -1,0 +1,35 @@
+import subprocess
+from pathlib import Path
+
+import parity
+import pytest
+import transformers
+
+transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(scope="session")
+def binary():
+    return str(Path(__file__).parents[2] / "build" / "bin" / "switchyard")
+
+
+@pytest.fixture(scope="session")
+def switchyard(binary):
+    """Runs the program, which must succeed, and returns its standard output."""
+
+    def run(*arguments):
+        done = subprocess.run(
+            [binary, *map(str, arguments)], capture_output=True, timeout=300, check=False
+        )
+        assert done.returncode == 0, done.stderr.decode()
+        return done.stdout.decode()
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def case(tmp_path_factory):
+    """A folder with a random model in start/, tokens.npy and job.yaml."""
+    folder = tmp_path_factory.mktemp("case")
+    parity.make_case(folder, "qwen3_moe", {}, seed=0)
+    return folder

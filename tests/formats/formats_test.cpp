@@ -1,0 +1,104 @@
+#include "formats/gptq.h"
+#include "formats/npy.h"
+#include "formats/safetensors.h"
+#include "tests/support.h"
+
+namespace switchyard::test {
+namespace {
+
+std::string bytes_in(const fs::path& path) { return std::string(MappedFile(path).bytes()); }
+
+std::string safetensors_with(const std::string& header, size_t data_bytes) {
+  const uint64_t length = header.size();
+  return std::string(reinterpret_cast<const char*>(&length), 8) + header +
+         std::string(data_bytes, '\0');
+}
+
+TEST(Safetensors, RoundTripsEveryShapeAndType) {
+  const Scratch scratch;
+  const std::map<std::string, Tensor> tensors = {{"a", at::randn({3}).to(at::kBFloat16)},
+                                                 {"b", at::randn({4, 5}).t()},
+                                                 {"empty", at::empty({0, 2})},
+                                                 {"scalar", at::scalar_tensor(7, at::kLong)},
+                                                 {"z", at::randn({1}).to(at::kHalf)}};
+  formats::write_safetensors(scratch / "t", tensors);
+  const auto read = formats::read_safetensors(scratch / "t");
+  ASSERT_EQ(read.size(), tensors.size());
+  for (const auto& [name, tensor] : tensors) EXPECT_TRUE(close(read.at(name), tensor, 0)) << name;
+}
+
+TEST(Safetensors, EveryTruncationIsRejected) {
+  const Scratch scratch;
+  formats::write_safetensors(scratch / "t", {{"w", at::randn({2, 3})}});
+  const std::string whole = bytes_in(scratch / "t");
+  for (size_t size = 0; size < whole.size(); ++size) {
+    const fs::path cut = scratch.write("cut", whole.substr(0, size));
+    EXPECT_THAT(rejection([&] { formats::read_safetensors(cut); }), HasSubstr("truncated")) << size;
+  }
+}
+
+TEST(Safetensors, ALyingHeaderIsRejected) {
+  const Scratch scratch;
+  const std::pair<const char*, const char*> cases[] = {
+      {R"({"w":{"dtype":"F32","shape":[3],"data_offsets":[0,8]}})", "needs 12"},
+      {R"({"w":{"dtype":"F32","shape":[-1],"data_offsets":[0,8]}})", "natural number"},
+      {R"({"w":{"dtype":"F32","shape":[4294967296,4294967296],"data_offsets":[0,0]}})",
+       "impossibly large"},
+      {R"({"w":{"dtype":"F8_E4M3","shape":[8],"data_offsets":[0,8]}})", "F8_E4M3"},
+      {R"({"w":3})", "lacks a dtype"},
+      {"[]", "JSON object"}};
+  for (const auto& [header, message] : cases) {
+    const fs::path path = scratch.write("t", safetensors_with(header, 8));
+    EXPECT_THAT(rejection([&] { formats::read_safetensors(path); }), HasSubstr(message));
+  }
+}
+
+TEST(Npy, ReadsEveryIntegerTypeAndNamesWhatIsWrong) {
+  const Scratch scratch;
+  for (const auto dtype : {at::kByte, at::kShort, at::kUInt16, at::kUInt32, at::kLong, at::kInt}) {
+    formats::write_npy(scratch / "t.npy", at::arange(100).to(dtype));
+    EXPECT_TRUE(formats::read_npy(scratch / "t.npy").to(at::kLong).equal(at::arange(100)));
+  }
+  const std::string whole = bytes_in(scratch / "t.npy");
+  const auto edited = [&](std::string_view from, std::string_view to) {
+    return std::string(whole).replace(whole.find(from), from.size(), to);
+  };
+  const std::pair<std::string, const char*> cases[] = {
+      {edited("<i4", "<f4"), "must be little-endian integers"},
+      {edited("<i4", ">i4"), "must be little-endian integers"},
+      {edited("(100,), }", "(10,10),}"), "must be a 1-D array"},
+      {whole.substr(0, whole.size() - 4), "99 of its 100 values"},
+      {whole + whole, "one array per file"},
+      {whole.substr(0, 50), "truncated"},
+      {"1 2 3 4 5 6 7 8", "not a NumPy array"}};
+  for (const auto& [bytes, message] : cases) {
+    const fs::path path = scratch.write("bad.npy", bytes);
+    EXPECT_THAT(rejection([&] { formats::read_npy(path); }), HasSubstr(message));
+  }
+}
+
+TEST(Gptq, CodeIOccupiesBitsFromITimesTheWidth) {
+  for (const int64_t bits : {2, 3, 4, 8}) {
+    const Tensor codes = at::randint(1 << bits, {32, 96}, at::kByte);
+    const Tensor scales = at::randn({32, 2}).to(at::kHalf);
+    const formats::GptqLayer layer = formats::pack_gptq(codes, scales, bits);
+
+    const Tensor stream =
+        (layer.qweight.t().unsqueeze(-1).bitwise_right_shift(at::arange(32, at::kInt)) & 1)
+            .flatten(1);
+    EXPECT_TRUE((stream.view({32, 96, bits}) * at::pow(2, at::arange(bits)))
+                    .sum(-1)
+                    .equal(codes.to(at::kLong)));
+    EXPECT_EQ(layer.qzeros[0][0].item<int>() & ((1 << bits) - 1), (1 << (bits - 1)) - 1);
+
+    const Tensor per_weight =
+        scales.to(at::kFloat).index_select(1, at::arange(96).div(64, "floor"));
+    EXPECT_TRUE(formats::unpack_gptq(layer, bits, 64)
+                    .equal((codes.to(at::kFloat) - (1 << (bits - 1))) * per_weight));
+    EXPECT_THAT(rejection([&] { formats::gptq_shape(layer, bits, 32, "up"); }),
+                HasSubstr("do not fit"));
+  }
+}
+
+}  // namespace
+}  // namespace switchyard::test

@@ -1,0 +1,164 @@
+#include <ATen/Parallel.h>
+#include <torch/csrc/autograd/autograd.h>
+
+#include <random>
+
+#include "kernels/allocator.h"
+#include "kernels/matmul.h"
+#include "kernels/optimizer.h"
+#include "kernels/permute.h"
+#include "tests/support.h"
+
+#include <hwy/targets.h>
+
+namespace switchyard::test {
+namespace {
+
+namespace plain = kernels::reference;
+using torch::autograd::grad;
+
+// What a kernel leaves unwritten then shows up as NaN.
+void poison_free_memory() {
+  for (const int64_t size : {64, 512, 2048, 1 << 22}) at::full({size}, NAN);
+}
+
+Tensor offsets_of(const std::vector<int64_t>& counts) {
+  return at::tensor(counts, at::kLong).cumsum(0).to(at::kInt);
+}
+
+// Row-major, column-major, or strided both ways.
+Tensor random_matrix(int64_t rows, int64_t columns, uint32_t layout) {
+  if (layout % 3 == 0) return at::randn({rows, columns});
+  return layout % 3 == 1 ? at::randn({columns, rows}).t()
+                         : at::randn({rows, columns, 2}).select(2, 1);
+}
+
+TEST(Mm, MatchesFloat64OnOddSizesAndLayoutsWithEveryInstructionSet) {
+  const int64_t sizes[] = {0, 1, 2, 5, 6, 7, 15, 16, 17, 33, 97, 257, 300, 530};
+  for (int64_t targets = hwy::SupportedTargets(); targets != 0; targets &= targets - 1) {
+    hwy::SetSupportedTargetsForTest(targets);
+    std::mt19937 random(1);
+    for (int trial = 0; trial < 60; ++trial) {
+      const auto size = [&] { return sizes[random() % std::size(sizes)]; };
+      const int64_t m = size(), n = size(), k = size();
+      const Tensor a = random_matrix(m, k, random());
+      const Tensor b = random_matrix(k, n, random());
+      poison_free_memory();
+      const Tensor error = (kernels::mm(a, b) - a.to(at::kDouble).mm(b.to(at::kDouble))).abs();
+      // The textbook bound on a sum of k rounded products.
+      const Tensor bound = a.abs().mm(b.abs()) * (static_cast<double>(k + 1) * 0x1p-24);
+      ASSERT_TRUE((error <= bound).all().item<bool>()) << m << " x " << k << " x " << n;
+    }
+  }
+  hwy::SetSupportedTargetsForTest(0);
+}
+
+TEST(Mm, ARowsResultDoesNotDependOnThreadsOrOnOtherRows) {
+  const Tensor a = at::randn({700, 300});
+  const Tensor b = at::randn({300, 270});
+  const Tensor whole = kernels::mm(a, b);
+  EXPECT_TRUE(kernels::mm(a.slice(0, 13, 18), b).equal(whole.slice(0, 13, 18)));
+}
+
+TEST(Mm, HasTheGradientsOfLinear) {
+  const Tensors inputs{leaf({3, 5, 19}), leaf({11, 19})};
+  const Tensor upstream = at::randn({3, 5, 11});
+  const Tensors got = grad({kernels::linear(inputs[0], inputs[1])}, inputs, {upstream});
+  const Tensors want = grad({at::linear(inputs[0], inputs[1])}, inputs, {upstream});
+  EXPECT_TRUE(close(got[0], want[0], 1e-6));
+  EXPECT_TRUE(close(got[1], want[1], 1e-6));
+}
+
+TEST(GroupedMm, MatchesItsReferenceForwardAndBackward) {
+  const std::pair<std::vector<int64_t>, int64_t> cases[] = {
+      {{5, 0, 3, 0}, 8}, {{4, 9}, 32}, {{0, 0, 0}, 0}, {{1}, 1}, {{700, 1, 0, 260}, 961}};
+  for (const auto& [counts, rows] : cases) {
+    const Tensor offsets = offsets_of(counts);
+    const Tensors inputs{leaf({rows, 131}), leaf({std::ssize(counts), 150, 131})};
+    const Tensor upstream = at::randn({rows, 150});
+    Tensors pieces;  // The plain version, in operators that autograd knows.
+    int64_t start = 0;
+    for (int64_t e = 0; e < std::ssize(counts); start += counts[e++]) {
+      pieces.push_back(at::linear(inputs[0].narrow(0, start, counts[e]), inputs[1][e]));
+    }
+    pieces.push_back(at::zeros({rows - start, 150}));
+    const Tensor want = at::cat(pieces);
+    const Tensors want_grads = grad({want}, inputs, {upstream});
+
+    poison_free_memory();
+    const Tensor got = kernels::grouped_mm(inputs[0], inputs[1].mT(), offsets);
+    poison_free_memory();
+    const Tensors got_grads = grad({got}, inputs, {upstream});
+    EXPECT_TRUE(close(got, want, 2e-6));
+    EXPECT_TRUE(close(got_grads[0], want_grads[0], 2e-6));
+    EXPECT_TRUE(close(got_grads[1], want_grads[1], 2e-6));
+    EXPECT_TRUE(got_grads[1].eq(0).equal(want_grads[1].eq(0)))
+        << "an empty group's gradient is exactly 0";
+
+    const at::NoGradGuard no_grad;
+    EXPECT_TRUE(close(plain::grouped_mm(inputs[0], inputs[1].mT(), offsets), want, 2e-6));
+    EXPECT_TRUE(close(plain::grouped_outer(upstream, inputs[0], offsets), want_grads[1], 2e-6));
+  }
+}
+
+TEST(GroupedMm, RefusesOffsetsThatLeaveTheRows) {
+  const Tensor x = at::randn({4, 2});
+  const Tensor w = at::randn({2, 2, 2});
+  EXPECT_THROW(kernels::grouped_mm(x, w, offsets_of({3, 2})), c10::Error);
+  EXPECT_THROW(kernels::grouped_mm(x, w, offsets_of({3, -1})), c10::Error);
+}
+
+TEST(Permute, MatchesItsReferenceAndEachIsTheOthersDerivative) {
+  for (const int64_t rows : {0, 1, 5000}) {
+    const Tensor x = leaf({900, 77});
+    const Tensor y = leaf({rows, 77});
+    const Tensor index = at::randint(900, {rows}, at::kLong);
+    poison_free_memory();
+    const Tensor gathered = kernels::gather_rows(x, index);
+    const Tensor summed = kernels::sum_rows(y, index, 900);
+    EXPECT_TRUE(gathered.equal(plain::gather_rows(x, index)));
+    EXPECT_TRUE(summed.equal(plain::sum_rows(y, index, 900)));
+    EXPECT_TRUE(grad({gathered}, {x}, {y})[0].equal(summed));
+    EXPECT_TRUE(grad({summed}, {y}, {x})[0].equal(gathered));
+  }
+  EXPECT_THROW(kernels::gather_rows(at::ones({2, 2}), at::full({1}, 2, at::kLong)),
+               c10::IndexError);
+}
+
+TEST(OptimizerKernels, MatchTheirReferences) {
+  for (const int64_t size : {1, 13, 100'003}) {
+    const Tensors got = at::rand({4, size}).unbind();
+    const Tensors want = at::stack(got).unbind();
+    kernels::adamw(got[0], got[1], got[2], got[3], 3, 0.1, 0.9, 0.999, 1e-3, 0.2, 0.5);
+    plain::adamw(want[0], want[1], want[2], want[3], 3, 0.1, 0.9, 0.999, 1e-3, 0.2, 0.5);
+    for (size_t i = 0; i < 4; ++i) EXPECT_TRUE(close(got[i], want[i], 1e-6));
+    EXPECT_TRUE(close(kernels::sum_of_squares(got[0]), plain::sum_of_squares(got[0]), 2e-7));
+  }
+}
+
+TEST(Allocator, BlocksNeverOverlapAndAllMemoryComesBack) {
+  const size_t used_before = kernels::allocated_bytes();
+  std::mt19937 random(2);
+  Tensors live(40);
+  for (int round = 0; round < 2000; ++round) {
+    const size_t slot = random() % live.size();
+    if (live[slot].defined()) {
+      ASSERT_TRUE(live[slot].eq(static_cast<int>(slot)).all().item<bool>());
+    }
+    live[slot] =
+        at::full({1 + static_cast<int64_t>(random() % 300'000)}, static_cast<int>(slot), at::kByte);
+    if (round % 500 == 0) kernels::release_cached_memory();
+  }
+  live.clear();
+  EXPECT_EQ(kernels::allocated_bytes(), used_before);
+}
+
+TEST(Allocator, FreedNeighboursServeALargerRequest) {
+  Tensors halves{at::empty({100 << 20}, at::kByte), at::empty({100 << 20}, at::kByte)};
+  const void* start = halves[0].const_data_ptr();
+  halves.clear();
+  EXPECT_EQ(at::empty({200 << 20}, at::kByte).const_data_ptr(), start);
+}
+
+}  // namespace
+}  // namespace switchyard::test

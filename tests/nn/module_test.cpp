@@ -1,0 +1,41 @@
+#include "nn/flat_buffer.h"
+#include "tests/support.h"
+
+namespace switchyard::test {
+namespace {
+
+struct Scale final : nn::Layer<Scale> {
+  nn::Parameter& weight = add_parameter("weight", at::full({3}, 2.0));
+  Tensor forward(const Tensor& x) const { return x * *weight; }
+};
+
+TEST(Module, HooksSeeEachCallAndBindingsAreUndone) {
+  nn::Module root;
+  auto& scale = root.add_child<nn::Module>("outer").add_child<Scale>("inner");
+  EXPECT_EQ(root.named_parameters().at(0).name, "outer.inner.weight");
+  std::vector<double> seen;
+  scale.add_hook(
+      [&](const Tensors&, const Tensor& output) { seen.push_back(output.sum().item<double>()); });
+  {
+    nn::ScopedBinding binding;
+    binding.bind(scale.weight, at::full({3}, 5.0));
+    scale(at::ones({3}));
+  }
+  scale(at::ones({3}));
+  EXPECT_THAT(seen, ElementsAre(15, 6));
+}
+
+TEST(FlatBuffer, ParametersAndGradientsLiveInOneBufferEach) {
+  nn::Module root;
+  const auto& first = root.add_child<Scale>("first");
+  const auto& second = root.add_child<Scale>("second");
+  nn::FlatBuffer buffer(root.named_parameters(), at::kFloat);
+  buffer.values().fill_(3);
+  buffer.allocate_gradients();
+  for (int pass = 0; pass < 2; ++pass) second(first(at::ones({3}))).sum().backward();
+  EXPECT_EQ(buffer.gradients().sum().item<double>(), 2 * 2 * 3 * 3);
+  EXPECT_TRUE(buffer.part(buffer.gradients(), 1).equal(at::full({3}, 6.0)));
+}
+
+}  // namespace
+}  // namespace switchyard::test

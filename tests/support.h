@@ -1,0 +1,55 @@
+#pragma once
+
+#include <ATen/ATen.h>
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <functional>
+
+#include "base/json.h"
+#include "parallel/world.h"
+#include "trainer/job.h"
+
+namespace switchyard::test {
+
+using at::Tensor;
+using Tensors = std::vector<Tensor>;
+using ::testing::AllOf;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+
+parallel::World& world();
+
+// A folder that is removed with this object.
+class Scratch {
+ public:
+  Scratch();
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+  ~Scratch();
+
+  fs::path operator/(const std::string& name) const { return root_ / name; }
+  fs::path write(const std::string& name, std::string_view bytes) const;
+
+ private:
+  fs::path root_;
+};
+
+// The message of the InputError that `action` throws, or a note that it threw none.
+std::string rejection(const std::function<void()>& action);
+
+// Same shape and type, and no element further off than `tolerance` times the largest expected one.
+::testing::AssertionResult close(const Tensor& actual, const Tensor& expected, double tolerance);
+
+Tensor leaf(at::IntArrayRef sizes);
+
+// A two-layer Qwen3-MoE with 8 experts, top-2, and head_dim != hidden_size / heads.
+nlohmann::json tiny_config();
+
+// Writes job.yaml, which trains that model on random ids, and returns its path.
+fs::path write_tiny_job(const Scratch& scratch);
+trainer::Job tiny_job(const Scratch& scratch, const std::vector<std::string>& overrides = {});
+
+std::vector<nlohmann::json> read_json_lines(const fs::path& path);
+
+}  // namespace switchyard::test
