@@ -1,0 +1,11 @@
+# What `./run lint` installs.
+name: switchyard-lint
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - clang-tools=22.1
+  - shellcheck=0.11
+  - ruff=0.16
+  - mypy=2.3
+  - python

@@ -1,0 +1,16 @@
+# What `./run compare` and `./run bench` install: the peers, apart from the build's own toolchain.
+name: switchyard-peers
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.13
+  - pytorch=2.14.1=cpu_mkl*
+  - transformers=5.9
+  - gxx=15.3        # For torch.compile.
+  - gperftools=2.18 # tcmalloc, one of the peer's allocators.
+  - pytest=9
+  - pip
+  - pip:
+      - auto-round==0.15.0
+      - torchtitan==0.2.2
