@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <set>
+
 #include "compile/formulas.h"
 
 namespace switchyard::compile {
@@ -62,6 +64,8 @@ class Generator {
     const bool flat = !by_rows_ && loop_.size() == 1;
     if (!flat) open_row_loop();
     declare_pointers();
+    // A load left in a loop that it does not vary with can keep that loop from being vectorised.
+    load_operands(std::vector<bool>(steps_.size(), true), /*per_element=*/false);
     int passes = 0;
     for (const Step& step : steps_) passes = std::max(passes, step.pass + 1);
     for (int pass = 0; pass < passes; ++pass) {
@@ -162,15 +166,23 @@ class Generator {
                        : fmt::format("p{}[j * ({})]", access, stride.str());
   }
 
-  // Loads come first and unconditionally: one inside `c ? a : b` would stop vectorisation.
-  std::string expression(const Step& step) {
+  void load_operands(const std::vector<bool>& wanted, bool per_element) {
+    std::set<int> loads;
+    for (size_t s = 0; s < steps_.size(); ++s) {
+      if (wanted[s]) loads.insert(steps_[s].loads.begin(), steps_[s].loads.end());
+    }
+    for (const int access : loads) {
+      if (access < 0 || (accesses_[access].strides.back() != 0) != per_element) continue;
+      line("const auto x{} = load({});", access, element(access));
+    }
+  }
+
+  std::string expression(const Step& step) const {
     std::string code = step.node->scalarized->code;
     for (size_t i = 0; i < step.loads.size(); ++i) {
-      const int access = step.loads[i];
-      const std::string name = access < 0 ? fmt::format("v{}", steps_[step.inner[i]].result)
-                                          : fmt::format("x{}_{}", step.result, i);
-      if (access >= 0) line("const auto {} = load({});", name, element(access));
-      replace_all(code, fmt::format("${}$", i), name);
+      replace_all(code, fmt::format("${}$", i),
+                  step.loads[i] < 0 ? fmt::format("v{}", steps_[step.inner[i]].result)
+                                    : fmt::format("x{}", step.loads[i]));
     }
     return code;
   }
@@ -214,6 +226,7 @@ class Generator {
     line("#pragma omp simd");
     line("for (i64 j = {}; j < {}; ++j) {{", reductions.empty() ? begin : "block",
          reductions.empty() ? end : "stop");
+    load_operands(wanted, /*per_element=*/true);
     for (size_t s = 0; s < steps_.size(); ++s) {
       const Step& step = steps_[s];
       if (!wanted[s]) continue;

@@ -21,6 +21,21 @@ std::string_view cpu_prelude() {
     INLINE To bits(From x) {
       return __builtin_bit_cast(To, x);
     }
+    // Compilers turn a chain of `c ? a : b` into branches, and may then not vectorise the loop.
+    INLINE u32 select(bool c, u32 a, u32 b) { return (a & -u32(c)) | (b & (u32(c) - 1)); }
+    INLINE i64 select(bool c, i64 a, i64 b) { return (a & -i64(c)) | (b & (i64(c) - 1)); }
+    INLINE bool select(bool c, bool a, bool b) { return (c & a) | (!c & b); }
+    INLINE float select(bool c, float a, float b) {
+      return bits<float>(select(c, bits<u32>(a), bits<u32>(b)));
+    }
+    INLINE double select(bool c, double a, double b) {
+      return bits<double>(select(c, bits<i64>(a), bits<i64>(b)));
+    }
+    template <class T>
+    INLINE T unless(bool c, T x) {
+      return select(c, T(0), x);
+    }
+
     template <class T>
     INLINE T load(T x) {
       return x;
@@ -33,25 +48,23 @@ std::string_view cpu_prelude() {
     INLINE float load(BFloat16 x) { return bits<float>(u32(x) << 16); }
     INLINE void store(BFloat16& to, float x) {
       const u32 b = bits<u32>(x);
-      to = BFloat16(x != x ? 0x7FC0 : (b + 0x7FFF + (b >> 16 & 1)) >> 16);
+      to = BFloat16(select(x != x, 0x7FC0u, (b + 0x7FFF + (b >> 16 & 1)) >> 16));
     }
 
     // Scaling by 2^112 moves between the two exponent biases, subnormals included.
     INLINE float load(Half x) {
       const u32 b = u32(x), rest = (b & 0x7FFF) << 13;
-      const u32 size =
-          (b & 0x7C00) == 0x7C00 ? rest | 0x7F800000 : bits<u32>(bits<float>(rest) * 0x1p112f);
+      const u32 size = select((b & 0x7C00) == 0x7C00, rest | 0x7F800000,
+                              bits<u32>(bits<float>(rest) * 0x1p112f));
       return bits<float>(size | (b & 0x8000) << 16);
     }
     INLINE void store(Half& to, float x) {
       const u32 b = bits<u32>(x), size = b & 0x7FFFFFFF;
       const u32 normal = (size - (112u << 23) + 0xFFF + (size >> 13 & 1)) >> 13;
       const u32 subnormal = bits<u32>(bits<float>(size) + 0.5f) - bits<u32>(0.5f);
-      const u32 finite = size < 113u << 23 ? subnormal : normal;
-      to = Half((size > 0x7F800000    ? 0x7E00
-                 : size >= 143u << 23 ? 0x7C00
-                                      : finite) |
-                (b >> 16 & 0x8000));
+      const u32 finite = select(size < 113u << 23, subnormal, normal);
+      const u32 special = select(size > 0x7F800000, 0x7E00u, 0x7C00u);
+      to = Half(select(size >= 143u << 23, special, finite) | (b >> 16 & 0x8000));
     }
     template <class T>
     INLINE float round_to(float x) {
@@ -63,15 +76,17 @@ std::string_view cpu_prelude() {
     // As in ATen, a NaN on either side wins.
     template <class A, class B>
     INLINE auto max(A a, B b) {
-      return (a > b) | (a != a) ? a : b;
+      using T = decltype(a + b + i64(0));
+      return select((a > b) | (a != a), T(a), T(b));
     }
     template <class A, class B>
     INLINE auto min(A a, B b) {
-      return (a < b) | (a != a) ? a : b;
+      using T = decltype(a + b + i64(0));
+      return select((a < b) | (a != a), T(a), T(b));
     }
     template <class T>
     INLINE T sign(T x) {
-      return x > 0 ? T(1) : x < 0 ? T(-1) : T(0);
+      return select(x > 0, T(1), select(x < 0, T(-1), T(0)));
     }
     INLINE i64 floordiv(i64 a, i64 b) { return a / b - (a % b != 0 && (a < 0) != (b < 0)); }
 
@@ -87,7 +102,7 @@ std::string_view cpu_prelude() {
     // e^x = 2^n e^r with |r| <= ln(2) / 2, and e^r by its Taylor series: within 2 ulp. Results
     // below the smallest normal float are 0, since subnormals are slow on many processors.
     INLINE float exp(float x) {
-      const float clamped = x < -87.4f ? -87.4f : x > 88.8f ? 88.8f : x;
+      const float clamped = select(x < -87.4f, -87.4f, select(x > 88.8f, 88.8f, x));
       const float shifted = clamped * 1.44269504f + 0x1.8p23f;
       const float n = shifted - 0x1.8p23f;
       const float r = (clamped - n * 0.693359375f) + n * 2.12194440e-4f;
@@ -96,8 +111,8 @@ std::string_view cpu_prelude() {
                                                          r2 * (1.0f / 720 + r * (1.0f / 5040)));
       const float power = 1 + (r + r2 * tail);
       // 2^128 is not a float, so a positive n gives up one doubling and gets it back.
-      const u32 exponent = bits<u32>(shifted) + (n > 0 ? 126 : 127);
-      return (x < -87.33f ? 0 : n > 0 ? power + power : power) * bits<float>(exponent << 23);
+      const u32 exponent = bits<u32>(shifted) + select(n > 0, 126u, 127u);
+      return unless(x < -87.33f, select(n > 0, power + power, power)) * bits<float>(exponent << 23);
     }
     INLINE double exp(double x) { return __builtin_exp(x); }
 
