@@ -271,9 +271,9 @@ std::string Options::help() const {
     if (option.is_text() && !option.choices_.empty()) {
       text += fmt::format(" {}", fmt::join(option.choices_, "|"));
     }
-    if (!initial.empty() && initial != "") {
-      text += fmt::format("  ({} {})", option.only_default_ ? "only" : "default",
-                          initial.is_string() ? initial.get<std::string>() : initial.dump());
+    const std::string shown = initial.is_string() ? initial.get<std::string>() : initial.dump();
+    if (!initial.empty() && !shown.empty()) {
+      text += fmt::format("  ({} {})", option.only_default_ ? "only" : "default", shown);
     }
     text += fmt::format("\n      {}\n", option.help_);
   }

@@ -142,8 +142,8 @@ void add_all() {
 }  // namespace
 }  // namespace switchyard
 
-int main(int argc,
-         char** argv) {  // NOLINT(bugprone-exception-escape): a failure may as well abort.
+// NOLINTNEXTLINE(bugprone-exception-escape): a failure may as well abort.
+int main(int argc, char** argv) {
   switchyard::kernels::install_caching_allocator();  // The references get it too.
   switchyard::add_all();
   benchmark::Initialize(&argc, argv);

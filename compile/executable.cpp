@@ -19,7 +19,8 @@ Tensor conform(Tensor result, const Value& value, Bindings symbols, const Node& 
   for (size_t d = 0; d < sizes.size() && result.numel() > 0; ++d) {
     fits &= sizes[d] == 1 || result.strides()[d] == value.layout.strides[d].eval(symbols);
   }
-  return fits ? result : value.allocate(symbols).copy_(result);
+  if (!fits) result = value.allocate(symbols).copy_(result);
+  return result;
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <numeric>
+#include <ranges>
 
 namespace switchyard::compile {
 namespace {
@@ -125,11 +126,11 @@ void Graph::remove_dead_nodes(const std::vector<ValueId>& wanted,
   };
   need(wanted);
   std::vector<Node> live;
-  for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
+  for (Node& node : std::views::reverse(nodes)) {
     const auto is_needed = [&](ValueId id) { return id != kNoValue && needed[id]; };
-    if (!node->ordered && std::ranges::none_of(node->outputs, is_needed)) continue;
-    need(node->reads());
-    live.push_back(std::move(*node));
+    if (!node.ordered && std::ranges::none_of(node.outputs, is_needed)) continue;
+    need(node.reads());
+    live.push_back(std::move(node));
   }
   std::ranges::reverse(live);
   nodes = std::move(live);

@@ -33,7 +33,7 @@ const json& member(const json& object, const char* key) {
 }
 
 bool is_unset(const json& value) {
-  return value.is_null() || value == false || value == "" || value == 0;
+  return value.is_null() || value == false || value == json::string_t() || value == 0;
 }
 
 }  // namespace

@@ -50,9 +50,9 @@ at::Tensor read_npy(const fs::path& path) {
           repair_utf8(descr));
 
   const std::string_view shape = field(header, "shape", '(', ')', name);
-  const char* shape_end = shape.data() + shape.size();
+  const char* shape_end = std::to_address(shape.end());
   uint64_t count = 0;
-  const auto [rest, error] = std::from_chars(shape.data(), shape_end, count);
+  const auto [rest, error] = std::from_chars(std::to_address(shape.begin()), shape_end, count);
   const bool flat = std::string_view(rest, shape_end).find_first_not_of("L, ") == std::string::npos;
   require(error == std::errc() && flat, "{} has shape ({}); token ids must be a 1-D array", name,
           repair_utf8(shape));

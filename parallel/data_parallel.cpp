@@ -55,7 +55,8 @@ GradientReducer::GradientReducer(std::vector<nn::FlatBuffer>& buffers, const Mes
     for (const auto& [name, slot] : buffer.parameters()) {
       torch::autograd::impl::set_post_acc_grad_hooks(
           **slot, std::make_unique<GradientReady>([this, &bucket] {
-            if (bucket.pending > 0 && --bucket.pending == 0) start_complete_buckets();
+            if (bucket.pending == 0) return;
+            if (--bucket.pending == 0) start_complete_buckets();
           }));
     }
   }

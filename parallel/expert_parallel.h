@@ -35,7 +35,7 @@ struct Dispatched {
 
 class TokenDispatcher {
  public:
-  TokenDispatcher(int64_t num_experts, Group group = {});
+  explicit TokenDispatcher(int64_t num_experts, Group group = {});
 
   Route plan(const Tensor& choice_TK) const;
   Dispatched dispatch(const Tensor& x_TD, const Tensor& gate_TK, const Route& route) const;

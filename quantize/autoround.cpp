@@ -41,7 +41,7 @@ Json tune_blocks(Tuner& tuner, size_t count, QuantizedWeights& weights) {
 }  // namespace
 
 Calibration::Calibration(const Plan& plan, data::Corpus source,
-                         std::optional<data::Corpus> held_out)
+                         const std::optional<data::Corpus>& held_out)
     : tuning(std::move(source)), measuring(held_out.value_or(tuning)) {
   const int64_t available = tuning.num_windows();
   const int64_t reserved = held_out ? 0 : std::clamp<int64_t>(available / 8, 1, plan.eval_nsamples);

@@ -9,7 +9,8 @@ namespace switchyard::quantize {
 // The sequences to tune on, and others to measure on.
 struct Calibration {
   // Draws both from `source`, unless `held_out` is given. A short source gives fewer sequences.
-  Calibration(const Plan& plan, data::Corpus source, std::optional<data::Corpus> held_out = {});
+  Calibration(const Plan& plan, data::Corpus source,
+              const std::optional<data::Corpus>& held_out = {});
 
   data::Corpus tuning;
   data::Corpus measuring;

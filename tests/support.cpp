@@ -104,8 +104,8 @@ std::vector<nlohmann::json> read_json_lines(const fs::path& path) {
 
 }  // namespace switchyard::test
 
-int main(int argc,
-         char** argv) {  // NOLINT(bugprone-exception-escape): a failure may as well abort.
+// NOLINTNEXTLINE(bugprone-exception-escape): a failure may as well abort.
+int main(int argc, char** argv) {
   using namespace switchyard;
   ::testing::InitGoogleMock(&argc, argv);
   // Tests run side by side, so idle threads must not spin; and their kernels stay out of the

@@ -112,7 +112,7 @@ Inputs::Stage plan_stage(const Inputs& inputs) {
   if (inputs.validation && inputs.validation->fingerprint() != tuning.fingerprint()) {
     held_out = with_seqlen(*inputs.validation, "data.validation");
   }
-  return {plan, {plan, std::move(tuning), std::move(held_out)}};
+  return {plan, {plan, std::move(tuning), held_out}};
 }
 
 void warn_of_likely_mistakes(const Inputs& inputs) {

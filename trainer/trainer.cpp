@@ -50,7 +50,7 @@ Trainer::Trainer(const Inputs& inputs, parallel::Mesh mesh)
 // Everything that changes how the model runs, in the order it applies.
 std::vector<nn::FlatBuffer> Trainer::parallelize() {
   parallel::shard_experts(model_, mesh_.expert);
-  runner_.dispatcher = {inputs_.config.num_experts, mesh_.expert};
+  runner_.dispatcher = parallel::TokenDispatcher(inputs_.config.num_experts, mesh_.expert);
 
   runner_.checkpoint = job_.activation_checkpoint.mode == "full";
 
