@@ -33,7 +33,8 @@ const json& member(const json& object, const char* key) {
 }
 
 bool is_unset(const json& value) {
-  return value.is_null() || value == false || value == json::string_t() || value == 0;
+  if (value.is_string()) return value.get<std::string>().empty();
+  return value.is_null() || value == false || value == 0;
 }
 
 }  // namespace
