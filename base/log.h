@@ -11,8 +11,10 @@
 namespace switchyard::log {
 
 // Every rank but the first is muted, so that a job speaks with one voice.
-void set_muted(bool muted);
+void set_rank(int64_t rank);
 void write_line(std::string_view line);
+// For what may happen on one rank alone. It is never muted.
+void warn_on_any_rank(std::string_view message);
 
 template <typename... Args>
 void info(fmt::format_string<Args...> message, Args&&... args) {

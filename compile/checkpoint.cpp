@@ -4,7 +4,11 @@
 #include <torch/csrc/autograd/engine.h>
 #include <torch/library.h>
 
+#include <map>
+
+#include "compile/operators.h"
 #include "compile/tracer.h"
+#include "nn/module.h"
 
 namespace switchyard::compile {
 namespace {
@@ -21,11 +25,14 @@ struct Frame : std::enable_shared_from_this<Frame> {
   };
 
   std::function<Tensors(const Tensors&)> function;
+  Keep keep;
   Tensors inputs;
   std::vector<int64_t> versions;
   std::vector<at::Generator> generators;
   Tensors first_random_states;
-  std::vector<std::pair<std::any, Tensors>> decisions;  // Each with the random states after it.
+  std::vector<std::pair<std::any, Tensors>> decisions;    // Each with the random states after it.
+  std::map<size_t, Tensors> random_states_after_hooks;    // By the count of layers called before.
+  std::map<const nn::AttrBase*, c10::Scalar> attributes;  // As the forward found them.
   std::vector<Dropped> dropped;
   bool recomputed = false;
 
@@ -46,21 +53,95 @@ struct Frame : std::enable_shared_from_this<Frame> {
 }  // namespace
 
 // One run of a frame's function.
-struct Pass {
+class Pass final : public nn::Listener {
+ public:
+  Pass(Frame& of, bool again) : frame(of), is_recomputation(again) {}
+
+  c10::Scalar read(const nn::AttrBase& attr) override {
+    frame.attributes.emplace(&attr, attr.peek());
+    return attr.peek();
+  }
+
+  void write(const nn::AttrBase& attr, const c10::Scalar& value) override {
+    read(attr);
+    attr.poke(value);
+  }
+
+  void run_hooks(const nn::Module& module, nn::HookKind kind, at::TensorList tensors) override {
+    const size_t call = layers_called_++;
+    auto& states = frame.random_states_after_hooks;
+    if (is_recomputation) {
+      if (states.contains(call)) frame.set_random_states(states[call]);
+    } else if (module.has_hooks(kind)) {
+      const OutsideCheckpoint outside;
+      module.run_hooks(kind, tensors);
+      states[call] = frame.random_states();
+    }
+  }
+
   Frame& frame;
   bool is_recomputation;
   size_t next_decision = 0;
   size_t next_saved = 0;
+
+ private:
+  size_t layers_called_ = 0;
 };
 
 namespace {
 
 thread_local Pass* current = nullptr;
 
+bool is_worth_keeping(const c10::OperatorHandle& op) {
+  const auto is_new_tensor = [](const c10::Argument& result) {
+    return result.type()->kind() == c10::TypeKind::TensorType && result.alias_info() == nullptr;
+  };
+  const std::vector<c10::Argument>& results = op.schema().returns();
+  return (is_costly(op) || has_effects(op)) && !op.schema().is_mutable() && !results.empty() &&
+         std::ranges::all_of(results, is_new_tensor);
+}
+
+// The recomputation is handed the forward's results, unless the code went on to change them.
+void keep_costly_results(const OperatorCall& call) {
+  if (!is_worth_keeping(call.op)) return call.proceed();
+  const auto alias = [](const Tensor& x) { return x.defined() ? x.tensor_data() : x; };
+  const auto version = [](const Tensor& x) { return x.defined() ? x._version() : 0; };
+  const auto kept = remember([&] {
+    call.proceed();
+    std::vector<std::pair<Tensor, int64_t>> results;
+    for (const c10::IValue& result :
+         torch::jit::last(call.stack, call.op.schema().returns().size())) {
+      results.emplace_back(alias(result.toTensor()), version(result.toTensor()));
+    }
+    return results;
+  });
+  if (!current->is_recomputation) return;
+  if (std::ranges::any_of(kept, [&](const auto& k) { return version(k.first) != k.second; }))
+    return call.proceed();
+  torch::jit::drop(call.stack, call.op.schema().arguments().size());
+  for (const auto& result : kept) call.stack.emplace_back(alias(result.first));
+}
+
 Tensors run(Pass& pass, const Tensors& inputs) {
   const auto restore =
       c10::make_scope_exit([outer = std::exchange(current, &pass)] { current = outer; });
+  const nn::ScopedListener listening(&pass);
+  const Interception keeping(pass.frame.keep == Keep::kCostly ? keep_costly_results
+                                                              : Interception::Handler());
   return pass.frame.function(inputs);
+}
+
+// Within a trace, the partitioner does the work.
+Tensors run_traced(Tracer& tracer, const std::function<Tensors(const Tensors&)>& function,
+                   const Tensors& inputs, Keep keep) {
+  const auto restore =
+      c10::make_scope_exit([&, outer = tracer.is_checkpointed] { tracer.is_checkpointed = outer; });
+  if (tracer.is_checkpointed == nullptr) {
+    tracer.is_checkpointed = [](const c10::OperatorHandle&) { return true; };
+    if (keep == Keep::kCostly)
+      tracer.is_checkpointed = [](const c10::OperatorHandle& op) { return !is_costly(op); };
+  }
+  return function(inputs);
 }
 
 void Frame::recompute() {
@@ -73,16 +154,26 @@ void Frame::recompute() {
     }
     TORCH_CHECK(inputs[i]._version() == versions[i], "input ", i,
                 " of a checkpoint was changed in place, so it cannot be recomputed");
-    detached.push_back(inputs[i].detach().set_requires_grad(inputs[i].requires_grad()));
+    const auto same =
+        std::ranges::find_if(inputs, [&](const Tensor& x) { return x.is_same(inputs[i]); });
+    const auto first = static_cast<size_t>(same - inputs.begin());
+    detached.push_back(first < i ? detached[first]
+                                 : inputs[i].detach().set_requires_grad(inputs[i].requires_grad()));
   }
+  const auto swap_attributes = [&] {
+    for (auto& [attr, value] : attributes) attr->poke(std::exchange(value, attr->peek()));
+  };
+  swap_attributes();
+  const auto swap_back = c10::make_scope_exit(swap_attributes);
   const auto restore = c10::make_scope_exit([&, now = random_states()] { set_random_states(now); });
   set_random_states(first_random_states);
   const at::AutoGradMode with_gradients(true);
-  Pass pass{*this, true};
+  Pass pass(*this, true);
   run(pass, detached);
   TORCH_CHECK(pass.next_saved == dropped.size(), "a recomputation saved ", pass.next_saved,
               " tensors, but its forward saved ", dropped.size());
   recomputed = true;
+  decisions.clear();
 }
 
 // In the forward: notes that a tensor was saved, and lets it go.
@@ -191,15 +282,16 @@ OutsideCheckpoint::OutsideCheckpoint() : outer_(std::exchange(current, nullptr))
 
 OutsideCheckpoint::~OutsideCheckpoint() { current = outer_; }
 
-Tensors checkpoint(std::function<Tensors(const Tensors&)> function, const Tensors& inputs) {
-  // Within a trace the partitioner chooses what to keep, and an outer checkpoint keeps nothing.
-  if (!at::GradMode::is_enabled() || Tracer::current() != nullptr || current != nullptr) {
-    return function(inputs);
-  }
+Tensors checkpoint(std::function<Tensors(const Tensors&)> function, const Tensors& inputs,
+                   Keep keep) {
+  if (Tracer* tracer = Tracer::current()) return run_traced(*tracer, function, inputs, keep);
+  // Within another checkpoint, that one decides what is kept.
+  if (!at::GradMode::is_enabled() || current != nullptr) return function(inputs);
   autograd::set_default_engine_stub(&HookEngine::instance);
 
   const auto frame = std::make_shared<Frame>();
   frame->function = std::move(function);
+  frame->keep = keep;
   frame->inputs = inputs;
   std::vector<at::Device> devices{at::kCPU};
   for (const Tensor& input : inputs) {
@@ -212,7 +304,7 @@ Tensors checkpoint(std::function<Tensors(const Tensors&)> function, const Tensor
   }
   frame->first_random_states = frame->random_states();
 
-  Pass pass{*frame, false};
+  Pass pass(*frame, false);
   Tensors outputs = run(pass, inputs);
   for (const Tensor& output : outputs) {
     if (!output.defined() || !output.grad_fn()) continue;

@@ -8,16 +8,27 @@
 #include <functional>
 #include <vector>
 
+#include "compile/intercept.h"
+#include "nn/listener.h"
+
 namespace switchyard::compile {
 
 using at::Tensor;
 using Tensors = std::vector<Tensor>;
 
+// What a checkpoint keeps besides its inputs.
+enum class Keep : uint8_t {
+  kNothing,
+  kCostly,  // The results of products, attention, top-k, and operators with effects: collectives.
+};
+
 // `function` is kept until the backward, so what it refers to must live as long. The second run
-// gets the first one's draws from the default generators, its compiled graphs, and whatever it
-// passed through pin() or remember(). It starts when a gradient reaches an output and runs to the
-// end, so any collectives in it come at the same point on every rank.
-Tensors checkpoint(std::function<Tensors(const Tensors&)> function, const Tensors& inputs);
+// gets the first one's draws from the default generators, its modules' attributes, its compiled
+// graphs, and whatever it passed through pin() or remember(), and it runs no hooks. It starts when
+// a gradient reaches an output and runs to the end, so any collectives in it come at the same point
+// on every rank.
+Tensors checkpoint(std::function<Tensors(const Tensors&)> function, const Tensors& inputs,
+                   Keep keep = Keep::kNothing);
 
 // The identity, except that a recomputation gets back the tensor of its forward. For decisions,
 // such as routing, that a last-bit difference could flip. It is an operator, so it works inside
@@ -43,7 +54,9 @@ class OutsideCheckpoint {
   ~OutsideCheckpoint();
 
  private:
-  struct Pass* outer_;
+  class Pass* outer_;
+  nn::ScopedListener no_listener_{nullptr};
+  Interception nothing_kept_{nullptr};
 };
 
 }  // namespace switchyard::compile

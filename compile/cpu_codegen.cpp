@@ -18,12 +18,12 @@ struct Access {
   bool operator==(const Access&) const = default;
 };
 
-struct Step {
+struct Statement {
   const Node* node;
   ValueId result;
   bool per_row;            // Computed once for the row, outside the loops over columns.
   int pass = 0;            // The first pass over the row in which its operands are known.
-  std::vector<int> inner;  // Per operand: the step that makes it, or -1 if it is in memory.
+  std::vector<int> inner;  // Per operand: the statement that makes it, or -1 if it is in memory.
   std::vector<int> loads;  // Per operand: its access, or -1.
   int store = -1;
 
@@ -45,13 +45,13 @@ class Generator {
  public:
   Generator(const Graph& graph, const Group& group, const std::vector<bool>& escapes)
       : graph_(graph) {
-    for (const int n : group) add_step(graph.nodes[n], escapes);
-    const auto is_row_work = [](const Step& s) {
+    for (const int n : group) add_statement(graph.nodes[n], escapes);
+    const auto is_row_work = [](const Statement& s) {
       return s.per_row || s.reduction() != Reduction::kNone;
     };
-    by_rows_ = loop_.back() != 1 && std::ranges::any_of(steps_, is_row_work);
+    by_rows_ = loop_.back() != 1 && std::ranges::any_of(statements_, is_row_work);
     if (!by_rows_) {
-      for (Step& step : steps_) step.per_row = false;
+      for (Statement& statement : statements_) statement.per_row = false;
     }
     merge_dims();
   }
@@ -65,17 +65,18 @@ class Generator {
     if (!flat) open_row_loop();
     declare_pointers();
     // A load left in a loop that it does not vary with can keep that loop from being vectorised.
-    load_operands(std::vector<bool>(steps_.size(), true), /*per_element=*/false);
+    load_operands(std::vector<bool>(statements_.size(), true), /*per_element=*/false);
     int passes = 0;
-    for (const Step& step : steps_) passes = std::max(passes, step.pass + 1);
+    for (const Statement& statement : statements_) passes = std::max(passes, statement.pass + 1);
     for (int pass = 0; pass < passes; ++pass) {
-      for (const Step& step : steps_) {
-        if (step.per_row && step.pass == pass) emit(step, true);
+      for (const Statement& statement : statements_) {
+        if (statement.per_row && statement.pass == pass) emit(statement, true);
       }
       emit_pass(pass, flat ? "begin" : "0", flat ? "end" : loop_.back().str());
     }
     if (!flat) line("}}");
     line("}}");
+    find_shareable_buffers(passes - 1);
     kernel_.items = flat ? loop_[0] : product({loop_.begin(), loop_.end() - 1});
     kernel_.elements_per_item = flat ? 1 : loop_.back();
     return std::move(kernel_);
@@ -97,26 +98,48 @@ class Generator {
     return static_cast<int>(index);
   }
 
-  void add_step(const Node& node, const std::vector<bool>& escapes) {
+  void add_statement(const Node& node, const std::vector<bool>& escapes) {
     const Sizes loop = loop_of(node);
     if (loop_.empty() || loop.back() != 1) loop_ = loop;
-    Step step{&node, node.outputs[0], loop.back() == 1};
+    Statement statement{&node, node.outputs[0], loop.back() == 1};
     for (const View& operand : node.scalarized->operands) {
-      const auto source = std::ranges::find(steps_, operand.value, &Step::result);
-      if (source == steps_.end()) {
-        step.inner.push_back(-1);
-        step.loads.push_back(add_access(
+      const auto source = std::ranges::find(statements_, operand.value, &Statement::result);
+      if (source == statements_.end()) {
+        statement.inner.push_back(-1);
+        statement.loads.push_back(add_access(
             {operand.value, loop_strides(node, operand), operand.layout.offset}, kernel_.reads));
       } else {
-        step.inner.push_back(static_cast<int>(source - steps_.begin()));
-        step.loads.push_back(-1);
-        step.pass = std::max(step.pass, source->pass + (source->reduction() != Reduction::kNone));
+        statement.inner.push_back(static_cast<int>(source - statements_.begin()));
+        statement.loads.push_back(-1);
+        statement.pass =
+            std::max(statement.pass, source->pass + (source->reduction() != Reduction::kNone));
       }
     }
-    if (escapes[step.result]) {
-      step.store = add_access({step.result, result_strides(node, graph_), 0}, kernel_.writes);
+    if (escapes[statement.result]) {
+      statement.store =
+          add_access({statement.result, result_strides(node, graph_), 0}, kernel_.writes);
     }
-    steps_.push_back(std::move(step));
+    statements_.push_back(std::move(statement));
+  }
+
+  // A store in the last pass may land on an element that only this iteration loads.
+  void find_shareable_buffers(int last_pass) {
+    for (const Statement& statement : statements_) {
+      if (statement.store < 0 || statement.per_row || statement.reduction() != Reduction::kNone ||
+          statement.pass != last_pass)
+        continue;
+      const Value& written = graph_.values[statement.result];
+      for (const ValueId id : kernel_.reads) {
+        const Access in_step{id, accesses_[statement.store].strides, 0};
+        const auto strays = [&](const Access& access) {
+          return access.value == id && access != in_step;
+        };
+        if (graph_.values[id].dtype == written.dtype &&
+            graph_.values[id].layout == written.layout && std::ranges::none_of(accesses_, strays)) {
+          kernel_.may_share.emplace_back(statement.result, id);
+        }
+      }
+    }
   }
 
   // Joins neighbouring dimensions that every buffer walks through as one.
@@ -168,8 +191,8 @@ class Generator {
 
   void load_operands(const std::vector<bool>& wanted, bool per_element) {
     std::set<int> loads;
-    for (size_t s = 0; s < steps_.size(); ++s) {
-      if (wanted[s]) loads.insert(steps_[s].loads.begin(), steps_[s].loads.end());
+    for (size_t s = 0; s < statements_.size(); ++s) {
+      if (wanted[s]) loads.insert(statements_[s].loads.begin(), statements_[s].loads.end());
     }
     for (const int access : loads) {
       if (access < 0 || (accesses_[access].strides.back() != 0) != per_element) continue;
@@ -177,85 +200,92 @@ class Generator {
     }
   }
 
-  std::string expression(const Step& step) const {
-    std::string code = step.node->scalarized->code;
-    for (size_t i = 0; i < step.loads.size(); ++i) {
+  std::string expression(const Statement& statement) const {
+    std::string code = statement.node->scalarized->code;
+    for (size_t i = 0; i < statement.loads.size(); ++i) {
       replace_all(code, fmt::format("${}$", i),
-                  step.loads[i] < 0 ? fmt::format("v{}", steps_[step.inner[i]].result)
-                                    : fmt::format("x{}", step.loads[i]));
+                  statement.loads[i] < 0
+                      ? fmt::format("v{}", statements_[statement.inner[i]].result)
+                      : fmt::format("x{}", statement.loads[i]));
     }
     return code;
   }
 
-  void define(const Step& step, const std::string& code, bool store) {
-    line("const {} v{} = {};", register_type(graph_.values[step.result].dtype), step.result, code);
-    if (store && step.store >= 0) line("store({}, v{});", element(step.store), step.result);
+  void define(const Statement& statement, const std::string& code, bool store) {
+    line("const {} v{} = {};", register_type(graph_.values[statement.result].dtype),
+         statement.result, code);
+    if (store && statement.store >= 0)
+      line("store({}, v{});", element(statement.store), statement.result);
   }
 
-  void emit(const Step& step, bool store) { define(step, expression(step), store); }
+  void emit(const Statement& statement, bool store) {
+    define(statement, expression(statement), store);
+  }
 
   // Per-element values of earlier passes are computed again: that is cheaper than keeping them.
   void emit_pass(int pass, const std::string& begin, const std::string& end) {
-    std::vector<const Step*> reductions;
-    std::vector<bool> wanted(steps_.size());
-    for (auto s = std::ssize(steps_) - 1; s >= 0; --s) {
-      const Step& step = steps_[s];
-      const bool reduces = step.reduction() != Reduction::kNone;
-      if (step.per_row || (reduces && step.pass != pass))
+    std::vector<const Statement*> reductions;
+    std::vector<bool> wanted(statements_.size());
+    for (auto s = std::ssize(statements_) - 1; s >= 0; --s) {
+      const Statement& statement = statements_[s];
+      const bool reduces = statement.reduction() != Reduction::kNone;
+      if (statement.per_row || (reduces && statement.pass != pass))
         wanted[s] = false;
-      else if (step.pass == pass && (reduces || step.store >= 0))
+      else if (statement.pass == pass && (reduces || statement.store >= 0))
         wanted[s] = true;
       if (!wanted[s]) continue;
-      if (reduces) reductions.push_back(&step);
-      for (const int source : step.inner) {
+      if (reduces) reductions.push_back(&statement);
+      for (const int source : statement.inner) {
         if (source >= 0) wanted[source] = true;
       }
     }
     if (std::ranges::count(wanted, true) == 0) return;
 
-    for (const Step* step : reductions) {
-      line("double total{} = {};", step->result, code_of(step->reduction()).start);
+    for (const Statement* statement : reductions) {
+      line("double total{} = {};", statement->result, code_of(statement->reduction()).start);
     }
     if (!reductions.empty()) {
       line("for (i64 block = 0; block < {}; block += kBlock) {{", end);
       line("const i64 stop = min(block + kBlock, i64({}));", end);
     }
-    for (const Step* step : reductions) {
-      line("{} terms{}[kBlock];", register_type(graph_.values[step->result].dtype), step->result);
+    for (const Statement* statement : reductions) {
+      line("{} terms{}[kBlock];", register_type(graph_.values[statement->result].dtype),
+           statement->result);
     }
     line("#pragma omp simd");
     line("for (i64 j = {}; j < {}; ++j) {{", reductions.empty() ? begin : "block",
          reductions.empty() ? end : "stop");
     load_operands(wanted, /*per_element=*/true);
-    for (size_t s = 0; s < steps_.size(); ++s) {
-      const Step& step = steps_[s];
+    for (size_t s = 0; s < statements_.size(); ++s) {
+      const Statement& statement = statements_[s];
       if (!wanted[s]) continue;
-      if (step.reduction() == Reduction::kNone) {
-        emit(step, step.pass == pass);
+      if (statement.reduction() == Reduction::kNone) {
+        emit(statement, statement.pass == pass);
       } else {
-        line("terms{}[j - block] = {};", step.result, expression(step));
+        line("terms{}[j - block] = {};", statement.result, expression(statement));
       }
     }
     line("}}");
     if (!reductions.empty()) finish_reductions(reductions, end);
   }
 
-  void finish_reductions(const std::vector<const Step*>& reductions, const std::string& columns) {
-    for (const Step* step : reductions) {
-      line("total{0} = fold<{1}>(total{0}, terms{0}, stop - block);", step->result,
-           code_of(step->reduction()).op);
+  void finish_reductions(const std::vector<const Statement*>& reductions,
+                         const std::string& columns) {
+    for (const Statement* statement : reductions) {
+      line("total{0} = fold<{1}>(total{0}, terms{0}, stop - block);", statement->result,
+           code_of(statement->reduction()).op);
     }
     line("}}");
-    for (const Step* step : reductions) {
-      const at::ScalarType dtype = graph_.values[step->result].dtype;
-      std::string code = fmt::format("total{}", step->result);
-      if (step->reduction() == Reduction::kMean) code += fmt::format(" / ({})", columns);
-      define(*step, rounded_to(dtype, code), true);
+    for (const Statement* statement : reductions) {
+      const at::ScalarType dtype = graph_.values[statement->result].dtype;
+      std::string code = fmt::format("total{}", statement->result);
+      if (statement->reduction() == Reduction::kMean) code += fmt::format(" / ({})", columns);
+      define(*statement, rounded_to(dtype, code), true);
     }
   }
 
   const Graph& graph_;
-  std::vector<Step> steps_;
+  std::vector<Statement> statements_;
   std::vector<Access> accesses_;
   Sizes loop_;
   bool by_rows_ = false;
@@ -268,6 +298,7 @@ class Generator {
 Kernel generate_cpu_kernel(const std::string& name, const Graph& graph, const Group& group,
                            const std::vector<bool>& escapes, size_t num_symbols) {
   Kernel kernel = Generator(graph, group, escapes).generate(name, num_symbols);
+  kernel.name = name;
   kernel.source = "namespace kernels {\n" + kernel.source + "}\n\n";
   return kernel;
 }

@@ -10,9 +10,12 @@ using KernelFunction = void (*)(void* const* buffers, const int64_t* symbols, in
                                 int64_t end);
 
 struct Kernel {
+  std::string name;
   std::string source;
   std::vector<ValueId> reads;  // The buffers, in order: these and then the writes.
   std::vector<ValueId> writes;
+  // (write, read): the kernel is still right if the two are one buffer.
+  std::vector<std::pair<ValueId, ValueId>> may_share;
   Expr items;
   Expr elements_per_item;
 };

@@ -97,7 +97,8 @@ std::string_view cpu_prelude() {
     FROM_BUILTIN(abs, fabs)
     FROM_BUILTIN(rint, rint)
     FROM_BUILTIN(sqrt, sqrt)
-    FROM_BUILTIN(log, log)
+    FROM_BUILTIN(floor, floor)
+    FROM_BUILTIN(ceil, ceil)
 
     // e^x = 2^n e^r with |r| <= ln(2) / 2, and e^r by its Taylor series: within 2 ulp. Results
     // below the smallest normal float are 0, since subnormals are slow on many processors.
@@ -114,7 +115,43 @@ std::string_view cpu_prelude() {
       const u32 exponent = bits<u32>(shifted) + select(n > 0, 126u, 127u);
       return unless(x < -87.33f, select(n > 0, power + power, power)) * bits<float>(exponent << 23);
     }
+
+    // x = 2^n m with m within a factor sqrt(2) of 1, and ln m = 2 atanh((m - 1) / (m + 1)).
+    INLINE float log(float x) {
+      const bool subnormal = x < 0x1p-126f;
+      const u32 shifted = bits<u32>(select(subnormal, x * 0x1p23f, x)) - 0x3F3504F3;
+      const float n = float(int(shifted) >> 23) - unless(!subnormal, 23.0f);
+      const float m = bits<float>((shifted & 0x7FFFFF) + 0x3F3504F3);
+      const float s = (m - 1) / (m + 1), z = s * s;
+      const float tail = z * (2.0f / 3 + z * (2.0f / 5 + z * (2.0f / 7 + z * (2.0f / 9))));
+      const float y = n * 0.693359375f + ((m - 1) - (s * ((m - 1) - tail) + n * 2.12194440e-4f));
+      const float special = select(x == 0, -__builtin_inff(), select(x < 0, __builtin_nanf(""), x));
+      return select((x > 0) & (x < __builtin_inff()), y, special);
+    }
+
+    // Near 0, where the closed forms below would cancel, these two use their Taylor series.
+    INLINE float tanh(float x) {
+      const float z = x * x;
+      const float high = 62.0f / 2835 + z * (-1382.0f / 155925 + z * (21844.0f / 6081075));
+      const float near = x + x * z * (-1.0f / 3 + z * (2.0f / 15 + z * (-17.0f / 315 + z * high)));
+      return select(z < 0.16f, near, __builtin_copysignf(1 - 2 / (exp(2 * abs(x)) + 1), x));
+    }
+
+    // Far from 0: Abramowitz and Stegun's formula 7.1.26, which is within 1.5e-7.
+    INLINE float erf(float x) {
+      const float z = x * x, t = 1 / (1 + 0.3275911f * abs(x));
+      const float high = 1.0f / 216 + z * (-1.0f / 1320 + z * (1.0f / 9360 - z * (1.0f / 75600)));
+      const float near = 1 + z * (-1.0f / 3 + z * (0.1f + z * (-1.0f / 42 + z * high)));
+      const float far =
+          t * (0.254829592f +
+               t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
+      return select(z < 0.64f, 1.12837917f * x * near, __builtin_copysignf(1 - far * exp(-z), x));
+    }
+
     INLINE double exp(double x) { return __builtin_exp(x); }
+    INLINE double log(double x) { return __builtin_log(x); }
+    INLINE double tanh(double x) { return __builtin_tanh(x); }
+    INLINE double erf(double x) { return __builtin_erf(x); }
 
     template <class T>
     INLINE T silu_backward(T grad, T x) {

@@ -4,8 +4,8 @@
 
 namespace switchyard::compile {
 
-// Restates an operator in ones that can be fused, by calling those on its arguments. Returns an
-// undefined tensor if it is better left whole.
-Tensor decompose(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
+// Restates an operator in ones that can be fused, by calling those on its arguments. Returns
+// nothing if it is better left whole.
+Tensors decompose(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
 
 }  // namespace switchyard::compile

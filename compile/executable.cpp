@@ -3,6 +3,8 @@
 #include <ATen/Parallel.h>
 #include <fmt/format.h>
 
+#include "nn/module.h"
+
 namespace switchyard::compile {
 namespace {
 
@@ -14,7 +16,8 @@ Tensor conform(Tensor result, const Value& value, Bindings symbols, const Node& 
   TORCH_CHECK(result.defined() && result.scalar_type() == value.dtype &&
                   result.sizes() == at::IntArrayRef(sizes),
               node.op.schema().name(), " was traced to return ", value.dtype,
-              at::IntArrayRef(sizes), " but returned something else");
+              at::IntArrayRef(sizes), " but returned ",
+              result.defined() ? c10::str(result.scalar_type(), result.sizes()) : "nothing");
   bool fits = result.storage_offset() == 0 && !result._is_zerotensor();
   for (size_t d = 0; d < sizes.size() && result.numel() > 0; ++d) {
     fits &= sizes[d] == 1 || result.strides()[d] == value.layout.strides[d].eval(symbols);
@@ -26,87 +29,116 @@ Tensor conform(Tensor result, const Value& value, Bindings symbols, const Node& 
 }  // namespace
 
 Executable::Executable(Graph graph, const std::vector<ValueId>& results, size_t num_symbols,
-                       const std::string& name, std::string& source)
-    : graph_(std::move(graph)) {
-  const std::vector<Group> groups = fuse(graph_);
-  constexpr int kNever = -1;
-  std::vector<int> last_use(graph_.values.size(), kNever);
-  for (int g = 0; g < std::ssize(groups); ++g) {
-    for (const int n : groups[g]) {
-      for (const ValueId id : graph_.nodes[n].reads()) last_use[id] = g;
-      for (const ValueId id : graph_.nodes[n].outputs) {
-        if (id != kNoValue) last_use[id] = g;
-      }
-    }
-  }
-  for (const ValueId id : results) last_use[id] = kNever;
+                       const std::string& name)
+    : graph_(std::move(graph)),
+      steps_(schedule(graph_, results, num_symbols, name)),
+      functions_(steps_.size()) {}
 
-  for (int g = 0; g < std::ssize(groups); ++g) {
-    Step& step = steps_.emplace_back();
-    std::vector<bool> escapes(last_use.size());
-    for (ValueId id = 0; id < std::ssize(last_use); ++id) {
-      escapes[id] = last_use[id] != g;
-      if (!escapes[id]) step.last_uses.push_back(id);
-    }
-    if (!graph_.nodes[groups[g][0]].scalarized) {
-      step.node = groups[g][0];
-      continue;
-    }
-    step.kernel_name = fmt::format("{}_{}", name, g);
-    step.kernel = generate_cpu_kernel(step.kernel_name, graph_, groups[g], escapes, num_symbols);
-    source += std::exchange(step.kernel.source, {});
-  }
+std::string Executable::source() const {
+  std::string all;
+  for (const Step& step : steps_) all += step.kernel ? step.kernel->source : "";
+  return all;
 }
 
 void Executable::link(const KernelLibrary& library) {
   library_ = library;
-  for (Step& step : steps_) {
-    if (step.node < 0)
-      step.function = reinterpret_cast<KernelFunction>(library.find(step.kernel_name));
+  for (size_t i = 0; i < steps_.size(); ++i) {
+    if (steps_[i].kernel)
+      functions_[i] = reinterpret_cast<KernelFunction>(library.find(steps_[i].kernel->name));
   }
 }
 
-int64_t Executable::num_kernels() const { return std::ranges::count(steps_, -1, &Step::node); }
+void link_together(std::initializer_list<Executable*> executables) {
+  std::string source;
+  for (const Executable* executable : executables) source += executable->source();
+  if (source.empty()) return;
+  const KernelLibrary library(std::string(cpu_prelude()) + source);
+  for (Executable* executable : executables) executable->link(library);
+}
 
-void Executable::run(Tensors& buffers, Bindings symbols) const {
+std::vector<std::string> Executable::step_names() const {
+  std::vector<std::string> names;
+  names.reserve(steps_.size());
+  for (const Step& step : steps_)
+    names.push_back(step.kernel ? "kernel" : graph_.nodes[step.nodes[0]].op.schema().name());
+  return names;
+}
+
+std::string Executable::str() const {
+  std::string text;
+  for (const Step& step : steps_) {
+    if (step.kernel) text += fmt::format("  kernel {}:\n", step.kernel->name);
+    for (const int n : step.nodes)
+      text += (step.kernel ? "    " : "  ") + graph_.str(graph_.nodes[n]) + "\n";
+    for (const auto& [result, operand] : step.reuses)
+      text += fmt::format("    v{} takes the memory of v{}\n", result, operand);
+  }
+  return text;
+}
+
+void Executable::run(Invocation& call) const {
+  const c10::impl::LocalDispatchKeySet callers = c10::impl::tls_local_dispatch_key_set();
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   const c10::impl::ExcludeDispatchKeyGuard as_traced(c10::autocast_dispatch_keyset);
-  for (const Step& step : steps_) {
-    if (step.node >= 0) {
-      call_operator(graph_.nodes[step.node], buffers, symbols);
+  for (size_t i = 0; i < steps_.size(); ++i) {
+    const Step& step = steps_[i];
+    const Node& node = graph_.nodes[step.nodes[0]];
+    if (step.kernel) {
+      call_kernel(step, functions_[i], call);
+    } else if (node.hooks) {
+      const Tensors seen = arguments_of(node, call).back().toTensorVector();
+      const c10::impl::ForceDispatchKeyGuard as_in_eager_code(callers);
+      call.modules[node.hooks->module]->run_hooks(node.hooks->kind, seen);
+    } else if (node.write != Write::kNone) {
+      call_write(step, call);
     } else {
-      call_kernel(step, buffers, symbols);
+      call_operator(node, call);
     }
-    for (const ValueId id : step.last_uses) buffers[id].reset();
+    for (const ValueId id : step.last_uses) call.buffers[id].reset();
   }
 }
 
-Tensor Executable::look(const View& view, const Tensors& buffers, Bindings symbols) const {
+Tensor Executable::look(const View& view, const Invocation& call) const {
   if (view.value == kNoValue) return {};
-  const Tensor& buffer = buffers[view.value];
+  const Tensor& buffer = call.buffers[view.value];
   if (view.layout == graph_.values[view.value].layout) return buffer;
   const auto& [sizes, strides, offset] = view.layout;
-  return buffer.as_strided(eval(sizes, symbols), eval(strides, symbols),
-                           buffer.storage_offset() + offset.eval(symbols));
+  return buffer.as_strided(eval(sizes, call.symbols), eval(strides, call.symbols),
+                           buffer.storage_offset() + offset.eval(call.symbols));
 }
 
-void Executable::call_operator(const Node& node, Tensors& buffers, Bindings symbols) const {
+// A hook or an operator may have kept the operand, or an operator may have returned its input.
+Tensor Executable::reusable(const Step& step, ValueId result, const Invocation& call) {
+  for (const auto& [taker, operand] : step.reuses) {
+    const Tensor& buffer = call.buffers[operand];
+    if (taker == result && buffer.use_count() == 1 && buffer.storage().use_count() == 1 &&
+        buffer.storage().resizable()) {
+      return buffer;
+    }
+  }
+  return {};
+}
+
+torch::jit::Stack Executable::arguments_of(const Node& node, const Invocation& call) const {
   torch::jit::Stack stack;
   stack.reserve(node.arguments.size());
   for (const Argument& argument : node.arguments) {
-    stack.push_back(argument.build([&](const View& view) { return look(view, buffers, symbols); },
-                                   [&](const Expr& size) { return size.eval(symbols); }));
+    stack.push_back(
+        argument.build(call.symbols, [&](const View& view) { return look(view, call); }));
   }
-  if (node.writes_to_copy) {
-    const ValueId id = node.outputs[0];
-    stack[0] = buffers[id] = graph_.values[id].allocate(symbols).copy_(stack[0].toTensor());
-    return node.op.callBoxed(stack);
-  }
+  return stack;
+}
+
+void Executable::call_operator(const Node& node, Invocation& call) const {
+  torch::jit::Stack stack = arguments_of(node, call);
   node.op.callBoxed(stack);
   auto output = node.outputs.begin();
   const auto keep = [&](Tensor result) {
+    TORCH_CHECK(output != node.outputs.end(), node.op.schema().name(),
+                " returned more tensors than when it was traced");
     const ValueId id = *output++;
-    if (id != kNoValue) buffers[id] = conform(std::move(result), graph_.values[id], symbols, node);
+    if (id != kNoValue)
+      call.buffers[id] = conform(std::move(result), graph_.values[id], call.symbols, node);
   };
   for (c10::IValue& result : stack) {
     if (result.isTensor()) {
@@ -117,20 +149,38 @@ void Executable::call_operator(const Node& node, Tensors& buffers, Bindings symb
   }
 }
 
-void Executable::call_kernel(const Step& step, Tensors& buffers, Bindings symbols) const {
-  const Kernel& kernel = step.kernel;
+void Executable::call_write(const Step& step, Invocation& call) const {
+  const Node& node = graph_.nodes[step.nodes[0]];
+  const ValueId id = node.outputs[0];
+  Tensor target = reusable(step, id, call);
+  torch::jit::Stack stack = arguments_of(node, call);
+  if (!target.defined())
+    target = graph_.values[id].allocate(call.symbols).copy_(stack[0].toTensor());
+  call.buffers[id] = target;
+  if (node.write == Write::kToPart) {
+    target.as_strided(stack[2].toIntVector(), stack[3].toIntVector(), stack[4].toInt())
+        .copy_(stack[1].toTensor());
+    return;
+  }
+  stack[0] = std::move(target);
+  node.op.callBoxed(stack);
+}
+
+void Executable::call_kernel(const Step& step, KernelFunction function, Invocation& call) const {
+  const Kernel& kernel = *step.kernel;
   c10::SmallVector<void*, 16> pointers;
   for (const ValueId id : kernel.reads) {
-    pointers.push_back(const_cast<void*>(buffers[id].const_data_ptr()));
+    pointers.push_back(const_cast<void*>(call.buffers[id].const_data_ptr()));
   }
   for (const ValueId id : kernel.writes) {
-    buffers[id] = graph_.values[id].allocate(symbols);
-    pointers.push_back(buffers[id].data_ptr());
+    Tensor& buffer = call.buffers[id] = reusable(step, id, call);
+    if (!buffer.defined()) buffer = graph_.values[id].allocate(call.symbols);
+    pointers.push_back(buffer.data_ptr());
   }
   const int64_t grain =
-      kElementsPerThread / std::max<int64_t>(kernel.elements_per_item.eval(symbols), 1);
-  at::parallel_for(0, kernel.items.eval(symbols), grain, [&](int64_t begin, int64_t end) {
-    step.function(pointers.data(), symbols.data(), begin, end);
+      kElementsPerThread / std::max<int64_t>(kernel.elements_per_item.eval(call.symbols), 1);
+  at::parallel_for(0, kernel.items.eval(call.symbols), grain, [&](int64_t begin, int64_t end) {
+    function(pointers.data(), call.symbols.data(), begin, end);
   });
 }
 

@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "compile/shape_rules.h"
+#include "compile/operators.h"
 
 namespace switchyard::compile {
 namespace {
@@ -25,7 +25,6 @@ struct Formula {
   std::string_view code;
   Typing typing = Typing::kArithmetic;
   Reduction reduction = Reduction::kNone;
-  bool per_row_only = false;  // It calls libm, which would keep a loop from being vectorised.
 };
 
 using enum Typing;
@@ -37,16 +36,21 @@ constexpr Formula kFormulas[] = {
     {"mul", "{self} * {other}"},
     {"div", "{self} / {other}"},
     {"addcmul", "{self} + {value} * {tensor1} * {tensor2}"},
+    {"addcdiv", "{self} + {value} * {tensor1} / {tensor2}"},
     {"neg", "-{self}"},
     {"reciprocal", "1 / {self}"},
     {"abs", "abs({self})"},
     {"sign", "sign({self})"},
     {"sgn", "sign({self})"},
     {"round", "rint({self})"},
+    {"floor", "floor({self})"},
+    {"ceil", "ceil({self})"},
     {"sqrt", "sqrt({self})"},
     {"rsqrt", "1 / sqrt({self})"},
     {"exp", "exp({self})"},
-    {.op = "log", .code = "log({self})", .per_row_only = true},
+    {"log", "log({self})"},
+    {"tanh", "tanh({self})"},
+    {"erf", "erf({self})"},
     {"sigmoid", "1 / (1 + exp(-{self}))"},
     {"sigmoid_backward", "{grad_output} * (1 - {output}) * {output}"},
     {"tanh_backward", "{grad_output} * (1 - {output} * {output})"},
@@ -54,6 +58,7 @@ constexpr Formula kFormulas[] = {
     {"silu_backward", "silu_backward({grad_output}, {self})"},
     {"relu", "unless({self} < 0, {self})"},
     {"threshold_backward", "unless({self} <= {threshold}, {grad_output})"},
+    {"leaky_relu", "select({self} > 0, {self}, {self} * {negative_slope})"},
     {"maximum", "max({self}, {other})"},
     {"minimum", "min({self}, {other})"},
     {"clamp", "min(max({self}, {min}), {max})"},
@@ -77,12 +82,14 @@ constexpr Formula kFormulas[] = {
     {"scalar_tensor", "{s}", kMove},
     {"full", "{fill_value}", kMove},
     {"full_like", "{fill_value}", kMove},
+    {"new_full", "{fill_value}", kMove},
     {"zero", "0", kMove},
     {"zeros", "0", kMove},
     {"zeros_like", "0", kMove},
     {"new_zeros", "0", kMove},
     {"ones", "1", kMove},
     {"ones_like", "1", kMove},
+    {"new_ones", "1", kMove},
 
     {"eq", "{self} == {other}", kComparison},
     {"ne", "{self} != {other}", kComparison},
@@ -180,7 +187,7 @@ class Scalarizer {
   bool is_supported_loop() const {
     if (product(out_.shape) == 0) return false;
     const bool per_row = out_.shape.empty() || out_.shape.back() == 1;
-    if (out_.reduction == Reduction::kNone) return per_row || !formula_.per_row_only;
+    if (out_.reduction == Reduction::kNone) return true;
     const bool needs_elements =
         out_.reduction == Reduction::kMax || out_.reduction == Reduction::kMin;
     if (per_row || (needs_elements && out_.shape.back().range().low < 1)) return false;
@@ -229,6 +236,8 @@ class Scalarizer {
     std::optional<std::string> code;
     if (const auto* view = std::get_if<View>(&argument.content)) code = element(*view);
     if (const auto* size = std::get_if<Expr>(&argument.content)) code = size->str();
+    const auto* real = std::get_if<Real>(&argument.content);
+    if (real != nullptr && at::isFloatingType(type_)) code = real->str();
     if (const auto* constant = std::get_if<c10::IValue>(&argument.content))
       code = literal(*constant);
     if (!code) return std::nullopt;

@@ -9,25 +9,10 @@
 namespace switchyard::compile {
 namespace {
 
-Layout dense(Sizes sizes, const std::vector<size_t>& innermost_first) {
-  Sizes strides(sizes.size());
-  Expr step = 1;
-  // Plain products: LibTorch's max(size, 1) would keep later views from simplifying.
-  for (const size_t d : innermost_first) strides[d] = std::exchange(step, step * sizes[d]);
-  return {std::move(sizes), std::move(strides), 0};
-}
-
-std::vector<size_t> last_to_first(size_t rank) {
-  std::vector<size_t> order(rank);
-  std::iota(order.rbegin(), order.rend(), 0);
+at::DimVector first_to_last(size_t rank) {
+  at::DimVector order(rank);
+  std::iota(order.begin(), order.end(), 0);
   return order;
-}
-
-void collect_reads(const Argument& argument, std::vector<ValueId>& reads) {
-  if (const auto* view = std::get_if<View>(&argument.content)) reads.push_back(view->value);
-  if (const auto* list = std::get_if<Argument::List>(&argument.content)) {
-    for (const Argument& item : list->items) collect_reads(item, reads);
-  }
 }
 
 std::string str(const Sizes& sizes) {
@@ -44,6 +29,7 @@ std::string str(const Argument& argument, const Graph& graph) {
                        offset.str());
   }
   if (const auto* size = std::get_if<Expr>(&argument.content)) return size->str();
+  if (const auto* real = std::get_if<Real>(&argument.content)) return real->str();
   if (const auto* list = std::get_if<Argument::List>(&argument.content)) {
     std::string text;
     for (const Argument& item : list->items) text += (text.empty() ? "" : ", ") + str(item, graph);
@@ -51,7 +37,7 @@ std::string str(const Argument& argument, const Graph& graph) {
   }
   const auto& constant = std::get<c10::IValue>(argument.content);
   if (!constant.isTensor()) return c10::str(constant);
-  return constant.toTensor().defined() ? c10::str(constant.toTensor().item()) : "None";
+  return constant.toTensor().defined() ? c10::str(c10::IValue(constant.toTensor().item())) : "None";
 }
 
 }  // namespace
@@ -66,17 +52,45 @@ Expr product(const Sizes& sizes) {
   return std::accumulate(sizes.begin(), sizes.end(), Expr(1), std::multiplies());
 }
 
+at::DimVector memory_order(const Tensor& tensor) {
+  at::DimVector order = first_to_last(tensor.dim());
+  if (!follows_order(tensor, order)) {
+    std::ranges::stable_sort(order, std::greater(), [&](int64_t d) { return tensor.strides()[d]; });
+  }
+  return order;
+}
+
+bool follows_order(const Tensor& tensor, at::IntArrayRef order) {
+  if (std::ssize(order) != tensor.dim()) return false;
+  const at::IntArrayRef sizes = tensor.sizes();
+  const at::IntArrayRef strides = tensor.strides();
+  int64_t outer = INT64_MAX;
+  for (const int64_t d : order) {
+    if (sizes[d] == 1 || strides[d] == 0) continue;
+    if (std::exchange(outer, strides[d]) < strides[d]) return tensor.numel() == 0;
+  }
+  return true;
+}
+
 Layout Layout::contiguous(Sizes sizes) {
-  const std::vector<size_t> order = last_to_first(sizes.size());
+  const at::DimVector order = first_to_last(sizes.size());
   return dense(std::move(sizes), order);
 }
 
-Layout Layout::ordered_like(Sizes sizes, const Tensor& example) {
-  std::vector<size_t> order = last_to_first(sizes.size());
-  if (!example.is_contiguous()) {
-    std::ranges::stable_sort(order, {}, [&](size_t d) { return example.strides()[d]; });
+Layout Layout::dense(Sizes sizes, at::IntArrayRef outermost_first) {
+  Sizes strides(sizes.size());
+  Expr step = 1;
+  // Plain products: LibTorch's max(size, 1) would keep later views from simplifying.
+  for (const int64_t d : std::views::reverse(outermost_first)) {
+    strides[d] = std::exchange(step, step * sizes[d]);
   }
-  return dense(std::move(sizes), order);
+  return {std::move(sizes), std::move(strides), 0};
+}
+
+void Layout::simplify(const ShapeEnv& env) {
+  for (Expr& size : sizes) size = env.simplify(size);
+  for (Expr& stride : strides) stride = env.simplify(stride);
+  offset = env.simplify(offset);
 }
 
 Tensor Value::allocate(Bindings symbols) const {
@@ -84,15 +98,17 @@ Tensor Value::allocate(Bindings symbols) const {
                            at::TensorOptions(dtype).device(device));
 }
 
-c10::IValue Argument::build(c10::function_ref<Tensor(const View&)> tensor,
+c10::IValue Argument::build(Bindings symbols, c10::function_ref<Tensor(const View&)> tensor,
                             c10::function_ref<c10::SymInt(const Expr&)> size) const {
   if (const auto* constant = std::get_if<c10::IValue>(&content)) return *constant;
   if (const auto* view = std::get_if<View>(&content)) return tensor(*view);
-  if (const auto* expr = std::get_if<Expr>(&content)) return size(*expr);
+  if (const auto* expr = std::get_if<Expr>(&content))
+    return size ? size(*expr) : expr->eval(symbols);
+  if (const auto* real = std::get_if<Real>(&content)) return real->eval(symbols);
   const auto& [element_type, items] = std::get<List>(content);
   std::vector<c10::IValue> built;
   built.reserve(items.size());
-  for (const Argument& item : items) built.push_back(item.build(tensor, size));
+  for (const Argument& item : items) built.push_back(item.build(symbols, tensor, size));
   // Kernels that take plain integers accept a list of sizes only if its type says so.
   const bool plain = element_type->kind() == c10::TypeKind::SymIntType &&
                      std::ranges::all_of(built, [](const c10::IValue& v) { return v.isInt(); });
@@ -101,11 +117,32 @@ c10::IValue Argument::build(c10::function_ref<Tensor(const View&)> tensor,
   return list;
 }
 
+void Argument::for_each(c10::function_ref<void(const Argument&)> visit) const {
+  const auto* list = std::get_if<List>(&content);
+  if (list == nullptr) return visit(*this);
+  for (const Argument& item : list->items) item.for_each(visit);
+}
+
+void Argument::change_each(c10::function_ref<void(Argument&)> visit) {
+  auto* list = std::get_if<List>(&content);
+  if (list == nullptr) return visit(*this);
+  for (Argument& item : list->items) item.change_each(visit);
+}
+
 std::vector<ValueId> Node::reads() const {
   if (scalarized) return values_of(scalarized->operands);
   std::vector<ValueId> all;
-  for (const Argument& argument : arguments) collect_reads(argument, all);
+  for (const Argument& argument : arguments) {
+    argument.for_each([&](const Argument& item) {
+      if (const auto* view = std::get_if<View>(&item.content)) all.push_back(view->value);
+    });
+  }
   return all;
+}
+
+ValueId Graph::add_value(Value value) {
+  values.push_back(std::move(value));
+  return static_cast<ValueId>(values.size()) - 1;
 }
 
 std::vector<int> Graph::producers() const {
@@ -122,7 +159,7 @@ void Graph::remove_dead_nodes(const std::vector<ValueId>& wanted,
                               const std::vector<ValueId>& given) {
   std::vector<bool> needed(values.size());
   const auto need = [&](const std::vector<ValueId>& ids) {
-    for (const ValueId id : ids) needed[id] = std::ranges::count(given, id) == 0;
+    for (const ValueId id : ids) needed[id] = !contains(given, id);
   };
   need(wanted);
   std::vector<Node> live;
@@ -136,23 +173,48 @@ void Graph::remove_dead_nodes(const std::vector<ValueId>& wanted,
   nodes = std::move(live);
 }
 
+std::string Graph::call_text(const Node& node) const {
+  std::vector<std::string> arguments;
+  arguments.reserve(node.arguments.size());
+  for (const Argument& argument : node.arguments)
+    arguments.push_back(compile::str(argument, *this));
+  return fmt::format("{}({})", c10::toString(node.op.operator_name()), fmt::join(arguments, ", "));
+}
+
+std::string Graph::str(const Node& node) const {
+  std::string text;
+  for (const ValueId id : node.outputs) {
+    if (id == kNoValue) continue;
+    text += fmt::format("v{}: {}{} ", id, c10::toString(values[id].dtype),
+                        compile::str(values[id].layout.sizes));
+  }
+  return text + (text.empty() ? "" : "= ") + call_text(node);
+}
+
 std::string Graph::str() const {
   std::string text;
   for (const Node& node : nodes) {
-    text += "  ";
-    for (const ValueId id : node.outputs) {
-      if (id == kNoValue) continue;
-      text += fmt::format("v{}: {}{} ", id, c10::toString(values[id].dtype),
-                          compile::str(values[id].layout.sizes));
-    }
-    std::vector<std::string> arguments;
-    arguments.reserve(node.arguments.size());
-    for (const Argument& argument : node.arguments)
-      arguments.push_back(compile::str(argument, *this));
-    text += fmt::format("= {}({}){}\n", node.op.schema().name(), fmt::join(arguments, ", "),
-                        node.scalarized ? "  fused" : "");
+    text += fmt::format("  {}{}{}\n", str(node), node.in_backward ? "  backward" : "",
+                        node.scalarized ? "  scalar" : "");
   }
   return text;
+}
+
+std::vector<ValueId> JointGraph::given() const {
+  std::vector<ValueId> ids = inputs;
+  ids.insert(ids.end(), tangents.begin(), tangents.end());
+  std::erase(ids, kNoValue);
+  return ids;
+}
+
+std::vector<ValueId> JointGraph::results() const {
+  std::vector<ValueId> ids = values_of(outputs);
+  std::ranges::copy(values_of(gradients), std::back_inserter(ids));
+  return ids;
+}
+
+bool contains(const std::vector<ValueId>& ids, ValueId id) {
+  return std::ranges::find(ids, id) != ids.end();
 }
 
 std::vector<ValueId> values_of(const std::vector<View>& views) {

@@ -6,119 +6,297 @@
 namespace switchyard::compile {
 namespace {
 
-struct Marks final : c10::BackendMeta {
-  uint64_t dims = 0;
-};
+using Kind = Guard::Kind;
+using Source = Guard::Source;
 
-uint64_t marks_of(const Tensor& tensor) {
-  const auto* marks = dynamic_cast<const Marks*>(tensor.unsafeGetTensorImpl()->get_backend_meta());
-  return marks == nullptr ? 0 : marks->dims;
-}
+constexpr Kind kTensorKinds[] = {Kind::kType,  Kind::kDevice,  Kind::kRequiresGrad,
+                                 Kind::kShape, Kind::kStrides, Kind::kAliasing};
 
-std::string str(const nn::AttrBase::Value& value) {
-  return std::visit([](auto plain) { return fmt::format("{}", plain); }, value);
-}
-
-template <typename... Args>
-bool fail(std::string* why, fmt::format_string<Args...> message, Args&&... args) {
-  if (why != nullptr) *why = fmt::format(message, std::forward<Args>(args)...);
+// The message is made only if it is wanted: most failures just move on to the next graph.
+template <typename Message>
+bool fail(std::string* why, const Message& message) {
+  if (why != nullptr) *why = message();
   return false;
+}
+
+std::string str(const c10::Scalar& value) {
+  if (value.isBoolean()) return fmt::format("{}", value.toBool());
+  return value.isFloatingPoint() ? fmt::format("{}", value.toDouble())
+                                 : fmt::format("{}", value.toLong());
+}
+
+int hook_state(const nn::Module& module) {
+  return module.has_hooks(nn::HookKind::kForward) + 2 * module.has_hooks(nn::HookKind::kGradient);
+}
+
+Source source_of(bool built_in) { return built_in ? Source::kBuiltInLayer : Source::kUserModule; }
+
+std::string module_name(const std::string& path) { return path.empty() ? "the module" : path; }
+
+// The bytes of its storage that lie between a tensor's first element and its last.
+std::pair<int64_t, int64_t> byte_range(const Tensor& tensor) {
+  int64_t last = 0;
+  for (int64_t d = 0; d < tensor.dim(); ++d) last += (tensor.size(d) - 1) * tensor.stride(d);
+  return {tensor.storage_offset() * tensor.element_size(),
+          (tensor.storage_offset() + last + 1) * tensor.element_size()};
+}
+
+bool overlap(const Tensor& a, const Tensor& b) {
+  if (!a.defined() || !b.defined() || !a.is_alias_of(b) || a.numel() == 0 || b.numel() == 0)
+    return false;
+  return byte_range(a).first < byte_range(b).second && byte_range(b).first < byte_range(a).second;
 }
 
 }  // namespace
 
-void mark_dynamic(const Tensor& tensor, int64_t dim) {
-  auto marks = c10::make_intrusive<Marks>();  // A new one: detached copies share the old.
-  marks->dims = marks_of(tensor) | uint64_t{1} << c10::maybe_wrap_dim(dim, tensor.dim(), false);
-  tensor.unsafeGetTensorImpl()->set_backend_meta(std::move(marks));
+std::string Guard::str() const {
+  constexpr const char* kKinds[] = {"type",     "device",    "requires_grad", "shape", "strides",
+                                    "aliasing", "condition", "value",         "hooks"};
+  constexpr const char* kSources[] = {"input", "parameter", "built-in layer", "user module"};
+  return fmt::format("{}: {} ({})", subject, kKinds[static_cast<int>(kind)],
+                     kSources[static_cast<int>(source)]);
 }
 
-bool is_trained(const Tensor& tensor) {
-  return tensor.defined() && tensor.requires_grad() && at::GradMode::is_enabled();
+bool unsafe::skip_built_in_layers(const Guard& guard) { return !guard.in_built_in_layer; }
+bool unsafe::skip_modules(const Guard& guard) { return guard.source == Source::kInput; }
+bool unsafe::keep_tensor_guards(const Guard& guard) {
+  return guard.source == Source::kInput || guard.source == Source::kParameter;
 }
 
-Guards::Guards(const CallInputs& inputs, nn::Module& module)
-    : num_arguments_(inputs.num_arguments), structure_(inputs.module.structure) {
-  const std::vector<nn::NamedParameter> parameters = module.named_parameters();
-  const size_t first_capture = num_arguments_ + parameters.size();
-  for (size_t i = 0; i < inputs.tensors.size(); ++i) {
-    const Tensor& tensor = inputs.tensors[i];
-    TensorGuard& guard = tensors_.emplace_back();
-    if (i < num_arguments_) {
-      guard.source = fmt::format("argument {}", i);
-    } else if (i < first_capture) {
-      guard.source = "parameter " + parameters[i - num_arguments_].name;
-    } else {
-      guard.source = fmt::format("capture {}", i - first_capture);
+std::optional<std::pair<size_t, size_t>> find_overlap(const CallInputs& inputs,
+                                                      const std::vector<size_t>& written) {
+  for (const size_t target : written) {
+    for (size_t other = 0; other < inputs.tensors.size(); ++other) {
+      if (inputs.first_alias(other) != target && overlap(inputs[target], inputs[other])) {
+        return std::pair(target, other);
+      }
     }
-    if (!tensor.defined()) continue;
-    guard.dtype = tensor.scalar_type();
-    guard.device = tensor.device();
-    guard.requires_grad = is_trained(tensor);
-    const uint64_t marks = i < first_capture ? marks_of(tensor) : 0;
-    for (int64_t d = 0; d < tensor.dim(); ++d) {
-      guard.sizes.push_back((marks >> d & 1) == 0
-                                ? tensor.size(d)
-                                : env_->add_symbol(tensor.size(d), fmt::format("dimension {} of {}",
-                                                                               d, guard.source)));
+  }
+  return std::nullopt;
+}
+
+Guards::Guards(const Trace& trace, const CallInputs& inputs, const RegionOptions& options)
+    : env_(trace.env),
+      num_arguments_(inputs.num_arguments),
+      structure_(inputs.module.structure),
+      written_(trace.joint.written_inputs),
+      written_overlap_(find_overlap(inputs, written_).has_value()) {
+  guard_tensors(trace, inputs, options);
+  guard_module(trace, inputs.module, options);
+  for (const ShapeEnv::Assumption& assumption : env_->assumptions()) {
+    if (keep({Kind::kCondition, Source::kInput, false, assumption.condition.str()}, options)) {
+      conditions_.push_back(assumption);
     }
   }
 }
 
-void Guards::add_attr(size_t index, std::string name, const nn::AttrBase::Value& value) {
-  attrs_.push_back({index, std::move(name), value});
+bool Guards::keep(Guard guard, const RegionOptions& options) {
+  if (options.unsafe_guard_filter && !options.unsafe_guard_filter(guard)) return false;
+  list_.push_back(std::move(guard));
+  return true;
 }
 
-bool Guards::TensorGuard::check(const Tensor& tensor, std::vector<int64_t>& symbols,
-                                std::string* why) const {
-  const at::ScalarType actual = tensor.defined() ? tensor.scalar_type() : at::ScalarType::Undefined;
-  if (actual != dtype) {
-    return fail(why, "the type of {} changed from {} to {}", source, c10::toString(dtype),
-                c10::toString(actual));
+void Guards::guard_tensors(const Trace& trace, const CallInputs& inputs,
+                           const RegionOptions& options) {
+  for (size_t i = 0; i < trace.signature.size(); ++i) {
+    const InputSpec& spec = trace.signature[i];
+    names_.push_back(spec.name);
+    TensorGuard guard{i, spec, trace.symbols[i]};
+    const Source source = i < inputs.num_arguments ? Source::kInput : Source::kParameter;
+    for (const Kind kind : kTensorKinds) {
+      if (keep({kind, source, spec.in_built_in_layer, spec.name}, options))
+        guard.kinds |= 1U << static_cast<int>(kind);
+    }
+    for (size_t d = 0; d < spec.dims.size(); ++d) {
+      std::string& remedy = guard.remedies.emplace_back();
+      if (const auto fixed = trace.fixed.find(spec.dim_name(d)); fixed != trace.fixed.end()) {
+        remedy = "; it cannot be dynamic: " + fixed->second;
+      } else if (spec.dims[d].marked) {
+        remedy = "; it is marked static";
+      } else if (i < inputs.first_capture()) {
+        remedy = "; mark_dynamic would keep one graph";
+      }
+    }
+    const bool binds = std::ranges::any_of(guard.symbols, [](int symbol) { return symbol >= 0; });
+    if (guard.kinds != 0 || binds) tensors_.push_back(std::move(guard));
+  }
+}
+
+void Guards::guard_module(const Trace& trace, const nn::Contents& module,
+                          const RegionOptions& options) {
+  for (const Trace::AttrRead& read : trace.attr_reads) {
+    const auto& [attr, name, built_in] = module.attrs[read.attr];
+    const std::string subject = "attribute " + name;
+    if (read.symbol < 0 &&
+        !keep({Kind::kAttribute, source_of(built_in), built_in, subject}, options))
+      continue;
+    std::string remedy;
+    if (const auto fixed = trace.fixed.find(subject); fixed != trace.fixed.end()) {
+      remedy = "; it cannot be dynamic: " + fixed->second;
+    } else if (!attr->peek().isBoolean()) {
+      remedy =
+          "; to keep one graph, declare it with add_attr(...).dynamic(), or set dynamic_attributes";
+    }
+    attrs_.push_back({read, remedy});
+  }
+  for (const size_t place : trace.modules_called) {
+    const auto& [called, name, built_in] = module.modules[place];
+    if (keep({Kind::kHooks, source_of(built_in), built_in, module_name(name)}, options)) {
+      hooks_.push_back({place, hook_state(*called)});
+    }
+  }
+  for (const Watch& watch : options.watches) {
+    if (keep({Kind::kAttribute, Source::kUserModule, false, watch.name}, options)) {
+      watches_.push_back({watch, watch.value()});
+    }
+  }
+}
+
+bool Guards::TensorGuard::check(const Tensor& tensor, Symbols& bound, std::string* why) const {
+  const at::ScalarType dtype = tensor.defined() ? tensor.scalar_type() : at::ScalarType::Undefined;
+  if (has(Kind::kType) && dtype != spec.dtype) {
+    return fail(why, [&] {
+      return fmt::format("the type of {} changed from {} to {}", spec.name,
+                         c10::toString(spec.dtype), c10::toString(dtype));
+    });
   }
   if (!tensor.defined()) return true;
-  if (tensor.device() != device) {
-    return fail(why, "{} moved from {} to {}", source, device.str(), tensor.device().str());
+  if (has(Kind::kDevice) && tensor.device() != spec.device) {
+    return fail(why, [&] {
+      return fmt::format("{} moved from {} to {}", spec.name, spec.device.str(),
+                         tensor.device().str());
+    });
   }
-  if (is_trained(tensor) != requires_grad) {
-    return fail(why, "requires_grad of {} changed to {}", source, !requires_grad);
+  if (has(Kind::kRequiresGrad) && is_trained(tensor) != spec.requires_grad) {
+    return fail(why, [&] {
+      return fmt::format("requires_grad of {} changed from {} to {}", spec.name, spec.requires_grad,
+                         !spec.requires_grad);
+    });
   }
-  const at::IntArrayRef given = tensor.sizes();
-  if (given.size() != sizes.size()) {
-    return fail(why, "{} went from {} dimensions to {}", source, sizes.size(), given.size());
+  if (has(Kind::kShape) && !check_shape(tensor, why)) return false;
+  if (has(Kind::kStrides) && !follows_order(tensor, spec.order)) {
+    return fail(why, [&] {
+      Sizes sizes;
+      for (const InputSpec::Dim& dim : spec.dims) sizes.emplace_back(dim.size);
+      return fmt::format("the strides of {} changed from {} to {}", spec.name,
+                         eval(Layout::dense(sizes, spec.order).strides, {}),
+                         tensor.strides().vec());
+    });
   }
-  for (size_t d = 0; d < sizes.size(); ++d) {
-    const auto fixed = sizes[d].as_constant();
-    if (!fixed) symbols.push_back(given[d]);  // Symbols were numbered in this same order.
-    if (fixed && *fixed != given[d]) {
-      return fail(why,
-                  "dimension {} of {} changed from {} to {}; mark_dynamic would keep one graph", d,
-                  source, *fixed, given[d]);
-    }
+  for (size_t d = 0; d < symbols.size(); ++d) {
+    if (symbols[d] >= 0) bound[symbols[d]] = tensor.size(static_cast<int64_t>(d));
   }
   return true;
 }
 
-bool Guards::check(const CallInputs& inputs, std::vector<int64_t>& symbols,
-                   std::string* why) const {
+bool Guards::TensorGuard::check_shape(const Tensor& tensor, std::string* why) const {
+  const at::IntArrayRef sizes = tensor.sizes();
+  if (sizes.size() != spec.dims.size()) {
+    return fail(why, [&] {
+      return fmt::format("{} went from {} dimensions to {}", spec.name, spec.dims.size(),
+                         sizes.size());
+    });
+  }
+  for (size_t d = 0; d < sizes.size(); ++d) {
+    const InputSpec::Dim& dim = spec.dims[d];
+    if (symbols[d] < 0 ? sizes[d] == dim.size : dim.bounds.contain(sizes[d])) continue;
+    return fail(why, [&] {
+      return fmt::format("{} changed from {} to {}{}", spec.dim_name(d), dim.size, sizes[d],
+                         symbols[d] < 0 ? remedies[d] : ", outside its bounds");
+    });
+  }
+  return true;
+}
+
+bool Guards::check_recomputation(const CallInputs& inputs, Symbols& symbols,
+                                 std::string* why) const {
   if (inputs.num_arguments != num_arguments_) {
-    return fail(why, "it was given {} arguments, not {}", inputs.num_arguments, num_arguments_);
+    return fail(why, [&] {
+      return fmt::format("the number of arguments changed from {} to {}", num_arguments_,
+                         inputs.num_arguments);
+    });
   }
-  if (inputs.module.structure != structure_) return fail(why, "the module has another structure");
-  symbols.clear();
-  for (size_t i = 0; i < tensors_.size(); ++i) {
-    if (!tensors_[i].check(inputs.tensors[i], symbols, why)) return false;
+  if (inputs.module.structure != structure_) {
+    return fail(why, [] { return "the module has other members, or is of another type"; });
   }
-  for (const auto& [index, name, value] : attrs_) {
-    const nn::AttrBase::Value& now = inputs.module.attrs[index]->peek();
-    if (now != value)
-      return fail(why, "attribute {} changed from {} to {}", name, str(value), str(now));
+  symbols.resize(env_->hints().size());
+  for (const TensorGuard& guard : tensors_) {
+    if (!guard.check(inputs[guard.input], symbols, why)) return false;
   }
-  for (const Condition& condition : env_->guards()) {
-    if (!condition.eval(symbols)) {
-      return fail(why, "{} no longer holds at sizes {} ({})", condition.str(), symbols,
-                  env_->legend());
+  for (const AttrGuard& guard : attrs_) {
+    const auto& member = inputs.module.attrs[guard.read.attr];
+    if (guard.read.symbol >= 0) {
+      symbols[guard.read.symbol] = member.item->bits();
+    } else if (member.item->bits() != guard.read.bits) {
+      return fail(why, [&] {
+        return fmt::format("attribute {} changed from {} to {}{}", member.name,
+                           str(member.item->from_bits(guard.read.bits)), str(member.item->peek()),
+                           guard.remedy);
+      });
     }
+  }
+  env_->complete(symbols);
+  for (const ShapeEnv::Assumption& assumption : conditions_) {
+    if (assumption.condition.eval(symbols)) continue;
+    return fail(why, [&] {
+      std::set<int> used;
+      assumption.condition.collect_symbols(used);
+      std::vector<std::string> changes;
+      for (const int s : used) {
+        changes.push_back(fmt::format("s{} is {}, and went from {} to {}", s, env_->source(s),
+                                      env_->hints()[s], symbols[s]));
+      }
+      return fmt::format("{} no longer holds{} ({})", assumption.condition.str(),
+                         assumption.origin.empty() ? "" : " for " + assumption.origin,
+                         fmt::join(changes, "; "));
+    });
+  }
+  return true;
+}
+
+bool Guards::check(const CallInputs& inputs, Symbols& symbols, std::string* why) const {
+  return check_recomputation(inputs, symbols, why) && check_aliasing(inputs, why) &&
+         check_surroundings(inputs.module, why);
+}
+
+bool Guards::check_aliasing(const CallInputs& inputs, std::string* why) const {
+  for (const TensorGuard& guard : tensors_) {
+    if (!guard.has(Kind::kAliasing)) continue;
+    const size_t now = inputs.first_alias(guard.input);
+    if (now == guard.spec.first_alias) continue;
+    return fail(why, [&] {
+      const bool joined = now != guard.input;
+      return fmt::format("{} is {} the same tensor as {}", guard.spec.name,
+                         joined ? "now" : "no longer",
+                         names_[joined ? now : guard.spec.first_alias]);
+    });
+  }
+  const auto overlap = find_overlap(inputs, written_);
+  if (overlap.has_value() == written_overlap_) return true;
+  return fail(why, [&]() -> std::string {
+    if (!overlap) return "the inputs that it writes to no longer share memory with others";
+    return fmt::format("{}, which it writes to, now shares memory with {}", names_[overlap->first],
+                       names_[overlap->second]);
+  });
+}
+
+bool Guards::check_surroundings(const nn::Contents& module, std::string* why) const {
+  for (const HookGuard& guard : hooks_) {
+    const auto& member = module.modules[guard.module];
+    const int state = hook_state(*member.item);
+    if (state == guard.state) continue;
+    return fail(why, [&] {
+      constexpr const char* kStates[] = {"none", "forward hooks", "gradient hooks", "both kinds"};
+      return fmt::format("the hooks on {} changed from {} to {}", module_name(member.name),
+                         kStates[guard.state], kStates[state]);
+    });
+  }
+  for (const WatchGuard& guard : watches_) {
+    const double now = guard.watch.value();
+    if (std::bit_cast<int64_t>(now) == std::bit_cast<int64_t>(guard.value)) continue;
+    return fail(why, [&] {
+      return fmt::format("{} changed from {} to {}", guard.watch.name, guard.value, now);
+    });
   }
   return true;
 }

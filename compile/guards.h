@@ -1,60 +1,73 @@
 // What a trace assumed about its call. A later call may use the graph only if all of it holds.
 #pragma once
 
-#include "compile/graph.h"
-#include "nn/module.h"
+#include "compile/trace.h"
 
 namespace switchyard::compile {
 
-// Everything that a call of a region may read.
-struct CallInputs {
-  Tensors tensors;  // The arguments, then the module's parameters, then the captures.
-  size_t num_arguments = 0;
-  nn::Contents module;
-};
+using Symbols = c10::SmallVector<int64_t, 8>;
 
 class Guards {
  public:
-  // Gives each marked dimension a symbol, and fixes all others.
-  Guards(const CallInputs& inputs, nn::Module& module);
-
-  const std::shared_ptr<ShapeEnv>& env() const { return env_; }
-  const Sizes& sizes(size_t input) const { return tensors_[input].sizes; }
-  void add_attr(size_t index, std::string name, const nn::AttrBase::Value& value);
+  // `inputs` are the call that was traced.
+  Guards(const Trace& trace, const CallInputs& inputs, const RegionOptions& options);
 
   // True if the guards hold, with `symbols` set for this call. If not, `why`, when given, is set
   // to the first that failed.
-  bool check(const CallInputs& inputs, std::vector<int64_t>& symbols,
-             std::string* why = nullptr) const;
+  bool check(const CallInputs& inputs, Symbols& symbols, std::string* why = nullptr) const;
+  // The same for a recomputation, which has copies of its forward's inputs and runs no hooks.
+  bool check_recomputation(const CallInputs& inputs, Symbols& symbols, std::string* why) const;
+
+  const std::vector<Guard>& list() const { return list_; }
 
  private:
   struct TensorGuard {
-    std::string source;
-    at::ScalarType dtype = at::ScalarType::Undefined;
-    at::Device device = at::kCPU;
-    bool requires_grad = false;
-    Sizes sizes;
+    size_t input;
+    InputSpec spec;
+    std::vector<int> symbols;
+    std::vector<std::string> remedies;  // Per dimension, for when a static one changes.
+    uint32_t kinds = 0;                 // A bit for each Guard::Kind that is checked.
 
-    bool check(const Tensor& tensor, std::vector<int64_t>& symbols, std::string* why) const;
+    bool has(Guard::Kind kind) const { return (kinds >> static_cast<int>(kind) & 1) != 0; }
+    bool check(const Tensor& tensor, Symbols& bound, std::string* why) const;
+    bool check_shape(const Tensor& tensor, std::string* why) const;
   };
   struct AttrGuard {
-    size_t index;
-    std::string name;
-    nn::AttrBase::Value value;
+    Trace::AttrRead read;
+    std::string remedy;
+  };
+  struct HookGuard {
+    size_t module;
+    int state;
+  };
+  struct WatchGuard {
+    Watch watch;
+    double value;
   };
 
-  std::shared_ptr<ShapeEnv> env_ = std::make_shared<ShapeEnv>();
+  void guard_tensors(const Trace& trace, const CallInputs& inputs, const RegionOptions& options);
+  void guard_module(const Trace& trace, const nn::Contents& module, const RegionOptions& options);
+  bool keep(Guard guard, const RegionOptions& options);
+  bool check_aliasing(const CallInputs& inputs, std::string* why) const;
+  bool check_surroundings(const nn::Contents& module, std::string* why) const;
+
+  std::shared_ptr<const ShapeEnv> env_;
   size_t num_arguments_;
   size_t structure_;
+  std::vector<Guard> list_;
+  std::vector<std::string> names_;  // Of the inputs.
   std::vector<TensorGuard> tensors_;
+  std::vector<size_t> written_;
+  bool written_overlap_;
   std::vector<AttrGuard> attrs_;
+  std::vector<HookGuard> hooks_;
+  std::vector<WatchGuard> watches_;
+  std::vector<ShapeEnv::Assumption> conditions_;
 };
 
-// Asks regions that receive `tensor` to keep one graph for every size of `dim`, 0 and 1 included.
-// The mark is on this tensor alone, not on its views or on what is computed from it.
-void mark_dynamic(const Tensor& tensor, int64_t dim);
-
-// Whether this call will differentiate with respect to `tensor`.
-bool is_trained(const Tensor& tensor);
+// One of the `written` inputs, and another that is in part the same memory without being the same
+// tensor. A graph cannot know that writing to the one changes the other.
+std::optional<std::pair<size_t, size_t>> find_overlap(const CallInputs& inputs,
+                                                      const std::vector<size_t>& written);
 
 }  // namespace switchyard::compile

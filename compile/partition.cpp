@@ -1,145 +1,172 @@
 #include "compile/partition.h"
 
-#include <limits>
-#include <queue>
+#include <cmath>
+
+#include "compile/flow_network.h"
+#include "compile/graph_check.h"
+#include "compile/operators.h"
 
 namespace switchyard::compile {
 namespace {
 
-// Edmonds and Karp's maximum flow. Regions have a few hundred values.
-class FlowNetwork {
+constexpr int64_t kNever = FlowNetwork::kUnlimited;
+
+// Chooses the values to save. In its network, a node or a value is on the sink's side if the
+// backward has it. Cutting the edge into a value saves it; cutting the one into a node repeats it.
+class Cutter {
  public:
-  static constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max() / 4;
-
-  explicit FlowNetwork(size_t vertices) : edges_of_(vertices) {}
-
-  void connect(int from, int to, int64_t capacity) {
-    edges_of_[from].push_back(static_cast<int>(edges_.size()));
-    edges_.push_back({to, capacity});
-    edges_of_[to].push_back(static_cast<int>(edges_.size()));
-    edges_.push_back({from, 0});  // Edge i ^ 1 is the reverse of edge i.
-  }
-
-  // The sink's side of the minimum cut that lies nearest to the sink.
-  std::vector<bool> cut(int source, int sink) {
-    while (true) {
-      const std::vector<int> next = paths_to(sink);
-      if (next[source] < 0) {
-        std::vector<bool> side(next.size());
-        for (size_t v = 0; v < next.size(); ++v) side[v] = next[v] >= 0;
-        return side;
-      }
-      int64_t flow = kUnlimited;
-      for (int v = source; v != sink; v = edges_[next[v]].to) {
-        flow = std::min(flow, edges_[next[v]].room);
-      }
-      for (int v = source; v != sink; v = edges_[next[v]].to) {
-        edges_[next[v]].room -= flow;
-        edges_[next[v] ^ 1].room += flow;
+  Cutter(const JointGraph& joint, const Partition& halves, const std::vector<ValueId>& resident,
+         Bindings hints)
+      : forward_(halves.forward),
+        inputs_(joint.inputs),
+        resident_(resident),
+        typical_(hints.begin(), hints.end()),
+        in_memory_(forward_.values.size()),
+        needed_whole_(forward_.values.size()) {
+    // The first call may have had no rows at all, and must not make them look free.
+    for (int64_t& size : typical_) size = size == 0 || size == 1 ? 64 : size;
+    std::erase(inputs_, kNoValue);
+    for (const ValueId id : values_of(joint.outputs)) in_memory_[id] = true;
+    for (const Node& node : forward_.nodes) {
+      for (const ValueId id : node.reads()) in_memory_[id] = in_memory_[id] || !node.scalarized;
+    }
+    needed_ = values_of(joint.gradients);
+    for (const Node& node : halves.backward.nodes) {
+      for (const ValueId id : node.reads()) {
+        needed_.push_back(id);
+        needed_whole_[id] = needed_whole_[id] || !node.scalarized;
       }
     }
+  }
+
+  // Repeats what fuses into the backward's kernels, and what the code checkpointed. A value that
+  // would not otherwise reach memory costs a write as well as a read.
+  std::vector<ValueId> fused() const {
+    const auto repeating = [&](const Node& node) {
+      const bool is_free = node.scalarized && node.scalarized->reduction == Reduction::kNone &&
+                           !needed_whole_[node.outputs[0]];
+      return is_free || node.checkpointed ? 0 : kNever;
+    };
+    return cut(repeating, /*count_writes=*/true);
+  }
+
+  std::vector<ValueId> by_operator() const {
+    return cut(
+        [](const Node& node) { return is_costly(node.op) && !node.checkpointed ? kNever : 1; },
+        false);
+  }
+
+  // Puts a price in bytes on work, and finds the highest at which the budget is still met.
+  std::vector<ValueId> within(double budget) const {
+    std::vector<ValueId> most = fused();
+    if (budget >= 1) return most;
+    const auto at_price = [&](double price) {
+      double nudge = 1;  // Nodes of equal cost would otherwise change sides all at once.
+      return cut(
+          [&](const Node& node) {
+            if (is_costly(node.op)) nudge *= 1.01;
+            return std::llround(
+                       std::min(price * nudge * estimate_work(node, forward_, typical_), 1e15)) +
+                   1;
+          },
+          false);
+    };
+    std::vector<ValueId> best = at_price(0);
+    const double allowed = std::lerp(bytes(best), bytes(most), budget);
+    for (double exponent = -10, step = 10; step > 0.005; step /= 2) {
+      std::vector<ValueId> saved = at_price(std::exp2(exponent));
+      const bool fits = bytes(saved) <= allowed;
+      if (fits) best = std::move(saved);
+      exponent += fits ? step : -step;
+    }
+    return best;
   }
 
  private:
-  struct Edge {
-    int to;
-    int64_t room;
-  };
-
-  // For each vertex, the first edge of a shortest path to `sink` with room left, or -1.
-  std::vector<int> paths_to(int sink) const {
-    std::vector<int> next(edges_of_.size(), -1);
-    next[sink] = 0;
-    for (std::queue<int> open({sink}); !open.empty(); open.pop()) {
-      for (const int edge : edges_of_[open.front()]) {
-        const int from = edges_[edge].to;
-        if (next[from] >= 0 || edges_[edge ^ 1].room == 0) continue;
-        next[from] = edge ^ 1;
-        open.push(from);
-      }
-    }
-    return next;
+  int64_t bytes(ValueId id) const {
+    if (contains(resident_, id)) return 0;
+    const Value& value = forward_.values[id];
+    return std::abs(product(value.layout.sizes).eval(typical_)) *
+           static_cast<int64_t>(at::elementSize(value.dtype));
   }
 
-  std::vector<Edge> edges_;
-  std::vector<std::vector<int>> edges_of_;
+  double bytes(const std::vector<ValueId>& ids) const {
+    double sum = 0;
+    for (const ValueId id : ids) sum += static_cast<double>(bytes(id));
+    return sum;
+  }
+
+  std::vector<ValueId> cut(c10::function_ref<int64_t(const Node&)> repeating,
+                           bool count_writes) const {
+    const int source = static_cast<int>(forward_.values.size() + forward_.nodes.size());
+    const int sink = source + 1;
+    FlowNetwork network(sink + 1);
+    std::vector<std::pair<int, ValueId>> candidates;  // Each with the vertex that makes it.
+    const auto offer = [&](int maker, ValueId id, int64_t passes) {
+      candidates.emplace_back(maker, id);
+      network.connect(maker, id, 1 + passes * bytes(id));
+    };
+    for (const ValueId id : inputs_) offer(source, id, 1);
+    int vertex = static_cast<int>(forward_.values.size());
+    for (const Node& node : forward_.nodes) {
+      network.connect(source, vertex, node.ordered ? kNever : repeating(node));
+      for (const ValueId id : node.reads()) network.connect(id, vertex, kNever);
+      for (const ValueId id : node.outputs) {
+        if (id != kNoValue)
+          offer(vertex, id, count_writes && node.scalarized && !in_memory_[id] ? 2 : 1);
+      }
+      ++vertex;
+    }
+    for (const ValueId id : needed_) network.connect(id, sink, kNever);
+
+    const std::vector<bool> in_backward = network.cut(source, sink);
+    std::vector<ValueId> saved;
+    for (const auto& [maker, id] : candidates) {
+      if (!in_backward[maker] && in_backward[id]) saved.push_back(id);
+    }
+    return saved;
+  }
+
+  const Graph& forward_;
+  std::vector<ValueId> inputs_;
+  const std::vector<ValueId>& resident_;
+  std::vector<int64_t> typical_;
+  std::vector<ValueId> needed_;
+  std::vector<bool> in_memory_;     // The forward writes it out whether or not it is saved.
+  std::vector<bool> needed_whole_;  // Repeating it would mean writing it out again.
 };
 
-std::vector<ValueId> choose_saved(const Graph& forward, const Graph& backward,
-                                  const JointGraph& joint, const std::vector<ValueId>& resident,
-                                  Bindings hints) {
-  const int count = static_cast<int>(forward.values.size());
-  // A value is an edge from `made` to `used`. Cutting that edge saves it.
-  const auto made = [](ValueId id) { return 2 * id; };
-  const auto used = [](ValueId id) { return 2 * id + 1; };
-  const int source = 2 * count;
-  const int sink = source + 1;
-  FlowNetwork network(sink + 1);
-
-  std::vector<bool> in_memory(count);     // The forward writes it out whether or not it is saved.
-  std::vector<bool> needed_whole(count);  // Repeating it would mean writing it out again.
-  for (const ValueId id : values_of(joint.outputs)) in_memory[id] = true;
-  for (const Node& node : forward.nodes) {
-    for (const ValueId id : node.reads()) in_memory[id] = in_memory[id] || !node.scalarized;
-  }
-  for (const ValueId id : values_of(joint.gradients))
-    network.connect(used(id), sink, network.kUnlimited);
-  for (const Node& node : backward.nodes) {
-    for (const ValueId id : node.reads()) {
-      network.connect(used(id), sink, network.kUnlimited);
-      needed_whole[id] = needed_whole[id] || !node.scalarized;
-    }
-  }
-
-  // The first call may have had no rows at all, and must not make them look free.
-  std::vector<int64_t> typical(hints.begin(), hints.end());
-  for (int64_t& size : typical) size = std::max<int64_t>(size, 64);
-  const std::vector<int> producers = forward.producers();
-  std::vector<ValueId> candidates;
-  for (ValueId id = 0; id < count; ++id) {
-    const Node* node = producers[id] < 0 ? nullptr : &forward.nodes[producers[id]];
-    if (node == nullptr && std::ranges::count(joint.inputs, id) == 0) continue;
-    candidates.push_back(id);
-    const bool fused = node != nullptr && node->scalarized;
-    if (fused && node->scalarized->reduction == Reduction::kNone && !needed_whole[id]) {
-      for (const ValueId read : node->reads())
-        network.connect(used(read), made(id), network.kUnlimited);
-    } else {
-      network.connect(source, made(id), network.kUnlimited);
-    }
-    const Value& value = forward.values[id];
-    const int64_t bytes = std::abs(product(value.layout.sizes).eval(typical)) *
-                          static_cast<int64_t>(at::elementSize(value.dtype));
-    const int64_t passes =
-        std::ranges::count(resident, id) > 0 ? 0 : (fused && !in_memory[id] ? 2 : 1);
-    network.connect(made(id), used(id), 1 + passes * bytes);
-  }
-
-  const std::vector<bool> in_backward = network.cut(source, sink);
-  std::erase_if(candidates,
-                [&](ValueId id) { return in_backward[made(id)] || !in_backward[used(id)]; });
-  return candidates;
+std::vector<ValueId> joined(std::vector<ValueId> ids, const std::vector<ValueId>& more) {
+  ids.insert(ids.end(), more.begin(), more.end());
+  std::erase(ids, kNoValue);
+  return ids;
 }
 
 }  // namespace
 
-Partition partition(const JointGraph& joint, const std::vector<ValueId>& resident, Bindings hints) {
-  const auto boundary = joint.graph.nodes.begin() + static_cast<ptrdiff_t>(joint.forward_nodes);
+Partition partition(const JointGraph& joint, const std::vector<ValueId>& resident,
+                    const Recompute& recompute, Bindings hints) {
+  Partition parts{{joint.graph.values}, {joint.graph.values}};
+  for (const Node& node : joint.graph.nodes)
+    (node.in_backward ? parts.backward : parts.forward).nodes.push_back(node);
   const std::vector<ValueId> gradients = values_of(joint.gradients);
-  Partition parts{{joint.graph.values, {joint.graph.nodes.begin(), boundary}},
-                  {joint.graph.values, {boundary, joint.graph.nodes.end()}}};
   parts.backward.remove_dead_nodes(gradients);
-  parts.saved = choose_saved(parts.forward, parts.backward, joint, resident, hints);
+  const Cutter cutter(joint, parts, resident, hints);
+  parts.saved =
+      recompute.mode == Recompute::Mode::kByOperator
+          ? cutter.by_operator()
+          : cutter.within(recompute.mode == Recompute::Mode::kBudget ? recompute.memory_budget : 1);
 
   std::vector<Node> repeatable;
   std::ranges::copy_if(parts.forward.nodes, std::back_inserter(repeatable),
-                       [](const Node& node) { return node.scalarized.has_value(); });
+                       [](const Node& node) { return !node.ordered; });
   parts.backward.nodes.insert(parts.backward.nodes.begin(), repeatable.begin(), repeatable.end());
   parts.backward.remove_dead_nodes(gradients, parts.saved);
-
-  std::vector<ValueId> results = values_of(joint.outputs);
-  results.insert(results.end(), parts.saved.begin(), parts.saved.end());
+  const std::vector<ValueId> results = joined(values_of(joint.outputs), parts.saved);
   parts.forward.remove_dead_nodes(results);
+
+  check_graph(parts.forward, joint.inputs, results, hints, "partition");
+  check_graph(parts.backward, joined(joint.tangents, parts.saved), gradients, hints, "partition");
   return parts;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "compile/graph.h"
+#include "compile/options.h"
 
 namespace switchyard::compile {
 
@@ -10,9 +11,9 @@ struct Partition {
   std::vector<ValueId> saved;  // Made by the forward or given to it, and read by the backward.
 };
 
-// Splits a joint graph so that the fewest bytes pass from forward to backward. Pointwise work is
-// repeated in the backward wherever that saves memory, since fused it costs next to nothing.
-// `resident` values, the parameters, are free to keep.
-Partition partition(const JointGraph& joint, const std::vector<ValueId>& resident, Bindings hints);
+// Splits a joint graph at the cheapest cut: what a saved value costs is its bytes, and what a
+// repeated node costs depends on `recompute`. `resident` values, the parameters, are free to keep.
+Partition partition(const JointGraph& joint, const std::vector<ValueId>& resident,
+                    const Recompute& recompute, Bindings hints);
 
 }  // namespace switchyard::compile

@@ -4,7 +4,8 @@
 #include <fmt/ranges.h>
 #include <torch/csrc/autograd/custom_function.h>
 
-#include "compile/formulas.h"
+#include "compile/partition.h"
+#include "compile/passes.h"
 
 namespace switchyard::compile {
 
@@ -14,7 +15,8 @@ using torch::autograd::AutogradContext;
 // recompile cannot change which graph it runs.
 struct Program::Call : torch::CustomClassHolder {
   std::shared_ptr<const Program> program;
-  std::vector<int64_t> symbols;
+  Symbols symbols;
+  std::vector<const nn::Module*> modules;
   // The slots' own tensors, not their memory: that can be freed and gathered again in between.
   Tensors parameters;
   std::vector<int64_t> versions;
@@ -27,7 +29,7 @@ struct Program::Function : torch::autograd::Function<Function> {
     Tensors outputs = call->program->run_forward(inputs, *call, saved);
     Tensors constants;
     for (size_t i = 0; i < outputs.size(); ++i) {
-      if (call->program->signature_.tangents[i] == kNoValue) constants.push_back(outputs[i]);
+      if (call->program->joint_.tangents[i] == kNoValue) constants.push_back(outputs[i]);
     }
     context->mark_non_differentiable(constants);
     context->save_for_backward(std::move(saved));
@@ -46,71 +48,94 @@ struct Program::Function : torch::autograd::Function<Function> {
   }
 };
 
-Program::Program(JointGraph joint, size_t num_arguments, Bindings hints, bool fuse) {
-  if (fuse) scalarize(joint.graph);
-  const std::vector<ValueId> parameters(
-      joint.inputs.begin() + static_cast<ptrdiff_t>(num_arguments), joint.inputs.end());
-  Partition parts = partition(joint, parameters, hints);
-  for (const ValueId id : parts.saved) {
-    (std::ranges::count(parameters, id) > 0 ? saved_parameters_ : saved_activations_).push_back(id);
-  }
+Program::Program(const Trace& trace, size_t num_arguments, const Recompute& recompute, bool fuse,
+                 std::string* log)
+    : joint_(trace.joint), has_hooks_(std::ranges::any_of(joint_.graph.nodes, [](const Node& n) {
+        return n.hooks.has_value();
+      })) {
+  const Bindings hints = trace.env->hints();
+  for (const InputSpec& spec : trace.signature) orders_.push_back(spec.order);
+  for (const size_t i : joint_.written_inputs) overwritten_.push_back(joint_.inputs[i]);
+  std::vector<ValueId> resident(joint_.inputs.begin() + static_cast<ptrdiff_t>(num_arguments),
+                                joint_.inputs.end());
+  std::erase_if(resident, [&](ValueId id) { return contains(overwritten_, id); });
 
-  std::vector<ValueId> results = values_of(joint.outputs);
+  run_passes(joint_, hints, fuse, log);
+  Partition parts = partition(joint_, resident, recompute, hints);
+  joint_.graph.nodes.clear();
+  for (const ValueId id : parts.saved)
+    (contains(resident, id) ? saved_parameters_ : saved_activations_).push_back(id);
+
+  std::vector<ValueId> results = values_of(joint_.outputs);
   results.insert(results.end(), parts.saved.begin(), parts.saved.end());
   visible_ = results;
-  visible_.insert(visible_.end(), joint.inputs.begin(), joint.inputs.end());
+  visible_.insert(visible_.end(), joint_.inputs.begin(), joint_.inputs.end());
   std::vector<ValueId> read = results;
   for (const Node& node : parts.forward.nodes)
     std::ranges::copy(node.reads(), std::back_inserter(read));
-  for (size_t i = 0; i < joint.inputs.size(); ++i) {
-    if (std::ranges::count(read, joint.inputs[i]) > 0 || joint.gradients[i].value != kNoValue) {
+  for (size_t i = 0; i < joint_.inputs.size(); ++i) {
+    if (contains(read, joint_.inputs[i]) || joint_.gradients[i].value != kNoValue)
       used_inputs_.push_back(i);
-    }
   }
 
-  forward_.emplace(std::move(parts.forward), results, hints.size(), "forward", source_);
-  backward_.emplace(std::move(parts.backward), values_of(joint.gradients), hints.size(), "backward",
-                    source_);
-  if (!source_.empty()) {
-    const KernelLibrary library(std::string(cpu_prelude()) + source_);
-    forward_->link(library);
-    backward_->link(library);
+  forward_.emplace(std::move(parts.forward), results, hints.size(), "forward");
+  backward_.emplace(std::move(parts.backward), values_of(joint_.gradients), hints.size(),
+                    "backward");
+  if (log != nullptr) {
+    *log += fmt::format("forward:\n{}saved: {} and parameters {}\nbackward:\n{}kernels:\n{}{}",
+                        forward_->str(), saved_activations_, saved_parameters_, backward_->str(),
+                        forward_->source(), backward_->source());
   }
-  joint.graph.nodes.clear();
-  signature_ = std::move(joint);
+  link_together({&*forward_, &*backward_});
 }
 
-Tensors Program::call(const Tensors& inputs, std::vector<int64_t> symbols) const {
+Tensors Program::call(const CallInputs& inputs, const Symbols& symbols) const {
   Tensors used;
   used.reserve(used_inputs_.size());
-  for (const size_t i : used_inputs_) used.push_back(inputs[i].contiguous());
+  for (const size_t i : used_inputs_) used.push_back(lay_out(inputs[i], orders_[i]));
   const auto call = c10::make_intrusive<Call>();
   call->program = shared_from_this();
-  call->symbols = std::move(symbols);
-  return Function::apply(at::TensorList(used), call);
+  call->symbols = symbols;
+  if (has_hooks_) {
+    for (const auto& module : inputs.module.modules) call->modules.push_back(module.item);
+  }
+  return finish_writes(inputs, Function::apply(at::TensorList(used), call));
+}
+
+Tensors Program::finish_writes(const CallInputs& inputs, Tensors outputs) const {
+  const size_t num_results = outputs.size() - joint_.written_inputs.size();
+  for (size_t w = 0; w < joint_.written_inputs.size(); ++w) {
+    const Tensor& content = outputs[num_results + w];
+    const at::AutoGradMode as_the_code_had_it(content.requires_grad());
+    inputs[joint_.written_inputs[w]].copy_(content);
+  }
+  outputs.resize(num_results);
+  for (const auto& [output, input] : joint_.returned_inputs) outputs[output] = inputs[input];
+  return outputs;
 }
 
 Tensors Program::run_forward(at::TensorList inputs, Call& call, Tensors& saved) const {
-  Tensors buffers(signature_.graph.values.size());
-  for (size_t i = 0; i < inputs.size(); ++i)
-    buffers[signature_.inputs[used_inputs_[i]]] = inputs[i];
-  forward_->run(buffers, call.symbols);
+  Invocation run{Tensors(joint_.graph.values.size()), call.symbols, call.modules};
+  Tensors& buffers = run.buffers;
+  for (size_t i = 0; i < inputs.size(); ++i) buffers[joint_.inputs[used_inputs_[i]]] = inputs[i];
+  forward_->run(run);
 
-  for (const ValueId id : saved_activations_) saved.push_back(buffers[id]);
+  for (const ValueId id : saved_activations_)
+    saved.push_back(contains(overwritten_, id) ? buffers[id].clone() : buffers[id]);
   for (const ValueId id : saved_parameters_) {
     call.parameters.push_back(buffers[id]);
     call.versions.push_back(buffers[id]._version());
   }
   Tensors outputs;
-  for (size_t i = 0; i < signature_.outputs.size(); ++i) {
+  for (size_t i = 0; i < joint_.outputs.size(); ++i) {
     // Autograd has to know of a view only if others can see its buffer. Otherwise it is better
     // not to, since it forbids writing to the views that a function returns.
     std::optional<at::AutoDispatchBelowADInplaceOrView> untracked;
-    if (std::ranges::count(visible_, signature_.outputs[i].value) == 1) untracked.emplace();
-    Tensor output = forward_->look(signature_.outputs[i], buffers, call.symbols);
+    if (std::ranges::count(visible_, joint_.outputs[i].value) == 1) untracked.emplace();
+    Tensor output = forward_->look(joint_.outputs[i], run);
     untracked.reset();
     const auto is_same = [&](const Tensor& other) { return other.is_same(output); };
-    if (signature_.tangents[i] == kNoValue) {
+    if (joint_.tangents[i] == kNoValue) {
       output = output.detach();
     } else if (std::ranges::any_of(outputs, is_same)) {
       output = output.alias();  // Each output carries its own history.
@@ -121,7 +146,8 @@ Tensors Program::run_forward(at::TensorList inputs, Call& call, Tensors& saved) 
 }
 
 Tensors Program::run_backward(const Call& call, Tensors saved, const Tensors& tangents) const {
-  Tensors buffers(signature_.graph.values.size());
+  Invocation run{Tensors(joint_.graph.values.size()), call.symbols, call.modules};
+  Tensors& buffers = run.buffers;
   for (size_t i = 0; i < saved.size(); ++i) buffers[saved_activations_[i]] = std::move(saved[i]);
   for (size_t i = 0; i < call.parameters.size(); ++i) {
     TORCH_CHECK(call.parameters[i]._version() == call.versions[i],
@@ -129,16 +155,15 @@ Tensors Program::run_backward(const Call& call, Tensors saved, const Tensors& ta
     buffers[saved_parameters_[i]] = call.parameters[i];
   }
   for (size_t i = 0; i < tangents.size(); ++i) {
-    if (signature_.tangents[i] != kNoValue)
-      buffers[signature_.tangents[i]] = tangents[i].contiguous();
+    if (joint_.tangents[i] != kNoValue) buffers[joint_.tangents[i]] = tangents[i].contiguous();
   }
-  backward_->run(buffers, call.symbols);
+  backward_->run(run);
 
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   Tensors gradients;
   gradients.reserve(used_inputs_.size() + 1);
   for (const size_t i : used_inputs_) {
-    const Tensor gradient = backward_->look(signature_.gradients[i], buffers, call.symbols);
+    const Tensor gradient = backward_->look(joint_.gradients[i], run);
     // Autograd may adopt a tensor that nothing else holds as a .grad, without asking whether its
     // memory is shared.
     const auto shares_memory = [&](const Tensor& other) {
@@ -151,11 +176,11 @@ Tensors Program::run_backward(const Call& call, Tensors saved, const Tensors& ta
   return gradients;
 }
 
-std::string Program::describe() const {
-  return fmt::format(
-      "inputs: {}\nforward:\n{}saved: {} and parameters {}\nbackward:\n{}kernels:\n{}",
-      signature_.inputs, forward_->graph().str(), saved_activations_, saved_parameters_,
-      backward_->graph().str(), source_);
+Tensor lay_out(const Tensor& tensor, at::IntArrayRef order) {
+  if (tensor.is_non_overlapping_and_dense() && follows_order(tensor, order)) return tensor;
+  at::DimVector back(order.size());
+  for (int64_t d = 0; d < std::ssize(order); ++d) back[order[d]] = d;
+  return tensor.permute(order).contiguous().permute(back);
 }
 
 }  // namespace switchyard::compile

@@ -1,22 +1,23 @@
 #pragma once
 
-#include <memory>
-
 #include "compile/executable.h"
-#include "compile/partition.h"
+#include "compile/guards.h"
 
 namespace switchyard::compile {
 
 // One trace of a region, compiled. To autograd, a call of it is a single node.
 class Program : public std::enable_shared_from_this<Program> {
  public:
-  // Inputs from `num_arguments` on are parameters. With `fuse`, may throw HostCompilerError.
-  Program(JointGraph joint, size_t num_arguments, Bindings hints, bool fuse);
+  // With `fuse`, may throw HostCompilerError. Its graphs and source are appended to `log`, if there
+  // is one.
+  Program(const Trace& trace, size_t num_arguments, const Recompute& recompute, bool fuse,
+          std::string* log);
 
-  Tensors call(const Tensors& inputs, std::vector<int64_t> symbols) const;
+  // Also repeats what the code wrote to its inputs.
+  Tensors call(const CallInputs& inputs, const Symbols& symbols) const;
 
-  int64_t num_kernels() const { return forward_->num_kernels() + backward_->num_kernels(); }
-  std::string describe() const;  // Both graphs and the generated source.
+  const Executable& forward() const { return *forward_; }
+  const Executable& backward() const { return *backward_; }
 
  private:
   struct Call;
@@ -24,15 +25,21 @@ class Program : public std::enable_shared_from_this<Program> {
 
   Tensors run_forward(at::TensorList inputs, Call& call, Tensors& saved) const;
   Tensors run_backward(const Call& call, Tensors saved, const Tensors& tangents) const;
+  Tensors finish_writes(const CallInputs& inputs, Tensors outputs) const;
 
-  JointGraph signature_;  // Without its nodes.
+  JointGraph joint_;  // Without its nodes.
+  std::vector<at::DimVector> orders_;
+  bool has_hooks_;
   std::vector<size_t> used_inputs_;
+  std::vector<ValueId> overwritten_;
   std::vector<ValueId> saved_activations_;
   std::vector<ValueId> saved_parameters_;
   std::vector<ValueId> visible_;  // A value once for each input, output or saved tensor that it is.
-  std::string source_;
   std::optional<Executable> forward_;
   std::optional<Executable> backward_;
 };
+
+// `tensor`, copied if it is not dense with its dimensions in this order.
+Tensor lay_out(const Tensor& tensor, at::IntArrayRef order);
 
 }  // namespace switchyard::compile

@@ -1,6 +1,5 @@
 #include "compile/region.h"
 
-#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include <ranges>
@@ -10,8 +9,8 @@
 #include "base/log.h"
 #include "base/process.h"
 #include "compile/checkpoint.h"
-#include "compile/program.h"
 #include "compile/tracer.h"
+#include "compile/verify.h"
 
 namespace switchyard::compile {
 namespace {
@@ -27,27 +26,82 @@ bool is_autocast_on() {
          !excluded.has(c10::DispatchKey::AutocastCUDA);
 }
 
-void warn_once(std::vector<std::string>& warned, const std::string& message) {
-  if (std::ranges::count(warned, message) > 0) return;
-  warned.push_back(message);
-  log::warn("{}", message);
+// Kernels read plain memory.
+bool is_unusual(const Tensor* x) {
+  return x->defined() && (x->layout() != at::kStrided || x->is_nested() || x->is_quantized() ||
+                          x->is_conj() || x->is_neg() || x->_is_zerotensor());
+}
+
+// What keeps any graph from serving a call, or null.
+const char* find_obstacle(const CallInputs& inputs, const Tensors& captures) {
+  if (is_autocast_on()) return "under autocast";
+  if (std::ranges::any_of(captures, has_gradient_hook)) return "while a captured tensor has a hook";
+  if (std::ranges::any_of(inputs.tensors, is_unusual))
+    return "on tensors that are not plain and strided";
+  return nullptr;
+}
+
+// The dynamic sizes that a report calls rows: the marked ones, if there are any.
+std::vector<int> row_symbols(const Trace& trace) {
+  std::array<std::vector<int>, 2> by_mark;
+  for (size_t i = 0; i < trace.symbols.size(); ++i) {
+    for (size_t d = 0; d < trace.symbols[i].size(); ++d) {
+      if (trace.symbols[i][d] >= 0)
+        by_mark[trace.signature[i].dims[d].marked].push_back(trace.symbols[i][d]);
+    }
+  }
+  return by_mark[!by_mark[1].empty()];
+}
+
+void count_rows(RegionReport& report, const std::vector<int>& rows, const Symbols& symbols) {
+  if (rows.empty()) return;
+  int64_t count = 0;
+  for (const int symbol : rows) count = std::max(count, symbols[symbol]);
+  const auto [least, most] = report.rows.value_or(std::pair(count, count));
+  report.rows = {std::min(least, count), std::max(most, count)};
+}
+
+// A checkpoint around the call has to hear of them, as it would from eager code.
+void repeat_attribute_use(const Trace& trace, const nn::Contents& module, const Symbols& symbols) {
+  if (nn::Listener::current() != nullptr) {
+    for (const Trace::AttrRead& read : trace.attr_reads) module.attrs[read.attr].item->read();
+  }
+  for (const auto& [attr, value] : trace.attr_writes) {
+    module.attrs[attr].item->write(value.build(symbols, nullptr).toScalar());
+  }
+}
+
+std::string describe_guards(const Trace& trace, const Guards& guards) {
+  std::string text;
+  for (int s = 0; s < std::ssize(trace.env->hints()); ++s)
+    text += fmt::format("symbol: s{} is {}\n", s, trace.env->source(s));
+  for (const auto& [source, why] : trace.fixed)
+    text += fmt::format("static: {}: {}\n", source, why);
+  for (const Guard& guard : guards.list()) text += fmt::format("guard: {}\n", guard.str());
+  return text + fmt::format("inputs: {}\n", trace.joint.inputs);
 }
 
 }  // namespace
 
 struct Region::Entry {
+  Trace trace;
   Guards guards;
-  std::shared_ptr<const Program> program;  // Null if the code could not be traced.
+  std::vector<int> rows;
+  std::shared_ptr<const Program> program;  // Null if the code runs eagerly.
   std::string shortfall;                   // Why this is not a fully compiled program.
 };
 
 Region::Region(const std::string& name, RegionOptions options, Body body)
     : options_(std::move(options)), body_(std::move(body)) {
+  const double budget = options_.recompute.memory_budget;
+  TORCH_CHECK_VALUE(0 <= budget && budget <= 1, "region ", name,
+                    ": memory_budget must be from 0 to 1, not ", budget);
   std::unordered_set<const c10::TensorImpl*> seen;  // A tied weight is listed once per use.
-  std::erase_if(options_.captures,
-                [&](const Tensor& x) { return !seen.insert(x.unsafeGetTensorImpl()).second; });
-  caches_[0].report.name = name;
-  caches_[1].report.name = name + "/eval";
+  std::erase_if(options_.captures, [&](const Tensor& x) {
+    return !x.defined() || !seen.insert(x.unsafeGetTensorImpl()).second;
+  });
+  caches_[0].report.name = name + "/eval";
+  caches_[1].report.name = name;
 }
 
 Region::Region(const std::string& name, std::function<Tensors(const Tensors&)> function,
@@ -58,169 +112,181 @@ Region::Region(const std::string& name, std::function<Tensors(const Tensors&)> f
              }) {}
 
 Tensors Region::operator()(const Tensors& arguments) {
-  nn::Module none;
+  static nn::Module none;
   return (*this)(none, arguments);
 }
 
 Tensors Region::operator()(nn::Module& module, const Tensors& arguments) {
   // Inside another region's trace, the code simply joins that graph.
-  if (!options_.enable || Tracer::current() != nullptr) return body_(module, arguments);
+  if (!options_.enable || Tracer::current() != nullptr) return run_eagerly(module, arguments);
 
-  CallInputs inputs{arguments, arguments.size(), module.contents()};
-  for (const nn::Parameter* slot : inputs.module.parameters) inputs.tensors.push_back(**slot);
-  inputs.tensors.insert(inputs.tensors.end(), options_.captures.begin(), options_.captures.end());
-
-  Cache& cache = caches_[at::GradMode::is_enabled() ? 0 : 1];
-  RegionReport& report = cache.report;
-  ++report.calls;
+  const CallInputs inputs(arguments, module, options_.captures);
+  Cache& cache = caches_[at::GradMode::is_enabled()];
+  ++cache.report.calls;
   // A recomputation must save what its forward saved, so it takes that call's graph.
-  std::vector<int64_t> symbols;
-  bool selected = false;
-  const auto entry = remember([&] {
-    selected = true;
+  Symbols symbols;
+  bool is_recomputation = true;
+  const EntryPtr entry = remember([&] {
+    is_recomputation = false;
     return select(cache, module, inputs, symbols);
   });
-  if (!entry || !entry->shortfall.empty()) ++report.fallbacks;
-  if (!entry || !entry->program) {
-    Tensors outputs = body_(module, arguments);  // If the code is at fault, this says how.
-    if (entry) warn_once(cache.warned, entry->shortfall);
-    return outputs;
+  if (!entry || !entry->program) return fall_back(cache, entry, module, arguments);
+  if (!entry->shortfall.empty()) {
+    ++cache.report.fallbacks;
+    cache.warn_once(entry->shortfall);
   }
-  if (!entry->shortfall.empty()) warn_once(cache.warned, entry->shortfall);
+  if (std::string why;
+      is_recomputation && !entry->guards.check_recomputation(inputs, symbols, &why)) {
+    TORCH_CHECK(false, "region ", cache.report.name, " is being recomputed, but since its forward ",
+                why);
+  }
+  if (options_.verify && !is_recomputation) {
+    const std::string difference = find_difference(
+        {body_, module, options_, entry->trace, *entry->program}, arguments, symbols);
+    if (!difference.empty()) {
+      throw MismatchError(
+          fmt::format("region {} differs from eager code: {}", cache.report.name, difference));
+    }
+  }
+  count_rows(cache.report, entry->rows, symbols);
+  Tensors outputs = entry->program->call(inputs, symbols);
+  repeat_attribute_use(entry->trace, inputs.module, symbols);
+  return outputs;
+}
 
-  if (std::string why; !selected && !entry->guards.check(inputs, symbols, &why)) {
-    TORCH_CHECK(false, "region ", report.name, " is being recomputed, but since its forward ", why);
+Tensors Region::run_eagerly(nn::Module& module, const Tensors& arguments) const {
+  const auto [mode, budget] = options_.recompute;
+  if (mode == Recompute::Mode::kFused || (mode == Recompute::Mode::kBudget && budget == 1)) {
+    return body_(module, arguments);
   }
-  if (!symbols.empty()) {
-    const int64_t rows = std::ranges::max(symbols);
-    const auto [least, most] = report.rows.value_or(std::pair(rows, rows));
-    report.rows = {std::min(least, rows), std::max(most, rows)};
+  // With no graph to cut, a budget is met by whichever way is nearer to it.
+  const Keep keep =
+      mode == Recompute::Mode::kBudget && budget < 0.5 ? Keep::kNothing : Keep::kCostly;
+  return checkpoint([body = body_, &module](const Tensors& in) { return body(module, in); },
+                    arguments, keep);
+}
+
+Tensors Region::fall_back(Cache& cache, const EntryPtr& entry, nn::Module& module,
+                          const Tensors& arguments) const {
+  Tensors outputs;
+  try {
+    outputs = run_eagerly(module, arguments);
+  } catch (...) {
+    std::erase(cache.entries, entry);  // The fault was this call's, and says nothing of others.
+    throw;
   }
-  return entry->program->call(inputs.tensors, std::move(symbols));
+  ++cache.report.fallbacks;
+  if (entry) cache.warn_once(entry->shortfall);
+  return outputs;
 }
 
 // Sets `symbols` for the entry that it returns. Null means that this call runs eagerly.
-std::shared_ptr<const Region::Entry> Region::select(Cache& cache, nn::Module& module,
-                                                    const CallInputs& inputs,
-                                                    std::vector<int64_t>& symbols) {
+Region::EntryPtr Region::select(Cache& cache, nn::Module& module, const CallInputs& inputs,
+                                Symbols& symbols) {
   RegionReport& report = cache.report;
-  if (inputs.module.hooked || std::ranges::any_of(options_.captures, has_gradient_hook)) {
-    warn_once(cache.warned,
-              fmt::format("region {} runs eagerly while hooks are attached", report.name));
+  if (const char* obstacle = find_obstacle(inputs, options_.captures)) {
+    cache.warn_once(fmt::format("runs eagerly {}", obstacle));
     return nullptr;
   }
-  if (is_autocast_on()) {
-    warn_once(cache.warned, fmt::format("region {} runs eagerly under autocast", report.name));
+  if (EntryPtr entry = cache.find(inputs, symbols)) return entry;
+
+  const bool at_limit = std::ssize(cache.entries) > options_.recompile_limit;
+  const std::string limit =
+      fmt::format("has reached its limit of {} recompiles", options_.recompile_limit);
+  std::string why;
+  if (!cache.entries.empty()) cache.entries.back()->guards.check(inputs, symbols, &why);
+  if (at_limit && options_.fail_at_limit) {
+    throw RecompileLimitError(fmt::format("region {} {}, and now {}", report.name, limit, why));
+  }
+  if (at_limit) {
+    const auto is_about_limit = [&](const std::string& reason) {
+      return reason.starts_with(limit);
+    };
+    if (std::ranges::none_of(report.fallback_reasons, is_about_limit)) {
+      cache.warn_once(fmt::format(
+          "{}, so calls that fit none of its graphs run eagerly; in the first, {}", limit, why));
+    }
     return nullptr;
   }
-  for (const auto& entry : std::views::reverse(cache.entries)) {
-    if (entry->guards.check(inputs, symbols)) return entry;
+  if (!why.empty()) {
+    report.recompiles.push_back(why);
+    log::info("recompiling region {}: {}", report.name, why);
   }
-  if (std::ssize(cache.entries) > options_.recompile_limit) {
-    warn_once(
-        cache.warned,
-        fmt::format("region {} has reached its limit of {} recompiles; calls that fit none of "
-                    "its graphs run eagerly",
-                    report.name, options_.recompile_limit));
-    return nullptr;
-  }
-  if (!cache.entries.empty()) {
-    cache.entries.back()->guards.check(inputs, symbols, &report.recompiles.emplace_back());
-    log::info("recompiling region {}: {}", report.name, report.recompiles.back());
-  }
-  const auto& entry = cache.entries.emplace_back(compile(cache, module, inputs));
-  const Bindings sizes = entry->guards.env()->hints();
-  symbols.assign(sizes.begin(), sizes.end());
+  const EntryPtr& entry = cache.entries.emplace_back(compile(cache, module, inputs));
+  const Bindings hints = entry->trace.env->hints();
+  symbols.assign(hints.begin(), hints.end());
   return entry;
 }
 
-std::shared_ptr<const Region::Entry> Region::compile(Cache& cache, nn::Module& module,
-                                                     const CallInputs& inputs) {
-  const std::string& name = cache.report.name;
-  auto entry = std::make_shared<Entry>(Guards(inputs, module));
-  JointGraph joint;
+Region::EntryPtr Region::compile(Cache& cache, nn::Module& module, const CallInputs& inputs) const {
+  RegionReport& report = cache.report;
+  const log::Stopwatch watch;
+  const Signature signature =
+      make_signature(inputs, options_.shapes,
+                     cache.entries.empty() ? Signature() : cache.entries.back()->trace.signature);
+  Trace traced;
   try {
-    joint = trace(entry->guards, module, inputs);
+    traced = trace(body_, module, signature, options_);
   } catch (const FixedDimensionError& error) {
-    throw FixedDimensionError(fmt::format("region {}: {}", name, error.what()));
-  } catch (const std::exception& error) {
-    entry->shortfall = fmt::format("region {} runs eagerly: {}", name, first_line(error));
+    throw FixedDimensionError(fmt::format("region {}: {}", report.name, error.what()));
+  }
+  if (const auto overlap = find_overlap(inputs, traced.joint.written_inputs)) {
+    traced.obstacle = fmt::format("it writes to {}, which shares memory with {}",
+                                  signature[overlap->first].name, signature[overlap->second].name);
+  }
+  auto entry =
+      std::make_shared<Entry>(traced, Guards(traced, inputs, options_), row_symbols(traced));
+  if (!traced.obstacle.empty()) {
+    entry->shortfall = "runs eagerly: " + traced.obstacle;
     return entry;
   }
-  const ShapeEnv& env = *entry->guards.env();
+
+  const bool debug = environment("SWITCHYARD_DEBUG") == "compile";
+  std::string text = debug ? describe_guards(traced, entry->guards) : "";
+  const auto build = [&](bool fuse) {
+    return std::make_shared<Program>(traced, inputs.num_arguments, options_.recompute, fuse,
+                                     debug ? &text : nullptr);
+  };
   try {
-    entry->program = std::make_shared<Program>(joint, inputs.num_arguments, env.hints(), true);
+    entry->program = build(true);
   } catch (const HostCompilerError& error) {
-    entry->shortfall = fmt::format("region {} runs without fused kernels: {}", name, error.what());
-    entry->program = std::make_shared<Program>(joint, inputs.num_arguments, env.hints(), false);
+    entry->shortfall = fmt::format("runs without fused kernels: {}", error.what());
+    entry->program = build(false);
   }
-  ++cache.report.traces;
-  cache.report.kernels = entry->program->num_kernels();
-  if (environment("SWITCHYARD_DEBUG") == "compile") {
-    log::info("region {}\nsymbols: {}", name, env.legend());
-    for (const Condition& guard : env.guards()) log::info("guard: {}", guard.str());
-    log::info("{}", entry->program->describe());
-  }
+  if (debug) log::info("region {}\n{}", report.name, text);
+  ++report.traces;
+  report.compile_seconds += watch.seconds();
+  report.forward = entry->program->forward().step_names();
+  report.backward = entry->program->backward().step_names();
   return entry;
 }
 
-JointGraph Region::trace(Guards& guards, nn::Module& module, const CallInputs& inputs) const {
-  const OutsideCheckpoint outside;
-  Tracer tracer(guards.env());
-  const std::vector<nn::Parameter*>& slots = inputs.module.parameters;
-  nn::ScopedBinding binding;
-  Tensors arguments;
-  for (size_t i = 0; i < inputs.num_arguments + slots.size(); ++i) {
-    Tensor input =
-        tracer.add_input(inputs.tensors[i], guards.sizes(i), is_trained(inputs.tensors[i]));
-    if (i < inputs.num_arguments) {
-      arguments.push_back(std::move(input));
-    } else {
-      binding.bind(*slots[i - inputs.num_arguments], std::move(input));
-    }
+Region::EntryPtr Region::Cache::find(const CallInputs& inputs, Symbols& symbols) const {
+  for (const EntryPtr& entry : std::views::reverse(entries)) {
+    if (entry->guards.check(inputs, symbols)) return entry;
   }
-  for (const Tensor& capture : options_.captures) tracer.add_captured_input(capture);
+  return nullptr;
+}
 
-  std::vector<const nn::AttrBase*> reads;
-  const auto stop_recording = c10::make_scope_exit(
-      [outer = nn::AttrBase::record_reads(&reads)] { nn::AttrBase::record_reads(outer); });
-  JointGraph joint = tracer.finish(body_(module, arguments));
+void Region::Cache::warn_once(const std::string& reason) {
+  if (std::ranges::count(report.fallback_reasons, reason) > 0) return;
+  report.fallback_reasons.push_back(reason);
+  log::warn_on_any_rank(fmt::format("region {} {}", report.name, reason));
+}
 
-  const std::vector<std::string> names = module.attr_names();
-  for (size_t i = 0; i < names.size(); ++i) {
-    const nn::AttrBase* attr = inputs.module.attrs[i];
-    if (std::erase(reads, attr) > 0) guards.add_attr(i, names[i], attr->peek());
-  }
-  if (!reads.empty()) throw Untraceable("it reads " + reads[0]->name() + " of another module");
-  if (std::ranges::count(joint.outputs, kNoValue, &View::value) > 0) {
-    throw Untraceable("it returns an undefined tensor");
-  }
-  return joint;
+bool Region::is_cached(nn::Module& module, const Tensors& arguments) const {
+  const CallInputs inputs(arguments, module, options_.captures);
+  Symbols symbols;
+  return find_obstacle(inputs, options_.captures) == nullptr &&
+         caches_[at::GradMode::is_enabled()].find(inputs, symbols) != nullptr;
 }
 
 std::vector<RegionReport> Region::reports() const {
   std::vector<RegionReport> used;
-  for (const Cache& cache : caches_) {
+  for (const Cache& cache : std::views::reverse(caches_)) {
     if (cache.report.calls > 0) used.push_back(cache.report);
   }
   return used;
-}
-
-Json to_json(const std::vector<RegionReport>& reports) {
-  Json regions = Json::array();
-  for (const RegionReport& report : reports) {
-    Json region = {{"name", report.name},       {"calls", report.calls},
-                   {"traces", report.traces},   {"fallbacks", report.fallbacks},
-                   {"kernels", report.kernels}, {"recompiles", Json::array()}};
-    for (const std::string& reason : report.recompiles)
-      region["recompiles"].push_back({{"reason", reason}});
-    if (report.rows) {
-      region["rows_min"] = report.rows->first;
-      region["rows_max"] = report.rows->second;
-    }
-    regions.push_back(std::move(region));
-  }
-  return regions;
 }
 
 }  // namespace switchyard::compile

@@ -5,36 +5,27 @@
 //   mark_dynamic(b, 0);
 //   Tensor y = swiglu({a, b})[0];
 //
-// The code may read its arguments and its module's parameters and Attrs, and nothing else that
-// changes: any other C++ value is baked into the graph. A region is for one thread at a time.
+// The code may read its arguments, its module's parameters and Attrs, and the options' captures and
+// watches. Any other C++ value is baked into the graph. A region is for one thread at a time.
 #pragma once
 
 #include <array>
-#include <functional>
 
-#include "base/json.h"
 #include "compile/guards.h"
+#include "compile/report.h"
 
 namespace switchyard::compile {
 
-struct RegionOptions {
-  bool enable = true;
-  int64_t recompile_limit = 8;  // Calls that would need more graphs than this run eagerly.
-  // Tensors that the code reaches by itself, such as a torch::nn::Module's parameters().
-  Tensors captures;
+class RecompileLimitError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
 };
 
-struct RegionReport {
-  std::string name;
-  int64_t calls = 0;
-  int64_t traces = 0;
-  int64_t fallbacks = 0;  // Calls that ran eagerly, or without generated kernels.
-  int64_t kernels = 0;    // In the latest trace.
-  std::vector<std::string> recompiles;
-  std::optional<std::pair<int64_t, int64_t>> rows;  // The range of a call's largest dynamic size.
+// What RegionOptions::verify throws.
+class MismatchError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
 };
-
-Json to_json(const std::vector<RegionReport>& reports);
 
 class Region {
  public:
@@ -46,34 +37,43 @@ class Region {
   Region(const std::string& name, Tensors (M::*method)(const Tensors&) const,
          RegionOptions options = {})
       : Region(name, std::move(options), [method](nn::Module& module, const Tensors& arguments) {
-          return (dynamic_cast<const M&>(module).*method)(arguments);
+          const auto* self = dynamic_cast<const M*>(&module);
+          TORCH_CHECK_TYPE(self,
+                           "this region runs a method, so call it with a module of that type");
+          return (self->*method)(arguments);
         }) {}
 
   Tensors operator()(const Tensors& arguments);
   Tensors operator()(nn::Module& module, const Tensors& arguments);
 
+  // Whether the guards of an earlier trace admit this call.
+  bool is_cached(nn::Module& module, const Tensors& arguments) const;
+
   // One entry for calls with gradients and one, NAME/eval, for calls without; none if unused.
   std::vector<RegionReport> reports() const;
 
  private:
-  using Body = std::function<Tensors(nn::Module&, const Tensors&)>;
   struct Entry;
+  using EntryPtr = std::shared_ptr<const Entry>;
   struct Cache {
     RegionReport report;
-    std::vector<std::shared_ptr<const Entry>> entries;
-    std::vector<std::string> warned;
+    std::vector<EntryPtr> entries;
+
+    EntryPtr find(const CallInputs& inputs, Symbols& symbols) const;
+    void warn_once(const std::string& reason);
   };
 
   Region(const std::string& name, RegionOptions options, Body body);
 
-  std::shared_ptr<const Entry> select(Cache& cache, nn::Module& module, const CallInputs& inputs,
-                                      std::vector<int64_t>& symbols);
-  std::shared_ptr<const Entry> compile(Cache& cache, nn::Module& module, const CallInputs& inputs);
-  JointGraph trace(Guards& guards, nn::Module& module, const CallInputs& inputs) const;
+  EntryPtr select(Cache& cache, nn::Module& module, const CallInputs& inputs, Symbols& symbols);
+  EntryPtr compile(Cache& cache, nn::Module& module, const CallInputs& inputs) const;
+  Tensors run_eagerly(nn::Module& module, const Tensors& arguments) const;
+  Tensors fall_back(Cache& cache, const EntryPtr& entry, nn::Module& module,
+                    const Tensors& arguments) const;
 
   RegionOptions options_;
   Body body_;
-  std::array<Cache, 2> caches_;  // With gradients, and without.
+  std::array<Cache, 2> caches_;  // Without gradients, and with.
 };
 
 }  // namespace switchyard::compile

@@ -1,104 +1,41 @@
 #include "compile/shape_rules.h"
 
+#include <mutex>
 #include <unordered_map>
+
+#include "compile/operators.h"
 
 namespace switchyard::compile {
 namespace {
 
 using Results = std::vector<Sizes>;
-using Layouts = std::vector<Layout>;
-
-// An operator's arguments, by their names in its schema.
-class Call {
- public:
-  Call(const Node& node, ShapeEnv& env) : node_(node), env_(env) {}
-
-  const Node& node() const { return node_; }
-  bool has(std::string_view name) const { return find_argument(node_, name) != nullptr; }
-  const Layout& layout(std::string_view name) const {
-    return std::get<View>(at(name).content).layout;
-  }
-  Sizes sizes(std::string_view name) const { return layout(name).sizes; }
-  const c10::IValue& constant(std::string_view name) const {
-    return std::get<c10::IValue>(at(name).content);
-  }
-  bool flag(std::string_view name) const { return has(name) && constant(name).toBool(); }
-  Expr size(std::string_view name) const { return size_of(at(name)); }
-
-  const std::vector<Argument>& items(std::string_view name) const {
-    return std::get<Argument::List>(at(name).content).items;
-  }
-
-  Sizes size_list(std::string_view name) const {
-    Sizes list;
-    if (const auto* plain = std::get_if<c10::IValue>(&at(name).content)) {
-      if (plain->isInt()) return {plain->toInt()};
-      for (const c10::IValue& item : plain->toListRef()) list.emplace_back(item.toInt());
-    } else {
-      for (const Argument& item : items(name)) list.push_back(size_of(item));
-    }
-    return list;
-  }
-
-  size_t dim(size_t rank) const { return wrap(size("dim"), rank); }
-  size_t wrap(const Expr& dim, size_t rank) const {
-    return c10::maybe_wrap_dim(env_.fix(dim, "a dimension's index"), static_cast<int64_t>(rank));
-  }
-
-  bool holds(const Condition& condition) const { return env_.guard(condition); }
-
-  Expr simplify(const Expr& size) const { return env_.simplify(size); }
-
-  // A dynamic size never broadcasts, even while it is 1: it has to equal the other.
-  void unify(const Expr& a, const Expr& b) const {
-    const Expr x = env_.simplify(a);
-    const Expr y = env_.simplify(b);
-    if (x.as_constant() || y.as_constant()) env_.fix(x - y, "matching a static size");
-    if (!holds(Condition::equal(x, y))) env_.fix(x - y, "broadcasting");
-  }
-
- private:
-  const Argument& at(std::string_view name) const {
-    const Argument* argument = find_argument(node_, name);
-    TORCH_INTERNAL_ASSERT(argument, node_.op.schema(), " has no argument ", name);
-    return *argument;
-  }
-
-  static Expr size_of(const Argument& argument) {
-    const auto* expr = std::get_if<Expr>(&argument.content);
-    return expr ? *expr : std::get<c10::IValue>(argument.content).toInt();
-  }
-
-  const Node& node_;
-  ShapeEnv& env_;
-};
 
 Sizes resized(Sizes sizes, size_t dim, Expr size) {
   sizes.at(dim) = std::move(size);
   return sizes;
 }
 
-Results broadcast(const Call& call) {
+Sizes broadcast_all(const Call& call, const std::vector<Argument>& arguments) {
   Sizes out;
-  for (const Argument& argument : call.node().arguments) {
+  for (const Argument& argument : arguments) {
     const auto* view = std::get_if<View>(&argument.content);
-    if (view == nullptr) continue;
-    Sizes other = view->layout.sizes;
-    if (other.size() > out.size()) std::swap(other, out);
-    for (size_t i = 0, o = out.size() - other.size(); i < other.size(); ++i, ++o) {
-      if (out[o] == 1) out[o] = other[i];
-      if (other[i] != 1) call.unify(out[o], other[i]);
-    }
+    if (view != nullptr) out = call.broadcast(std::move(out), view->layout.sizes);
   }
-  Results results(call.node().op.schema().returns().size(), out);
+  return out;
+}
+
+Results each_result(const Call& call, const Sizes& sizes) {
+  Results results(call.node().op.schema().returns().size(), sizes);
   return results;
+}
+
+Results broadcast(const Call& call) {
+  return each_result(call, broadcast_all(call, call.node().arguments));
 }
 
 // Every result has the sizes of the first argument.
 Results like_first(const Call& call) {
-  const Sizes& sizes = std::get<View>(call.node().arguments[0].content).layout.sizes;
-  Results results(call.node().op.schema().returns().size(), sizes);
-  return results;
+  return each_result(call, std::get<View>(call.node().arguments[0].content).layout.sizes);
 }
 
 Results given_size(const Call& call) { return {call.size_list("size")}; }
@@ -114,13 +51,12 @@ Results reduce(const Call& call) {
     const bool reduced = dims.empty() || std::ranges::any_of(dims, is_d);
     if (!reduced || call.flag("keepdim")) out.push_back(reduced ? 1 : in[d]);
   }
-  Results results(call.node().op.schema().returns().size(), out);
-  return results;
+  return each_result(call, out);
 }
 
 Results matmul(const Call& call) {
-  const Sizes a = call.sizes(call.has("mat1") ? "mat1" : "self");
-  const Sizes b = call.sizes("mat2");
+  const Sizes a = call.sizes(call.has("batch1") ? "batch1" : (call.has("mat1") ? "mat1" : "self"));
+  const Sizes b = call.sizes(call.has("batch2") ? "batch2" : "mat2");
   call.unify(a.back(), b[b.size() - 2]);
   return {resized(a, a.size() - 1, b.back())};
 }
@@ -140,10 +76,11 @@ Results cat(const Call& call) {
   std::optional<Sizes> out;
   for (const Argument& part : call.items("tensors")) {
     const Sizes& sizes = std::get<View>(part.content).layout.sizes;
+    if (sizes == Sizes{0}) continue;  // It may stand beside tensors of any rank.
     const size_t dim = call.dim(sizes.size());
     out = out ? resized(*out, dim, out->at(dim) + sizes[dim]) : sizes;
   }
-  return {out.value_or(Sizes())};
+  return {out.value_or(Sizes{0})};
 }
 
 Results embedding(const Call& call) {
@@ -168,29 +105,128 @@ Results cpu_attention(const Call& call) {
   return {q, {q[0], q[1], q[2]}};
 }
 
+Results stack(const Call& call) {
+  const std::vector<Argument>& parts = call.items("tensors");
+  Sizes out = std::get<View>(parts[0].content).layout.sizes;
+  out.insert(out.begin() + static_cast<ptrdiff_t>(call.dim(out.size() + 1)), std::ssize(parts));
+  return {out};
+}
+
+// The indices' common shape takes the place of the dimensions that they index, if those are
+// neighbours, and otherwise goes first.
+Results index(const Call& call) {
+  const Sizes in = call.sizes("self");
+  const std::vector<Argument>& indices = call.items("indices");
+  Sizes out;
+  std::set<size_t> places;
+  for (size_t d = 0; d < in.size(); ++d) {
+    if (d < indices.size() && std::holds_alternative<View>(indices[d].content)) {
+      places.insert(out.size());
+    } else {
+      out.push_back(in[d]);
+    }
+  }
+  const Sizes picked = broadcast_all(call, indices);
+  const auto place = static_cast<ptrdiff_t>(places.size() == 1 ? *places.begin() : 0);
+  out.insert(out.begin() + place, picked.begin(), picked.end());
+  return {out};
+}
+
+Results repeat(const Call& call) {
+  const Sizes in = call.sizes("self");
+  Sizes out = call.size_list("repeats");
+  for (size_t d = 0, o = out.size() - in.size(); d < in.size(); ++d, ++o) out[o] = out[o] * in[d];
+  return {out};
+}
+
+Results pad(const Call& call) {
+  Sizes out = call.sizes("self");
+  const Sizes amounts = call.size_list("pad");  // Two for each dimension, from the last.
+  for (size_t i = 0; i < amounts.size(); ++i) {
+    Expr& size = out[out.size() - 1 - i / 2];
+    size = size + amounts[i];
+  }
+  return {out};
+}
+
+Results layer_norm(const Call& call) {
+  const Sizes in = call.sizes("input");
+  Sizes statistics(in.begin(), in.end() - std::ssize(call.size_list("normalized_shape")));
+  statistics.resize(in.size(), 1);
+  return {in, statistics, statistics};
+}
+
+Results layer_norm_backward(const Call& call) {
+  return {call.sizes("input"), call.size_list("normalized_shape"),
+          call.size_list("normalized_shape")};
+}
+
+Results loss(const Call& call) {
+  return call.size("reduction") == at::Reduction::None ? broadcast(call) : Results{Sizes()};
+}
+
+Results convolution(const Call& call) {
+  const Sizes in = call.sizes("input");
+  const Sizes weight = call.sizes("weight");
+  const bool transposed = call.flag("transposed");
+  Sizes out{in[0], transposed ? weight[1] * call.size("groups") : weight[0]};
+  for (size_t d = 2; d < in.size(); ++d) {
+    const auto setting = [&](std::string_view name) {
+      const Sizes list = call.size_list(name);
+      return list[std::min(d - 2, list.size() - 1)];
+    };
+    const Expr overhang = setting("dilation") * (weight[d] - 1) - setting("padding") * 2;
+    out.push_back(transposed
+                      ? (in[d] - 1) * setting("stride") + overhang + setting("output_padding") + 1
+                      : floordiv(in[d] - overhang - 1, setting("stride")) + 1);
+  }
+  return {out};
+}
+
+Results convolution_backward(const Call& call) {
+  return {call.sizes("input"), call.sizes("weight"), {call.sizes("grad_output")[1]}};
+}
+
+Results like_self(const Call& call) { return {call.sizes("self")}; }
+Results scalar(const Call&) { return {Sizes()}; }
+
 // Operators tagged as pointwise need no entry.
 const std::unordered_map<std::string_view, Results (*)(const Call&)> kRules = {
     {"_log_softmax", like_first},
     {"_log_softmax_backward_data", like_first},
+    {"_safe_softmax", like_first},
     {"_scaled_dot_product_flash_attention_for_cpu", cpu_attention},
     {"_scaled_dot_product_flash_attention_for_cpu_backward",
      [](const Call& c) -> Results { return {c.sizes("query"), c.sizes("key"), c.sizes("value")}; }},
     {"_softmax", like_first},
     {"_softmax_backward_data", like_first},
     {"_to_copy", like_first},
+    {"_unsafe_index", index},
+    {"_unsafe_index_put", like_first},
     {"addmm", matmul},
+    {"addmv", [](const Call& c) -> Results { return {{c.sizes("mat")[0]}}; }},
     {"all", reduce},
     {"amax", reduce},
     {"amin", reduce},
+    {"aminmax", reduce},
     {"any", reduce},
     {"arange", arange},
     {"argmax", reduce},
     {"argmin", reduce},
     {"as_strided_scatter", like_first},
+    {"baddbmm", matmul},
     {"bernoulli", like_first},
+    {"binary_cross_entropy_with_logits", loss},
     {"bmm", matmul},
     {"cat", cat},
+    {"constant_pad_nd", pad},
+    {"convolution", convolution},
+    {"convolution_backward", convolution_backward},
+    {"cumprod", like_first},
     {"cumsum", like_first},
+    {"dot", scalar},
+    {"elu", broadcast},
+    {"elu_backward", broadcast},
     {"embedding", embedding},
     {"embedding_dense_backward",
      [](const Call& c) -> Results {
@@ -199,171 +235,114 @@ const std::unordered_map<std::string_view, Results (*)(const Call&)> kRules = {
     {"empty", given_size},
     {"empty_like", like_first},
     {"empty_strided", given_size},
+    {"eye",
+     [](const Call& c) -> Results { return {{c.size("n"), c.size(c.has("m") ? "m" : "n")}}; }},
     {"flip", like_first},
+    {"floor_divide", broadcast},
     {"full", given_size},
     {"full_like", like_first},
     {"gather", [](const Call& c) -> Results { return {c.sizes("index")}; }},
+    {"gelu", broadcast},
+    {"gelu_backward", broadcast},
+    {"index", index},
     {"index_add", like_first},
+    {"index_copy", like_first},
+    {"index_fill", like_first},
+    {"index_put", like_first},
     {"index_select", index_select},
+    {"leaky_relu", broadcast},
+    {"leaky_relu_backward", broadcast},
+    {"linalg_vector_norm", reduce},
     {"logsumexp", reduce},
     {"max", reduce},
     {"mean", reduce},
     {"min", reduce},
     {"mm", matmul},
+    {"mse_loss", loss},
+    {"mse_loss_backward", like_self},
+    {"mv", [](const Call& c) -> Results { return {{c.sizes("self")[0]}}; }},
+    {"nansum", reduce},
+    {"native_dropout", like_first},
+    {"native_dropout_backward", like_first},
+    {"native_layer_norm", layer_norm},
+    {"native_layer_norm_backward", layer_norm_backward},
     {"new_empty", given_size},
     {"new_empty_strided", given_size},
     {"new_full", given_size},
     {"new_ones", given_size},
     {"new_zeros", given_size},
-    {"nll_loss_backward", [](const Call& c) -> Results { return {c.sizes("self")}; }},
+    {"nll_loss_backward", like_self},
     {"nll_loss_forward", nll_loss},
+    {"norm", reduce},
+    {"normal_functional", like_first},
     {"ones", given_size},
     {"ones_like", like_first},
+    {"prod", reduce},
+    {"rand", given_size},
     {"rand_like", like_first},
+    {"randint", given_size},
+    {"randint_like", like_first},
+    {"randn", given_size},
     {"randn_like", like_first},
+    {"repeat", repeat},
+    {"roll", like_first},
     {"rsub", broadcast},
-    {"scalar_tensor", [](const Call&) -> Results { return {Sizes()}; }},
+    {"scalar_tensor", scalar},
     {"scatter", like_first},
     {"scatter_add", like_first},
+    {"scatter_reduce", like_first},
+    {"searchsorted", like_self},
     {"select_backward", given_input_sizes},
+    {"select_scatter", like_first},
     {"silu_backward", broadcast},
     {"slice_backward", given_input_sizes},
+    {"slice_scatter", like_first},
+    {"smooth_l1_loss", loss},
+    {"smooth_l1_loss_backward", like_self},
+    {"softplus", broadcast},
+    {"softplus_backward", broadcast},
     {"sort", like_first},
+    {"stack", stack},
+    {"std", reduce},
+    {"std_mean", reduce},
     {"sum", reduce},
     {"topk", topk},
+    {"tril", like_first},
+    {"triu", like_first},
+    {"var", reduce},
+    {"var_mean", reduce},
     {"zeros", given_size},
     {"zeros_like", like_first},
 };
 
-Layout narrow(Layout layout, size_t dim, const Expr& start, Expr length) {
-  layout.offset = layout.offset + start * layout.strides[dim];
-  layout.sizes[dim] = std::move(length);
-  return layout;
-}
-
-Layouts slice(const Call& call) {
-  const Layout& in = call.layout("self");
-  const size_t dim = call.dim(in.sizes.size());
-  const Expr& size = in.sizes[dim];
-  const auto bound = [&](std::string_view name, const Expr& otherwise) {
-    if (!call.has(name) || call.size(name) == INT64_MAX) return otherwise;
-    const Expr index = call.size(name);
-    return call.holds(Condition::less(index, 0)) ? max(index + size, 0) : min(index, size);
-  };
-  const Expr start = bound("start", 0);
-  const Expr step = call.size("step");
-  Layout out =
-      narrow(in, dim, start, floordiv(max(bound("end", size) - start, 0) + step - 1, step));
-  out.strides[dim] = out.strides[dim] * step;
-  return {out};
-}
-
-Layouts split(const Call& call) {
-  const Layout& in = call.layout("self");
-  const size_t dim = call.dim(in.sizes.size());
-  const Expr step = call.size("split_size");
-  Layouts parts;
-  Expr start = 0;
-  do {
-    parts.push_back(narrow(in, dim, start, min(step, in.sizes[dim] - start)));
-    start = start + step;
-  } while (call.holds(Condition::less(start, in.sizes[dim])));
-  return parts;
-}
-
-Layouts split_with_sizes(const Call& call) {
-  const Layout& in = call.layout("self");
-  const size_t dim = call.dim(in.sizes.size());
-  Layouts parts;
-  Expr start = 0;
-  for (const Expr& length : call.size_list("split_sizes")) {
-    parts.push_back(narrow(in, dim, std::exchange(start, start + length), length));
-  }
-  call.unify(start, in.sizes[dim]);
-  return parts;
-}
-
-Layouts permute(const Call& call) {
-  const Layout& in = call.layout("self");
-  Layout out{{}, {}, in.offset};
-  for (const Expr& index : call.size_list("dims")) {
-    const size_t dim = call.wrap(index, in.sizes.size());
-    out.sizes.push_back(in.sizes[dim]);
-    out.strides.push_back(in.strides[dim]);
-  }
-  return {out};
-}
-
-Layouts expand(const Call& call) {
-  const Layout& in = call.layout("self");
-  Layout out{call.size_list("size"), {}, in.offset};
-  out.strides.resize(out.sizes.size());
-  for (size_t d = 0, o = out.sizes.size() - in.sizes.size(); d < in.sizes.size(); ++d, ++o) {
-    if (out.sizes[o] == -1) out.sizes[o] = in.sizes[d];
-    if (in.sizes[d] == 1 && out.sizes[o] != 1) continue;
-    call.unify(out.sizes[o], in.sizes[d]);
-    out.strides[o] = in.strides[d];
-  }
-  return {out};
-}
-
-// Each run of dimensions that lie one inside the other is cut up anew. None if that cannot be done
-// for every size.
-Layouts view(const Call& call) {
-  const Layout& in = call.layout("self");
-  Layout out{call.size_list("size"), {}, in.offset};
-  if (const auto open = std::ranges::find(out.sizes, Expr(-1)); open != out.sizes.end()) {
-    *open = floordiv(product(in.sizes), product(out.sizes) * -1);
-  }
-  call.unify(product(in.sizes), product(out.sizes));
-  out.strides.resize(out.sizes.size(), 1);
-  auto d = std::ssize(in.sizes) - 1;
-  Expr run = 1;
-  Expr covered = 1;
-  Expr stride = 1;
-  for (auto o = std::ssize(out.sizes) - 1; o >= 0; --o) {
-    while (d >= 0 && in.sizes[d] == 1) --d;
-    if (d >= 0 && out.sizes[o] != 1 && call.simplify(run - covered) == 0) {
-      stride = in.strides[d];
-      run = covered = 1;
-      for (; d >= 0 && (in.sizes[d] == 1 || in.strides[d] == stride * run); --d) {
-        run = run * in.sizes[d];
-      }
-    }
-    out.strides[o] = stride * covered;
-    covered = covered * out.sizes[o];
-  }
-  return d < 0 ? Layouts{out} : Layouts();
-}
-
-// The other views have Meta kernels that stay symbolic.
-const std::unordered_map<std::string_view, Layouts (*)(const Call&)> kViewRules = {
-    {"_unsafe_view", view}, {"expand", expand}, {"permute", permute},
-    {"slice", slice},       {"split", split},   {"split_with_sizes", split_with_sizes},
-    {"view", view},
+struct Registry {
+  std::mutex mutex;
+  std::unordered_map<std::string, UserRule> rules;
 };
+
+Registry& registry() {
+  static Registry instance;
+  return instance;
+}
 
 }  // namespace
 
-std::string_view aten_name(const c10::OperatorHandle& op) {
-  std::string_view name = op.schema().name();
-  if (!name.starts_with("aten::")) return {};
-  name.remove_prefix(6);
-  if (name.ends_with('_') && !name.ends_with("__")) name.remove_suffix(1);
-  return name;
+void register_shape_rule(const std::string& op, ShapeRule sizes,
+                         std::vector<at::ScalarType> types) {
+  TORCH_CHECK_VALUE(op.find("::") != std::string::npos,
+                    "register_shape_rule needs a name such as mine::", op);
+  const std::scoped_lock lock(registry().mutex);
+  registry().rules[op] = {std::move(sizes), std::move(types)};
 }
 
-const Argument* find_argument(const Node& node, std::string_view name) {
-  const auto index = node.op.schema().argumentIndexWithName(name);
-  if (!index) return nullptr;
-  const Argument& argument = node.arguments[*index];
-  const auto* constant = std::get_if<c10::IValue>(&argument.content);
-  const bool absent =
-      constant && (constant->isNone() || (constant->isTensor() && !constant->toTensor().defined()));
-  return absent ? nullptr : &argument;
+std::optional<UserRule> find_user_rule(const c10::OperatorHandle& op) {
+  const std::scoped_lock lock(registry().mutex);
+  const auto found = registry().rules.find(op.schema().name());
+  return found == registry().rules.end() ? std::nullopt : std::optional(found->second);
 }
 
 std::optional<std::vector<Sizes>> result_sizes(const Node& node, ShapeEnv& env) {
+  if (const auto rule = find_user_rule(node.op)) return rule->sizes({node, env});
   const auto rule = kRules.find(aten_name(node.op));
   if (rule != kRules.end()) return rule->second({node, env});
   if (node.op.hasTag(at::Tag::pointwise)) return broadcast({node, env});
@@ -378,17 +357,9 @@ void guard_operands_fit_target(const Node& node, ShapeEnv& env) {
     if (view == nullptr) continue;
     const Sizes& sizes = view->layout.sizes;
     for (size_t back = 1; back <= std::min(sizes.size(), target.size()); ++back) {
-      const Expr& size = sizes[sizes.size() - back];
-      if (size != 1) call.unify(size, target[target.size() - back]);
+      call.stretches(sizes[sizes.size() - back], target[target.size() - back]);
     }
   }
-}
-
-std::optional<std::vector<Layout>> view_layouts(const Node& node, ShapeEnv& env) {
-  const auto rule = kViewRules.find(aten_name(node.op));
-  if (rule == kViewRules.end() || node.op.schema().overload_name() == "dtype") return std::nullopt;
-  Layouts layouts = rule->second({node, env});
-  return layouts.empty() ? std::nullopt : std::optional(std::move(layouts));
 }
 
 }  // namespace switchyard::compile

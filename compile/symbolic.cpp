@@ -8,8 +8,6 @@
 namespace switchyard::compile {
 namespace {
 
-constexpr double kHuge = 1e30;  // Stands for infinity, without making 0 * infinity a NaN.
-
 int64_t floor_quotient(int64_t a, int64_t b) {
   if (b == 0) throw std::domain_error("a size was divided by zero");
   return a / b - (a % b != 0 && (a < 0) != (b < 0));
@@ -34,8 +32,8 @@ Expr Expr::of(Atom atom) {
   return out;
 }
 
-Expr Expr::symbol(int index) {
-  return of({Atom::Kind::kSymbol, fmt::format("s{}", index), {0, kHuge}, index});
+Expr Expr::symbol(int index, Range range) {
+  return of({Atom::Kind::kSymbol, fmt::format("s{}", index), range, index});
 }
 
 void Expr::add(Term term) {
@@ -141,6 +139,16 @@ Expr::Range Expr::range() const {
   return sum;
 }
 
+void Expr::collect_symbols(std::set<int>& into) const {
+  for (const auto& [key, term] : terms_) {
+    for (const auto& atom : term.atoms) {
+      if (atom->kind == Atom::Kind::kSymbol) into.insert(atom->symbol);
+      atom->a.collect_symbols(into);
+      atom->b.collect_symbols(into);
+    }
+  }
+}
+
 bool operator==(const Expr& a, const Expr& b) {
   const auto same = [](const auto& x, const auto& y) {
     return x.first == y.first && x.second.coefficient == y.second.coefficient;
@@ -195,7 +203,7 @@ Expr floordiv(const Expr& a, const Expr& b) {
   const bool natural = a.range().low >= 0 && b.range().low >= 0;
   return Expr::of({Expr::Atom::Kind::kQuotient,
                    fmt::format("floordiv({}, {})", a.str(), b.str()),
-                   {natural ? 0 : -kHuge, kHuge},
+                   {natural ? 0 : -Expr::kHuge, Expr::kHuge},
                    0,
                    a,
                    b});
@@ -272,56 +280,10 @@ std::string Condition::str() const {
   return fmt::format("{} {} {}", left_.str(), relation, right_.str());
 }
 
-Expr ShapeEnv::add_symbol(int64_t hint, std::string source) {
-  const int index = static_cast<int>(hints_.size());
-  hints_.push_back(hint);
-  sources_.push_back(std::move(source));
-  same_as_.push_back(index);
-  return Expr::symbol(index);
-}
-
-std::string ShapeEnv::legend() const {
-  std::string text;
-  for (size_t i = 0; i < sources_.size(); ++i) {
-    text += fmt::format("{}s{} is {}", i > 0 ? ", " : "", i, sources_[i]);
-  }
-  return text;
-}
-
-bool ShapeEnv::guard(const Condition& condition) {
-  const bool answer = condition.eval(hints_);
-  const Condition held = answer ? condition : !condition;
-  if (held.known()) return answer;
-  const bool is_equation = held.kind_ == Condition::Kind::kEqual && !held.negated_;
-  if (is_equation && merge_symbols(simplify(held.left_ - held.right_))) return answer;
-  if (std::ranges::count(guards_, held.str(), &Condition::str) == 0) guards_.push_back(held);
-  return answer;
-}
-
-// Makes `gap` zero by guarding that two symbols are equal, if that is enough.
-bool ShapeEnv::merge_symbols(const Expr& gap) {
-  if (gap == 0) return true;
-  for (int later = 0; later < std::ssize(hints_); ++later) {
-    for (int first = 0; first < later; ++first) {
-      const auto renamed = [&](int s) { return Expr::symbol(s == later ? first : s); };
-      if (hints_[first] != hints_[later] || gap.substitute(renamed) != 0) continue;
-      guards_.push_back(Condition::equal(Expr::symbol(first), Expr::symbol(later)));
-      std::ranges::replace(same_as_, later, first);
-      return true;
-    }
-  }
-  return false;
-}
-
-Expr ShapeEnv::simplify(const Expr& expr) const {
-  if (expr.as_constant()) return expr;
-  return expr.substitute([&](int symbol) { return Expr::symbol(same_as_[symbol]); });
-}
-
-int64_t ShapeEnv::fix(const Expr& expr, std::string_view who) const {
-  if (const auto constant = simplify(expr).as_constant()) return *constant;
-  throw FixedDimensionError(fmt::format("{} would fix the dynamic size {} at {} ({})", who,
-                                        expr.str(), expr.eval(hints_), legend()));
+void Condition::collect_symbols(std::set<int>& into) const {
+  left_.collect_symbols(into);
+  right_.collect_symbols(into);
+  for (const Condition& part : parts_) part.collect_symbols(into);
 }
 
 }  // namespace switchyard::compile

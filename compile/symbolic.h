@@ -1,4 +1,4 @@
-// Integer expressions over dynamic sizes, and the conditions that a trace assumed about them.
+// Integer expressions over dynamic sizes, and conditions on them.
 #pragma once
 
 #include <cstdint>
@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -16,23 +17,25 @@ namespace switchyard::compile {
 using Bindings = std::span<const int64_t>;  // The value of each symbol.
 
 // A polynomial in normal form, so that equal expressions compare equal. Its variables are symbols,
-// which are at least 0, and the quotients, minima and maxima that did not simplify.
+// each with a range, and the quotients, minima and maxima that did not simplify.
 class Expr {
  public:
+  static constexpr double kHuge = 1e30;  // Stands for infinity, without making 0 * infinity a NaN.
+  struct Range {
+    double low;
+    double high;
+  };
+
   Expr(int64_t constant = 0) : constant_(constant) {}  // NOLINT(google-explicit-constructor)
-  static Expr symbol(int index);
+  static Expr symbol(int index, Range range = {0, kHuge});
 
   std::optional<int64_t> as_constant() const;
   std::optional<int> as_symbol() const;
   int64_t eval(Bindings symbols) const;
   Expr substitute(const std::function<Expr(int)>& value_of_symbol) const;
   std::string str() const;  // Also valid C++, given s0, s1, ..., floordiv, min and max.
-
-  struct Range {
-    double low;
-    double high;
-  };
   Range range() const;
+  void collect_symbols(std::set<int>& into) const;
 
   friend bool operator==(const Expr& a, const Expr& b);
   friend Expr operator+(Expr a, const Expr& b);
@@ -71,6 +74,7 @@ class Condition {
   std::optional<bool> known() const { return known_; }  // Set if it is the same for all sizes.
   bool eval(Bindings symbols) const;
   std::string str() const;
+  void collect_symbols(std::set<int>& into) const;
 
  private:
   friend class ShapeEnv;
@@ -85,35 +89,6 @@ class Condition {
   Expr left_;
   Expr right_;
   std::vector<Condition> parts_;
-};
-
-// Code needed a dimension as a plain integer after it was marked dynamic.
-class FixedDimensionError : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
-};
-
-// The symbols of one trace, with the values they had in it and what it assumed of them.
-class ShapeEnv {
- public:
-  Expr add_symbol(int64_t hint, std::string source);
-  Bindings hints() const { return hints_; }
-  const std::vector<Condition>& guards() const { return guards_; }
-  std::string legend() const;  // "s0 is dimension 0 of argument 1, ..."
-
-  // Decides by the hints and records the answer. Two symbols found equal become one.
-  bool guard(const Condition& condition);
-  Expr simplify(const Expr& expr) const;
-  // The value of a constant. For anything else, throws FixedDimensionError blaming `who`.
-  int64_t fix(const Expr& expr, std::string_view who) const;
-
- private:
-  bool merge_symbols(const Expr& gap);
-
-  std::vector<int64_t> hints_;
-  std::vector<std::string> sources_;
-  std::vector<int> same_as_;
-  std::vector<Condition> guards_;
 };
 
 }  // namespace switchyard::compile

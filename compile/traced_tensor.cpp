@@ -19,7 +19,7 @@ void set_layout(c10::TensorImpl& tensor, const Layout& layout,
 // The Meta bit makes at::isTensorSubclassLike true, which keeps ATen away from data pointers.
 TracedTensor::TracedTensor(std::shared_ptr<TracedStorage> storage, Layout layout,
                            caffe2::TypeMeta dtype, at::Device device, std::shared_ptr<ShapeEnv> env)
-    : TensorImpl(c10::DispatchKeySet({kTraceKey, c10::DispatchKey::Meta}), dtype, device),
+    : TensorImpl(c10::DispatchKeySet({kInterceptKey, c10::DispatchKey::Meta}), dtype, device),
       shared_(std::move(storage)),
       layout_(std::move(layout)),
       env_(std::move(env)) {

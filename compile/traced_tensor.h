@@ -1,12 +1,10 @@
 #pragma once
 
 #include "compile/graph.h"
+#include "compile/intercept.h"
 #include "compile/sym_node.h"
 
 namespace switchyard::compile {
-
-// Below autograd, so a trace sees the operators that derivative formulas call.
-inline constexpr c10::DispatchKey kTraceKey = c10::DispatchKey::Fake;
 
 // The code does something that a graph cannot repeat.
 class Untraceable : public std::runtime_error {
@@ -18,6 +16,7 @@ class Untraceable : public std::runtime_error {
 struct TracedStorage {
   ValueId value;
   bool is_input = false;
+  bool is_captured = false;
 };
 
 // A tensor with sizes and no data, standing for a view of a graph's value.

@@ -1,12 +1,13 @@
 #include "compile/tracer.h"
 
-#include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 #include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
 #include "compile/decompositions.h"
 #include "compile/formulas.h"
+#include "compile/operators.h"
 #include "compile/shape_rules.h"
 
 namespace switchyard::compile {
@@ -17,78 +18,33 @@ using torch::jit::Stack;
 
 thread_local Tracer* active = nullptr;
 
-void trace_operator(const c10::OperatorHandle& op, Stack* stack) {
-  TORCH_CHECK(active, op.schema().name(), " was given a tensor that escaped from a region's trace");
-  try {
-    active->record(op, *stack);
-  } catch (const FixedDimensionError& error) {
-    throw FixedDimensionError(fmt::format("in {}, {}", op.schema().name(), error.what()));
+// The same tensor, with a history.
+struct Computed : torch::autograd::Function<Computed> {
+  static Tensor forward(torch::autograd::AutogradContext* context, const Tensor& leaf) {
+    context->set_materialize_grads(false);
+    return leaf.variable_data();
   }
-}
+  static Tensors backward(torch::autograd::AutogradContext*, const Tensors& grads) { return grads; }
+};
 
-// Rebuilds an operator's results with each tensor replaced.
-Stack map_tensors(const Stack& results, const std::function<Tensor(const Tensor&)>& replace) {
-  Stack mapped;
-  for (const IValue& result : results) {
-    if (result.isTensorList()) {
-      Tensors list = result.toTensorVector();
-      std::ranges::transform(list, list.begin(), replace);
-      mapped.emplace_back(list);
-    } else if (result.isTensor()) {
-      mapped.emplace_back(replace(result.toTensor()));
-    } else {
-      throw Untraceable("it reads a tensor's value on the host");
-    }
-  }
-  return mapped;
-}
-
-Tensors tensors_in(const Stack& results) {
-  Tensors all;
-  map_tensors(results, [&](const Tensor& tensor) { return all.emplace_back(tensor); });
-  return all;
-}
-
-// Both apply `change` to every expression within.
-void map_exprs(Layout& layout, const std::function<void(Expr&)>& change) {
-  std::ranges::for_each(layout.sizes, change);
-  std::ranges::for_each(layout.strides, change);
-  change(layout.offset);
-}
-
-void map_exprs(Argument& argument, const std::function<void(Expr&)>& change) {
-  if (auto* view = std::get_if<View>(&argument.content)) map_exprs(view->layout, change);
-  if (auto* size = std::get_if<Expr>(&argument.content)) change(*size);
-  if (auto* list = std::get_if<Argument::List>(&argument.content)) {
-    for (Argument& item : list->items) map_exprs(item, change);
-  }
-}
-
-std::optional<Expr> first_dynamic_size(const Node& node) {
-  std::optional<Expr> found;
-  const auto look = [&](const Expr& size) {
-    if (!found && !size.as_constant()) found = size;
-    return 0;
+void refuse_what_a_graph_cannot_repeat(const Node& node, const Graph& graph) {
+  const std::string& name = node.op.schema().name();
+  const auto is_mask = [&](ValueId id) {
+    return graph.values[id].dtype == at::kBool || graph.values[id].dtype == at::kByte;
   };
-  for (const Argument& argument : node.arguments) {
-    argument.build(
-        [&](const View& view) {
-          std::ranges::for_each(view.layout.sizes, look);
-          return Tensor();
-        },
-        look);
+  const std::vector<ValueId> reads = node.reads();
+  if (name == "aten::index" ? std::any_of(reads.begin() + 1, reads.end(), is_mask)
+                            : node.op.hasTag(at::Tag::data_dependent_output) ||
+                                  node.op.hasTag(at::Tag::dynamic_output_shape)) {
+    throw Untraceable(name + " makes sizes or control flow depend on a tensor's values");
   }
-  return found;
-}
-
-bool depends_on_data(const Node& node, const Graph& graph) {
-  if (aten_name(node.op) == "index") {  // Only a mask makes its size depend on data.
-    return std::ranges::any_of(node.reads(), [&](ValueId id) {
-      return graph.values[id].dtype == at::kBool || graph.values[id].dtype == at::kByte;
-    });
+  const Argument* training = find_argument(node, "training");
+  if (find_argument(node, "running_mean") != nullptr && training != nullptr &&
+      std::get<IValue>(training->content).toBool()) {
+    throw Untraceable(name + " updates running statistics without its schema saying so");
   }
-  return node.op.hasTag(at::Tag::data_dependent_output) ||
-         node.op.hasTag(at::Tag::dynamic_output_shape);
+  if (find_argument(node, "generator") != nullptr)
+    throw Untraceable(name + " is given a generator");
 }
 
 bool is_composite(const c10::OperatorHandle& op) {
@@ -102,18 +58,15 @@ bool writes_to(const c10::Argument& argument) {
   return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
 }
 
-void redirect_to_meta(const c10::FunctionSchema& schema, Stack& stack) {
-  if (const auto index = schema.argumentIndexWithName("device"))
-    stack[*index] = at::Device(at::kMeta);
-}
-
 }  // namespace
 
-TORCH_LIBRARY_IMPL(_, Fake, library) {
-  library.fallback(torch::CppFunction::makeFromBoxedFunction<&trace_operator>());
+// Never called: an Executable runs the hooks itself.
+TORCH_LIBRARY_FRAGMENT(switchyard, library) {
+  library.def("run_hooks(int module, int kind, Tensor[] tensors) -> ()");
 }
 
-Tracer::Tracer(std::shared_ptr<ShapeEnv> env) : env_(std::move(env)) {
+Tracer::Tracer(std::shared_ptr<ShapeEnv> env, std::string& culprit)
+    : env_(std::move(env)), running_(env_->running, culprit) {
   TORCH_INTERNAL_ASSERT(active == nullptr, "traces do not nest");
   active = this;
   c10::AutogradState& state = c10::AutogradState::get_tls_state();
@@ -138,28 +91,30 @@ Tensor Tracer::wrap(std::shared_ptr<TracedStorage> storage, Layout layout) const
 }
 
 Tensor Tracer::new_tensor(Value value) {
-  std::vector<Value>& values = joint_.graph.values;
-  values.push_back(std::move(value));
-  return wrap(std::make_shared<TracedStorage>(static_cast<ValueId>(values.size()) - 1),
-              values.back().layout);
+  const ValueId id = joint_.graph.add_value(std::move(value));
+  return wrap(std::make_shared<TracedStorage>(id), joint_.graph.values[id].layout);
 }
 
-Tensor Tracer::add_input(const Tensor& real, Sizes sizes, bool requires_grad) {
-  Tensor input;
-  if (real.defined()) {
-    input = new_tensor({real.scalar_type(), real.device(), Layout::contiguous(std::move(sizes))});
-    input.set_requires_grad(requires_grad);
-    stand_in(input).shared()->is_input = true;
+Tensor Tracer::add_input(Value value, bool requires_grad, bool may_be_computed) {
+  Input& input = inputs_.emplace_back();
+  if (value.dtype != at::ScalarType::Undefined) {
+    input.leaf = new_tensor(std::move(value)).set_requires_grad(requires_grad);
+    stand_in(input.leaf).shared()->is_input = true;
+    input.shown = requires_grad && may_be_computed ? Computed::apply(input.leaf) : input.leaf;
+    input.history = input.shown.grad_fn().get();
   }
-  joint_.inputs.push_back(view_of(input).value);
-  return inputs_.emplace_back(input);
+  joint_.inputs.push_back(view_of(input.leaf).value);
+  return input.shown;
 }
 
-void Tracer::add_captured_input(const Tensor& real) {
-  if (!real.is_contiguous()) throw Untraceable("a captured tensor is not contiguous");
-  captured_[real.unsafeGetTensorImpl()] =
-      add_input(real, Sizes(real.sizes().begin(), real.sizes().end()), false);
-  inputs_.back() = real;  // Autograd sees the real tensor, so that is the one to ask it about.
+void Tracer::add_captured_input(const Tensor& real, Layout layout) {
+  if (!real.is_non_overlapping_and_dense())
+    throw Untraceable("a captured tensor has gaps or repeats");
+  const Tensor traced =
+      add_input({real.scalar_type(), real.device(), std::move(layout)}, false, false);
+  stand_in(traced).shared()->is_captured = true;
+  captured_[real.unsafeGetTensorImpl()] = traced;
+  inputs_.back() = {real, real, real.grad_fn().get()};  // Autograd sees the real tensor.
 }
 
 const TracedTensor& Tracer::stand_in(const Tensor& tensor) const {
@@ -177,7 +132,7 @@ View Tracer::view_of(const Tensor& tensor) const {
   if (!tensor.defined()) return {};
   const TracedTensor& traced = stand_in(tensor);
   View view{traced.shared()->value, traced.traced_layout()};
-  map_exprs(view.layout, [&](Expr& expr) { expr = env_->simplify(expr); });
+  view.layout.simplify(*env_);
   return view;
 }
 
@@ -188,6 +143,7 @@ Argument Tracer::to_argument(const IValue& value) const {
     return is_literal ? Argument{value} : Argument{view_of(value.toTensor())};
   }
   if (value.isSymInt()) return {to_expr(value.toSymInt())};
+  if (value.isSymFloat()) return {to_real(value.toSymFloat())};
   if (!value.isList()) return {value};
   Argument::List list{value.toList().elementType(), {}};
   for (const IValue& item : value.toListRef()) list.items.push_back(to_argument(item));
@@ -203,29 +159,21 @@ void Tracer::record(const c10::OperatorHandle& op, Stack& stack) {
     return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, stack);
   }
   const Stack arguments = torch::jit::pop(stack, formals.size());
-  if (Tensor result = decompose(op, arguments); result.defined()) {
-    stack.emplace_back(std::move(result));
+  if (const Tensors results = decompose(op, arguments); !results.empty()) {
+    stack.insert(stack.end(), results.begin(), results.end());
     return;
   }
 
-  const c10::impl::ExcludeDispatchKeyGuard untraced(kTraceKey);
-  const std::string_view name = aten_name(op);
-  Node node{.op = op,
-            .ordered = name.empty() || schema.returns().empty() ||
-                       op.hasTag(at::Tag::nondeterministic_seeded)};
+  const c10::impl::ExcludeDispatchKeyGuard untraced(kInterceptKey);
+  Node node{.op = op, .ordered = has_effects(op) || op.hasTag(at::Tag::nondeterministic_seeded)};
   for (const IValue& argument : arguments) node.arguments.push_back(to_argument(argument));
-  if (depends_on_data(node, joint_.graph)) {
-    throw Untraceable(schema.name() + " makes sizes or control flow depend on a tensor's values");
-  }
+  refuse_what_a_graph_cannot_repeat(node, joint_.graph);
 
   if (schema.is_mutable()) {
-    if (!writes_to(formals[0]) || !arguments[0].isTensor() || op.hasTag(at::Tag::inplace_view) ||
-        std::ranges::count_if(formals, writes_to) > 1 || schema.returns().size() > 1) {
-      throw Untraceable(schema.name() + " changes a tensor in a way that is not supported");
-    }
-    record_write(std::move(node), arguments[0].toTensor());
+    record_write(std::move(node), arguments);
     if (!schema.returns().empty()) stack.push_back(arguments[0]);
-  } else if (name == "_unsafe_view" || (!formals.empty() && formals[0].alias_info() != nullptr)) {
+  } else if (aten_name(op) == "_unsafe_view" ||
+             (!formals.empty() && formals[0].alias_info() != nullptr)) {
     const Tensors views = record_view(node, arguments[0].toTensor());
     const bool is_list = schema.returns()[0].type()->kind() == c10::TypeKind::ListType;
     stack.push_back(is_list ? IValue(views) : IValue(views[0]));
@@ -235,192 +183,130 @@ void Tracer::record(const c10::OperatorHandle& op, Stack& stack) {
 }
 
 Tensors Tracer::record_view(const Node& node, const Tensor& base) const {
-  std::optional<std::vector<Layout>> layouts = view_layouts(node, *env_);
-  if (layouts) {
-    run_example(node, at::kMeta);  // For LibTorch's checks of the arguments.
-  } else {
-    layouts.emplace();
-    for (const Tensor& meta : tensors_in(run_on_symbols(node))) {
-      if (meta.dtype() != base.dtype() || meta.is_conj() || meta.is_neg()) {
-        throw Untraceable(node.op.schema().name() + " reinterprets a tensor's elements");
-      }
-      layouts->push_back(layout_of(meta));
-    }
+  const std::shared_ptr<TracedStorage>& storage = stand_in(base).shared();
+  if (aten_name(node.op) == "as_strided" && storage->is_input) {
+    throw Untraceable("aten::as_strided looks at an input's storage, which may hold more than it");
   }
   Tensors views;
-  for (Layout& layout : *layouts) views.push_back(wrap(stand_in(base).shared(), std::move(layout)));
+  for (Layout& layout : results_.of_view(node)) views.push_back(wrap(storage, std::move(layout)));
   return views;
 }
 
-// The write happens to a copy, and the target's storage then stands for the result.
-void Tracer::record_write(Node node, const Tensor& target) {
-  TracedStorage& storage = *stand_in(target).shared();
-  if (storage.is_input) throw Untraceable(node.op.schema().name() + " writes to an input");
+// The target's storage then stands for a new value.
+void Tracer::record_write(Node node, const Stack& arguments) {
+  const c10::FunctionSchema& schema = node.op.schema();
+  if (!writes_to(schema.arguments()[0]) || !arguments[0].isTensor() ||
+      node.op.hasTag(at::Tag::inplace_view) ||
+      std::ranges::count_if(schema.arguments(), writes_to) > 1 || schema.returns().size() > 1) {
+    throw Untraceable(schema.name() + " changes a tensor in a way that is not supported");
+  }
+  TracedStorage& storage = *stand_in(arguments[0].toTensor()).shared();
+  const auto is_trained = [](const IValue& x) {
+    return x.isTensor() && x.toTensor().requires_grad();
+  };
+  if (storage.is_captured && at::GradMode::is_enabled() &&
+      std::ranges::any_of(arguments, is_trained)) {
+    throw Untraceable(schema.name() + " would give a captured tensor a history");
+  }
   if (has_formula(node)) guard_operands_fit_target(node, *env_);  // Fused code takes that on trust.
-  run_example(node, target.device());
+  results_.check_arguments(node);
 
-  const View part = view_of(target);
-  const View whole =
-      view_of(wrap(stand_in(target).shared(), joint_.graph.values[part.value].layout));
-  const auto add_value = [&](Layout layout) {
-    return view_of(new_tensor({target.scalar_type(), target.device(), std::move(layout)}));
-  };
-  const bool is_whole = part.layout == whole.layout;
-  const View written = add_value(is_whole ? whole.layout : Layout::contiguous(part.layout.sizes));
-  node.writes_to_copy = true;
-  node.outputs = {written.value};
-  joint_.graph.nodes.push_back(std::move(node));
-  storage.value = written.value;
-  if (is_whole) return;
-
-  const auto list = [](const Sizes& sizes) {
-    Argument::List items{c10::SymIntType::get(), {}};
-    for (const Expr& size : sizes) items.items.push_back({size});
-    return Argument{std::move(items)};
-  };
-  storage.value = add_value(whole.layout).value;
-  joint_.graph.nodes.push_back(
-      {.op = c10::Dispatcher::singleton().findSchemaOrThrow("aten::as_strided_scatter", ""),
-       .arguments = {{whole},
-                     {written},
-                     list(part.layout.sizes),
-                     list(part.layout.strides),
-                     {part.layout.offset}},
-       .outputs = {storage.value}});
+  storage.value = joint_.graph.add_value(joint_.graph.values[storage.value]);
+  node.write = Write::kInPlace;
+  node.outputs = {storage.value};
+  append(std::move(node));
 }
 
 Stack Tracer::record_call(Node node) {
-  const at::Device device = result_device(node);
-  const Stack examples = run_example(node, device);
-  const bool dynamic = first_dynamic_size(node).has_value();
-  const std::vector<Sizes> sizes = dynamic ? symbolic_result_sizes(node) : std::vector<Sizes>();
-
-  Stack results = map_tensors(examples, [&](const Tensor& example) {
-    const size_t index = node.outputs.size();
-    node.outputs.push_back(kNoValue);
-    if (!example.defined()) return Tensor();
-    Sizes shape = dynamic ? sizes.at(index) : Sizes(example.sizes().begin(), example.sizes().end());
-    TORCH_INTERNAL_ASSERT(example.sizes() == at::IntArrayRef(eval(shape, env_->hints())),
-                          "the shape rule of ", node.op.schema().name(), " is wrong");
-    Layout layout = Layout::ordered_like(std::move(shape), example);
-    if (aten_name(node.op).ends_with("empty_strided"))
-      layout = layout_of(run_on_symbols(node)[0].toTensor());
-    Tensor result = new_tensor({example.scalar_type(), device, std::move(layout)});
-    node.outputs.back() = view_of(result).value;
+  const Stack results = results_.of_call(node, [&](std::optional<Value> value) {
+    Tensor result = value ? new_tensor(std::move(*value)) : Tensor();
+    node.outputs.push_back(view_of(result).value);
     return result;
   });
-  joint_.graph.nodes.push_back(std::move(node));
+  append(std::move(node));
   return results;
 }
 
-std::vector<Sizes> Tracer::symbolic_result_sizes(const Node& node) const {
-  if (auto sizes = result_sizes(node, *env_)) return *sizes;
-  if (!aten_name(node.op).empty()) {
-    env_->fix(first_dynamic_size(node).value_or(0), "the lack of a shape rule");
-  }
-  std::vector<Sizes> sizes;  // Other operators bring a symbolic Meta kernel.
-  for (const Tensor& meta : tensors_in(run_on_symbols(node))) {
-    sizes.push_back(meta.defined() ? layout_of(meta).sizes : Sizes());
-  }
-  return sizes;
+void Tracer::record_hooks(HookSite site, at::TensorList tensors) {
+  append({.op = c10::Dispatcher::singleton().findSchemaOrThrow("switchyard::run_hooks", ""),
+          .arguments = {{IValue(static_cast<int64_t>(site.module))},
+                        {IValue(static_cast<int64_t>(site.kind))},
+                        to_argument(tensors)},
+          .ordered = true,
+          .hooks = site});
 }
 
-Stack Tracer::run_on_symbols(const Node& node) const {
-  Stack stack;
-  for (const Argument& argument : node.arguments) {
-    stack.push_back(argument.build(
-        [&](const View& view) {
-          return make_meta(view.layout, joint_.graph.values[view.value].dtype, env_);
-        },
-        [&](const Expr& size) { return to_sym_int(size, env_); }));
-  }
-  redirect_to_meta(node.op.schema(), stack);
-  if (aten_name(node.op) == "_unsafe_view") {
-    return {stack[0].toTensor().view_symint(stack[1].toSymIntVector())};
-  }
-  node.op.callBoxed(stack);
-  return stack;
+void Tracer::append(Node node) {
+  node.in_backward = in_backward_;
+  node.checkpointed = is_checkpointed != nullptr && is_checkpointed(node.op);
+  joint_.graph.nodes.push_back(std::move(node));
 }
 
-// Runs the operator at the sizes of this call, which checks its arguments and shows its results'
-// types and memory order. Meta tensors do that for nothing; where they cannot, zeros do.
-Stack Tracer::run_example(const Node& node, at::Device device) const {
-  const Bindings hints = env_->hints();
-  const auto run = [&](bool on_meta) {
-    const auto example = [&](const View& view) {
-      Value value = joint_.graph.values[view.value];
-      if (on_meta) value.device = at::kMeta;
-      const Tensor buffer = on_meta ? value.allocate(hints) : value.allocate(hints).zero_();
-      const auto& [sizes, strides, offset] = view.layout;
-      return buffer.as_strided(eval(sizes, hints), eval(strides, hints), offset.eval(hints));
-    };
-    Stack stack;
-    for (const Argument& argument : node.arguments) {
-      stack.push_back(argument.build(example, [&](const Expr& size) { return size.eval(hints); }));
-    }
-    if (on_meta) redirect_to_meta(node.op.schema(), stack);
-    node.op.callBoxed(stack);
-    return stack;
-  };
-  try {
-    return run(true);
-  } catch (const c10::Error&) {
-    if (device.is_meta() || aten_name(node.op).empty()) throw;  // Others may have effects.
-  }
-  at::Generator generator = at::globalContext().defaultGenerator(device);
-  const auto restore =
-      c10::make_scope_exit([&, state = generator.get_state()] { generator.set_state(state); });
-  return run(false);
+void Tracer::add_output(const Tensor& output, bool differentiable, Tensors& roots,
+                        Tensors& tangents) {
+  joint_.outputs.push_back(view_of(output));
+  joint_.tangents.push_back(kNoValue);
+  if (!differentiable || !output.requires_grad() || !at::GradMode::is_enabled()) return;
+  tangents.push_back(new_tensor({output.scalar_type(), output.device(),
+                                 Layout::contiguous(joint_.outputs.back().layout.sizes)}));
+  joint_.tangents.back() = view_of(tangents.back()).value;
+  roots.push_back(output);
 }
 
-at::Device Tracer::result_device(const Node& node) const {
-  if (const Argument* given = find_argument(node, "device")) {
-    return std::get<IValue>(given->content).toDevice();
+JointGraph Tracer::finish(const Tensors& outputs) {
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    if (view_of(inputs_[i].shown).value != joint_.inputs[i]) joint_.written_inputs.push_back(i);
   }
-  for (const ValueId id : node.reads()) {
-    if (!joint_.graph.values[id].device.is_cpu()) return joint_.graph.values[id].device;
-  }
-  return at::kCPU;
-}
-
-JointGraph Tracer::finish(Tensors outputs) {
   Tensors roots;
   Tensors tangents;
-  for (Tensor& output : outputs) {
-    joint_.outputs.push_back(view_of(output));
-    joint_.tangents.push_back(kNoValue);
-    if (!output.defined() || !output.requires_grad() || !at::GradMode::is_enabled()) continue;
-    tangents.push_back(new_tensor({output.scalar_type(), output.device(),
-                                   Layout::contiguous(joint_.outputs.back().layout.sizes)}));
-    joint_.tangents.back() = view_of(tangents.back()).value;
-    roots.push_back(std::move(output));
+  for (size_t o = 0; o < outputs.size(); ++o) {
+    if (!outputs[o].defined()) throw Untraceable("it returns an undefined tensor");
+    const auto written =
+        std::ranges::find(joint_.written_inputs, view_of(outputs[o]).value,
+                          [&](size_t i) { return view_of(inputs_[i].shown).value; });
+    const bool is_input = written != joint_.written_inputs.end();
+    if (is_input && !outputs[o].is_same(inputs_[*written].shown)) {
+      throw Untraceable("it returns a view of an input that it writes to");
+    }
+    if (is_input) joint_.returned_inputs.emplace_back(o, *written);
+    add_output(outputs[o], !is_input, roots, tangents);
   }
-  joint_.forward_nodes = joint_.graph.nodes.size();
+  for (const size_t i : joint_.written_inputs) {
+    add_output(inputs_[i].shown, inputs_[i].shown.grad_fn().get() != inputs_[i].history, roots,
+               tangents);
+  }
 
-  const auto is_trained = [](const Tensor& input) {
-    return input.defined() && input.requires_grad();
-  };
+  in_backward_ = true;
   Tensors trained;
-  std::ranges::copy_if(inputs_, std::back_inserter(trained), is_trained);
+  for (const Input& input : inputs_) {
+    if (input.leaf.requires_grad()) trained.push_back(input.leaf);
+  }
   Tensors gradients(trained.size());
-  if (!roots.empty()) {
+  if (!roots.empty() && !trained.empty()) {
     gradients =
         torch::autograd::grad(roots, trained, tangents, false, false, /*allow_unused=*/true);
   }
   auto gradient = gradients.begin();
-  for (const Tensor& input : inputs_) {
-    joint_.gradients.push_back(is_trained(input) ? view_of(*gradient++) : View());
+  for (const Input& input : inputs_) {
+    joint_.gradients.push_back(input.leaf.requires_grad() ? view_of(*gradient++) : View());
   }
-
-  // Symbols that turned out equal along the way get one name throughout.
-  const auto rename = [&](Expr& expr) { expr = env_->simplify(expr); };
-  for (Value& value : joint_.graph.values) map_exprs(value.layout, rename);
-  for (View& view : joint_.outputs) map_exprs(view.layout, rename);
-  for (View& view : joint_.gradients) map_exprs(view.layout, rename);
-  for (Node& node : joint_.graph.nodes) {
-    for (Argument& argument : node.arguments) map_exprs(argument, rename);
-  }
+  rename_symbols();
   return std::move(joint_);
+}
+
+// Symbols that turned out equal along the way get one name throughout.
+void Tracer::rename_symbols() {
+  for (Value& value : joint_.graph.values) value.layout.simplify(*env_);
+  for (View& view : joint_.outputs) view.layout.simplify(*env_);
+  for (View& view : joint_.gradients) view.layout.simplify(*env_);
+  for (Node& node : joint_.graph.nodes) {
+    for (Argument& argument : node.arguments) {
+      argument.change_each([&](Argument& item) {
+        if (auto* view = std::get_if<View>(&item.content)) view->layout.simplify(*env_);
+        if (auto* size = std::get_if<Expr>(&item.content)) *size = env_->simplify(*size);
+      });
+    }
+  }
 }
 
 }  // namespace switchyard::compile

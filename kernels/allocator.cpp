@@ -34,6 +34,7 @@ class Arena {
     block.size = size;
     block.free = false;
     used_bytes_ += size;
+    peak_bytes_ = std::max(peak_bytes_, used_bytes_);
     return start;
   }
 
@@ -73,6 +74,11 @@ class Arena {
     return used_bytes_;
   }
 
+  size_t take_peak_bytes() {
+    const std::scoped_lock lock(mutex_);
+    return std::exchange(peak_bytes_, used_bytes_);
+  }
+
  private:
   struct Block {
     size_t size;
@@ -109,6 +115,7 @@ class Arena {
   std::map<char*, size_t> segments_;
   FreeList free_;
   size_t used_bytes_ = 0;
+  size_t peak_bytes_ = 0;
 };
 
 // Never destroyed: static tensors are freed after every destructor here would have run.
@@ -147,5 +154,6 @@ c10::Allocator& caching_allocator() {
 void install_caching_allocator() { c10::SetCPUAllocator(&caching_allocator(), /*priority=*/1); }
 void release_cached_memory() { arena().release(); }
 size_t allocated_bytes() { return arena().used_bytes(); }
+size_t take_peak_bytes() { return arena().take_peak_bytes(); }
 
 }  // namespace switchyard::kernels

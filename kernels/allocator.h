@@ -16,5 +16,6 @@ void install_caching_allocator();
 void release_cached_memory();
 
 size_t allocated_bytes();  // In blocks that are in use.
+size_t take_peak_bytes();  // The most that were, since the last call.
 
 }  // namespace switchyard::kernels

@@ -186,20 +186,20 @@ Tensor grouped_mm_autograd(const Tensor& x, const Tensor& w, const Tensor& offse
 TORCH_LIBRARY_FRAGMENT(switchyard, library) {
   using c10::DispatchKey;
   using torch::dispatch;
-  library.def("mm(Tensor a, Tensor b) -> Tensor");
+  library.def("mm(Tensor a, Tensor b) -> Tensor", {kPure});
   library.impl("mm", dispatch(DispatchKey::CompositeExplicitAutograd, mm_reference));
   library.impl("mm", dispatch(DispatchKey::CPU, mm_cpu));
   library.impl("mm", dispatch(DispatchKey::Meta, mm_result));
   library.impl("mm", dispatch(DispatchKey::Autograd, mm_autograd));
 
-  library.def("grouped_mm(Tensor x, Tensor w, Tensor offsets) -> Tensor");
+  library.def("grouped_mm(Tensor x, Tensor w, Tensor offsets) -> Tensor", {kPure});
   library.impl("grouped_mm",
                dispatch(DispatchKey::CompositeExplicitAutograd, reference::grouped_mm));
   library.impl("grouped_mm", dispatch(DispatchKey::CPU, grouped_mm_cpu));
   library.impl("grouped_mm", dispatch(DispatchKey::Meta, grouped_mm_result));
   library.impl("grouped_mm", dispatch(DispatchKey::Autograd, grouped_mm_autograd));
 
-  library.def("grouped_outer(Tensor a, Tensor b, Tensor offsets) -> Tensor");
+  library.def("grouped_outer(Tensor a, Tensor b, Tensor offsets) -> Tensor", {kPure});
   library.impl("grouped_outer",
                dispatch(DispatchKey::CompositeExplicitAutograd, reference::grouped_outer));
   library.impl("grouped_outer", dispatch(DispatchKey::CPU, grouped_outer_cpu));

@@ -111,14 +111,14 @@ Tensor sum_rows_autograd(const Tensor& x, const Tensor& index, c10::SymInt count
 TORCH_LIBRARY_FRAGMENT(switchyard, library) {
   using c10::DispatchKey;
   using torch::dispatch;
-  library.def("gather_rows(Tensor x, Tensor index) -> Tensor");
+  library.def("gather_rows(Tensor x, Tensor index) -> Tensor", {kPure});
   library.impl("gather_rows",
                dispatch(DispatchKey::CompositeExplicitAutograd, reference::gather_rows));
   library.impl("gather_rows", dispatch(DispatchKey::CPU, gather_rows_cpu));
   library.impl("gather_rows", dispatch(DispatchKey::Meta, gather_rows_result));
   library.impl("gather_rows", dispatch(DispatchKey::Autograd, gather_rows_autograd));
 
-  library.def("sum_rows(Tensor x, Tensor index, SymInt count) -> Tensor");
+  library.def("sum_rows(Tensor x, Tensor index, SymInt count) -> Tensor", {kPure});
   library.impl("sum_rows", dispatch(DispatchKey::CompositeExplicitAutograd, reference::sum_rows));
   library.impl("sum_rows", dispatch(DispatchKey::CPU, sum_rows_cpu));
   library.impl("sum_rows", dispatch(DispatchKey::Meta, sum_rows_result));

@@ -4,6 +4,9 @@
 
 namespace switchyard::kernels {
 
+// Says that an operator has no effects, so that a compiler may drop or repeat it.
+inline constexpr at::Tag kPure = at::Tag::pt2_compliant_tag;
+
 // A typed handle to one of our operators, for calls that go through the dispatcher.
 template <typename Signature>
 c10::TypedOperatorHandle<Signature> find_operator(const char* name) {

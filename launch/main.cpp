@@ -80,7 +80,7 @@ void dispatch(Arguments arguments, parallel::World& world) {
 
 int run(Arguments arguments) {
   parallel::World world;
-  log::set_muted(world.rank() != 0);
+  log::set_rank(world.rank());
   kernels::install_caching_allocator();
   try {
     dispatch(arguments, world);

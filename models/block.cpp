@@ -17,8 +17,9 @@ std::vector<compile::RegionReport> BlockRegions::reports() const {
   return all;
 }
 
-Block::Block(const ModelConfig& config)
-    : attention_norm_(add_child<RmsNorm>("input_layernorm", config.hidden_size, config.norm_eps)),
+Block::Block(const ModelConfig& config, int64_t layer)
+    : layer_(layer),
+      attention_norm_(add_child<RmsNorm>("input_layernorm", config.hidden_size, config.norm_eps)),
       attention_(add_child<Attention>("self_attn", config)),
       moe_norm_(
           add_child<RmsNorm>("post_attention_layernorm", config.hidden_size, config.norm_eps)),
@@ -66,7 +67,9 @@ Tensors Block::run(const Tensors& x_cos_sin, BlockRunner& runner) {
 BlockOutput Block::forward(const Tensor& x_BSD, const Rope& rope, BlockRunner& runner) {
   const Tensors inputs{x_BSD, rope.cos, rope.sin};
   const auto whole = [this, &runner](const Tensors& x_cos_sin) { return run(x_cos_sin, runner); };
-  const Tensors out = runner.checkpoint ? compile::checkpoint(whole, inputs) : whole(inputs);
+  const bool checkpointed =
+      runner.checkpoint_every > 0 && (layer_ + 1) % runner.checkpoint_every == 0;
+  const Tensors out = checkpointed ? compile::checkpoint(whole, inputs) : whole(inputs);
   return {out[0], out[1], out[2]};
 }
 

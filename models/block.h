@@ -1,5 +1,6 @@
 // A decoder block is three regions: before, experts and after. Only dispatch and combine cut it,
-// since only they need counts on the host. A checkpoint spans all three.
+// since only they need counts on the host. A checkpoint spans all three; what the regions
+// recompute by themselves repeats no exchange.
 #pragma once
 
 #include "compile/region.h"
@@ -25,7 +26,8 @@ struct BlockRunner {
   explicit BlockRunner(const ModelConfig& config) : dispatcher(config.num_experts) {}
 
   parallel::TokenDispatcher dispatcher;
-  bool checkpoint = false;
+  int64_t checkpoint_every =
+      0;  // Every so many blocks, one keeps nothing but its input; 0 is none.
   BlockRegions regions{compile::RegionOptions{.enable = false}};
   bool mark_routed_tokens = true;
 };
@@ -37,9 +39,9 @@ struct BlockOutput {
   Tensor load_E;
 };
 
-class Block final : public nn::Module {
+class Block final : public nn::Module, public nn::BuiltIn {
  public:
-  explicit Block(const ModelConfig& config);
+  Block(const ModelConfig& config, int64_t layer);
   BlockOutput forward(const Tensor& x_BSD, const Rope& rope, BlockRunner& runner);
 
   Tensors before(const Tensors& x_cos_sin) const;
@@ -49,6 +51,7 @@ class Block final : public nn::Module {
  private:
   Tensors run(const Tensors& x_cos_sin, BlockRunner& runner);
 
+  int64_t layer_;
   RmsNorm& attention_norm_;
   Attention& attention_;
   RmsNorm& moe_norm_;

@@ -12,7 +12,7 @@ LanguageModel::LanguageModel(ModelConfig config)
                                             config_.pad_token)) {
   auto& layers = body_.add_child<nn::Module>("layers");
   for (int64_t i = 0; i < config_.num_layers; ++i) {
-    blocks_.push_back(&layers.add_child<Block>(std::to_string(i), config_));
+    blocks_.push_back(&layers.add_child<Block>(std::to_string(i), config_, i));
   }
   norm_ = &body_.add_child<RmsNorm>("norm", config_.hidden_size, config_.norm_eps);
   if (!config_.tie_embeddings) {

@@ -12,7 +12,7 @@ struct Decoded {
 
 // A decoder-only language model. Its parameters have Hugging Face's names, except that a layer's
 // experts are stacked in one tensor.
-class LanguageModel final : public nn::Module {
+class LanguageModel final : public nn::Module, public nn::BuiltIn {
  public:
   explicit LanguageModel(ModelConfig config);
 

@@ -13,7 +13,7 @@ using at::Tensor;
 
 Tensor unallocated(at::IntArrayRef shape);
 
-class Embedding final : public nn::Layer<Embedding> {
+class Embedding final : public nn::Layer<Embedding>, public nn::BuiltIn {
  public:
   Embedding(int64_t count, int64_t width, std::optional<int64_t> padding);
   Tensor forward(const Tensor& ids) const;
@@ -35,13 +35,13 @@ class Projection {
   nn::Parameter& weight;
 };
 
-class Linear final : public nn::Layer<Linear>, public Projection {
+class Linear final : public nn::Layer<Linear>, public Projection, public nn::BuiltIn {
  public:
   Linear(int64_t inputs, int64_t outputs);
   Tensor forward(const Tensor& x) const;
 };
 
-class RmsNorm final : public nn::Layer<RmsNorm> {
+class RmsNorm final : public nn::Layer<RmsNorm>, public nn::BuiltIn {
  public:
   RmsNorm(int64_t width, double eps);
   Tensor forward(const Tensor& x) const;
@@ -60,7 +60,7 @@ struct Rope {
 };
 
 // Causal grouped-query attention with an RMS norm on each query and key head.
-class Attention final : public nn::Layer<Attention> {
+class Attention final : public nn::Layer<Attention>, public nn::BuiltIn {
  public:
   explicit Attention(const ModelConfig& config);
   Tensor forward(const Tensor& x_BSD, const Tensor& cos, const Tensor& sin) const;

@@ -17,7 +17,7 @@ struct Routing {
 };
 
 // Softmax scores and dropless top-k choice.
-class Router final : public nn::Module {
+class Router final : public nn::Module, public nn::BuiltIn {
  public:
   explicit Router(const ModelConfig& config);
   Routing forward(const Tensor& x_BSD) const;
@@ -29,14 +29,14 @@ class Router final : public nn::Module {
 };
 
 // One linear layer per expert, stacked, applied to rows sorted by expert.
-class GroupedLinear final : public nn::Layer<GroupedLinear>, public Projection {
+class GroupedLinear final : public nn::Layer<GroupedLinear>, public Projection, public nn::BuiltIn {
  public:
   GroupedLinear(int64_t experts, int64_t inputs, int64_t outputs);
   Tensor forward(const Tensor& x_RD, const Tensor& offsets_L) const;
 };
 
 // SwiGLU experts. They gather their rows, and sum the weighted results back per token.
-class Experts final : public nn::Layer<Experts> {
+class Experts final : public nn::Layer<Experts>, public nn::BuiltIn {
  public:
   explicit Experts(const ModelConfig& config);
   Tensor forward(const Tensor& x_UD, const Tensor& rows_R, const Tensor& gate_R,

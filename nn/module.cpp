@@ -6,46 +6,60 @@
 
 namespace switchyard::nn {
 namespace {
-thread_local std::vector<const AttrBase*>* read_log = nullptr;
+
+int64_t sum_of_versions(const std::vector<Tensor>& tensors) {
+  int64_t sum = 0;
+  for (const Tensor& tensor : tensors) {
+    if (tensor.defined() && !tensor.is_inference()) sum += tensor._version();
+  }
+  return sum;
 }
+
+}  // namespace
 
 ScopedBinding::~ScopedBinding() {
   for (; !old_.empty(); old_.pop_back()) old_.back().first->bind(std::move(old_.back().second));
 }
 
-std::vector<const AttrBase*>* AttrBase::record_reads(std::vector<const AttrBase*>* log) {
-  return std::exchange(read_log, log);
-}
-
-const AttrBase::Value& AttrBase::read() const {
-  if (read_log != nullptr) read_log->push_back(this);
-  return value_;
-}
-
-Contents Module::contents() {
-  Contents all;
-  collect(all);
+const Contents& Module::contents() {
+  const std::scoped_lock lock(contents_mutex_);
+  if (contents_) return *contents_;
+  Contents& all = contents_.emplace();
+  walk([&](Module& module, const std::string& path) {
+    const bool built_in = module.is_built_in();
+    const auto add = [&](auto& members, auto* item, const std::string& name) {
+      members.push_back({item, name, built_in});
+      all.structure = c10::get_hash(all.structure, name);
+    };
+    all.structure = c10::hash_combine(all.structure, typeid(module).hash_code());
+    add(all.modules, &module, path.substr(0, path.rfind('.')));
+    for (Parameter& slot : module.parameters_) add(all.parameters, &slot, path + slot.name());
+    for (const auto& attr : module.attrs_) add(all.attrs, attr.get(), path + attr->name());
+  });
   return all;
 }
 
-void Module::collect(Contents& into) {
-  const auto mix = [&](size_t hash) { into.structure = c10::hash_combine(into.structure, hash); };
-  const std::hash<std::string> hash;
-  mix(typeid(*this).hash_code());
-  into.hooked |= !hooks_.empty();
-  for (Parameter& parameter : parameters_) {
-    into.parameters.push_back(&parameter);
-    mix(hash(parameter.name()));
-  }
-  for (const auto& attr : attrs_) {
-    into.attrs.push_back(attr.get());
-    mix(hash(attr->name()));
-  }
-  mix(children_.size());
-  for (auto& [name, child] : children_) {
-    mix(hash(name));
-    child->collect(into);
-  }
+void Module::forget_contents() {
+  for (Module* module = this; module != nullptr; module = module->parent_)
+    module->contents_.reset();
+}
+
+bool Module::is_built_in() const {
+  const bool ours =
+      typeid(*this) == typeid(Module) || dynamic_cast<const BuiltIn*>(this) != nullptr;
+  return ours &&
+         std::ranges::all_of(children_, [](const auto& c) { return c.second->is_built_in(); });
+}
+
+void Module::adopt(std::string name, std::unique_ptr<Module> child) {
+  child->parent_ = this;
+  children_.emplace_back(std::move(name), std::move(child));
+  forget_contents();
+}
+
+Parameter& Module::add_parameter(std::string name, Tensor value, Sharding sharding) {
+  forget_contents();
+  return parameters_.emplace_back(std::move(name), std::move(value), sharding);
 }
 
 void Module::walk(const std::function<void(Module&, const std::string&)>& visit,
@@ -56,19 +70,45 @@ void Module::walk(const std::function<void(Module&, const std::string&)>& visit,
 
 std::vector<NamedParameter> Module::named_parameters(const std::string& prefix) {
   std::vector<NamedParameter> all;
-  const auto add = [&](Module& module, const std::string& path) {
-    for (Parameter& slot : module.parameters_) all.push_back({path + slot.name(), &slot});
-  };
-  walk(add, prefix);
+  for (const auto& member : contents().parameters)
+    all.push_back({prefix + member.name, member.item});
   return all;
 }
 
-std::vector<std::string> Module::attr_names() {
-  std::vector<std::string> all;
-  walk([&](Module& module, const std::string& path) {
-    for (const auto& attr : module.attrs_) all.push_back(path + attr->name());
+void Module::train(bool training) {
+  walk([&](Module& module, const std::string&) { module.training_.set(training); });
+}
+
+void Module::clear_hooks() {
+  hooks_.clear();
+  gradient_hooks_.clear();
+}
+
+void Module::finish_call(at::TensorList inputs_and_output) const {
+  run_hooks(HookKind::kForward, inputs_and_output);
+  const Tensor& output = inputs_and_output.back();
+  if (gradient_hooks_.empty() || !output.defined() || !output.grad_fn()) return;
+  output.register_hook([this](const Tensor& gradient) {
+    if (gradient.defined()) run_hooks(HookKind::kGradient, {gradient});
   });
-  return all;
+}
+
+void Module::run_hooks(HookKind kind, at::TensorList tensors) const {
+  if (Listener* listener = Listener::current()) return listener->run_hooks(*this, kind, tensors);
+  if (!has_hooks(kind)) return;
+  const at::NoGradGuard no_grad;
+  std::vector<Tensor> seen;
+  for (const Tensor& tensor : tensors) seen.push_back(tensor.defined() ? tensor.detach() : tensor);
+  const int64_t versions = sum_of_versions(seen);
+  if (kind == HookKind::kForward) {
+    const std::vector<Tensor> inputs(seen.begin(), seen.end() - 1);
+    for (const Hook& hook : hooks_) hook(inputs, seen.back());
+  } else {
+    for (const GradientHook& hook : gradient_hooks_) hook(seen[0]);
+  }
+  TORCH_CHECK(
+      sum_of_versions(seen) == versions,
+      "a hook changed a tensor that it was shown; hooks only observe, so let it clone() first");
 }
 
 }  // namespace switchyard::nn

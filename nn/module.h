@@ -7,9 +7,12 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <mutex>
+#include <optional>
 #include <string>
-#include <variant>
 #include <vector>
+
+#include "nn/listener.h"
 
 namespace switchyard::nn {
 
@@ -56,48 +59,22 @@ class ScopedBinding {
   std::vector<std::pair<Parameter*, Tensor>> old_;
 };
 
-// A setting of a module. A compiled region guards on those that it read while being traced.
-class AttrBase {
- public:
-  using Value = std::variant<bool, int64_t, double>;
-
-  AttrBase(std::string name, Value value) : name_(std::move(name)), value_(value) {}
-  AttrBase(const AttrBase&) = delete;
-  AttrBase& operator=(const AttrBase&) = delete;
-  virtual ~AttrBase() = default;
-
-  const std::string& name() const { return name_; }
-  const Value& peek() const { return value_; }  // Does not count as a read.
-
-  // Reads on this thread are appended to `log` until the next call. Returns the previous log.
-  static std::vector<const AttrBase*>* record_reads(std::vector<const AttrBase*>* log);
-
- protected:
-  const Value& read() const;
-  void write(Value value) { value_ = value; }
-
- private:
-  std::string name_;
-  Value value_;
-};
-
-template <typename T>
-class Attr final : public AttrBase {
- public:
-  Attr(std::string name, T value) : AttrBase(std::move(name), value) {}
-
-  T operator*() const { return std::get<T>(read()); }
-  void set(T value) { write(value); }
-};
-
-class Module;
+// The base of the layers that Switchyard ships, whose settings never change once they are built.
+struct BuiltIn {};
 
 // A module and all below it, flattened in a fixed order.
 struct Contents {
-  std::vector<Parameter*> parameters;
-  std::vector<const AttrBase*> attrs;
+  template <typename T>
+  struct Member {
+    T* item;
+    std::string name;  // Dotted, from the module that was asked.
+    bool built_in;     // Whether its module is, along with every module inside that.
+  };
+
+  std::vector<Member<Module>> modules;
+  std::vector<Member<Parameter>> parameters;
+  std::vector<Member<AttrBase>> attrs;
   size_t structure = 0;  // A hash of the modules' types and their members' names.
-  bool hooked = false;
 };
 
 struct NamedParameter {
@@ -107,67 +84,86 @@ struct NamedParameter {
 
 class Module {
  public:
+  // Hooks observe. They get detached tensors, which they may keep but not change. They run once
+  // for each call, whether it is eager, compiled or later recomputed.
   using Hook = std::function<void(const std::vector<Tensor>& inputs, const Tensor& output)>;
+  using GradientHook = std::function<void(const Tensor& output_gradient)>;
 
   Module() = default;
   Module(const Module&) = delete;
   Module& operator=(const Module&) = delete;
   virtual ~Module() = default;
 
-  Contents contents();
+  const Contents& contents();  // Valid until a member is added.
   std::vector<NamedParameter> named_parameters(const std::string& prefix = "");
-  std::vector<std::string> attr_names();  // In the order of contents().attrs.
   // Calls `visit` on this module and then on each below it, with a path that is empty or ends
   // in a dot.
   void walk(const std::function<void(Module&, const std::string&)>& visit,
             const std::string& path = "");
 
+  bool is_training() const { return *training_; }
+  void train(bool training = true);  // This module and all below it.
+
   template <typename T, typename... Args>
   T& add_child(std::string name, Args&&... args) {
     auto child = std::make_unique<T>(std::forward<Args>(args)...);
     T& reference = *child;
-    children_.emplace_back(std::move(name), std::move(child));
+    adopt(std::move(name), std::move(child));
     return reference;
   }
 
   Parameter& add_parameter(std::string name, Tensor value,
-                           Sharding sharding = Sharding::kReplicated) {
-    return parameters_.emplace_back(std::move(name), std::move(value), sharding);
-  }
+                           Sharding sharding = Sharding::kReplicated);
 
   template <typename T>
-  Attr<T>& add_attr(std::string name, T value) {
-    auto attr = std::make_unique<Attr<T>>(std::move(name), value);
-    Attr<T>& reference = *attr;
+  AttrOf<T>& add_attr(std::string name, T value) {
+    auto attr = std::make_unique<AttrOf<T>>(std::move(name), value);
+    AttrOf<T>& reference = *attr;
     attrs_.push_back(std::move(attr));
+    forget_contents();
     return reference;
   }
 
+  bool has_hooks(HookKind kind) const {
+    return kind == HookKind::kForward ? !hooks_.empty() : !gradient_hooks_.empty();
+  }
+  // Through this thread's Listener. `tensors` are the inputs and the output, or its gradient.
+  void run_hooks(HookKind kind, at::TensorList tensors) const;
+
  protected:
-  std::vector<Hook>& hooks() { return hooks_; }
-  const std::vector<Hook>& hooks() const { return hooks_; }
+  void add_hook(Hook hook) { hooks_.push_back(std::move(hook)); }
+  void add_gradient_hook(GradientHook hook) { gradient_hooks_.push_back(std::move(hook)); }
+  void clear_hooks();
+  void finish_call(at::TensorList inputs_and_output) const;
 
  private:
-  void collect(Contents& into);
+  void adopt(std::string name, std::unique_ptr<Module> child);
+  void forget_contents();
+  bool is_built_in() const;
 
+  Module* parent_ = nullptr;
   std::vector<std::pair<std::string, std::unique_ptr<Module>>> children_;
   std::deque<Parameter> parameters_;
   std::vector<std::unique_ptr<AttrBase>> attrs_;
   std::vector<Hook> hooks_;
+  std::vector<GradientHook> gradient_hooks_;
+  std::mutex contents_mutex_;
+  std::optional<Contents> contents_;
+  Attr<bool>& training_ = add_attr("training", true);
 };
 
 // A module from tensors to a tensor. Calling it runs Derived::forward and then the hooks.
 template <typename Derived>
 class Layer : public Module {
  public:
-  // A hook sees every call, a checkpoint's recomputation included.
-  void add_hook(Hook hook) { hooks().push_back(std::move(hook)); }
-  void clear_hooks() { hooks().clear(); }
+  using Module::add_gradient_hook;
+  using Module::add_hook;
+  using Module::clear_hooks;
 
   template <typename... Tensors>
   Tensor operator()(const Tensors&... inputs) const {
     Tensor output = static_cast<const Derived&>(*this).forward(inputs...);
-    for (const Hook& hook : hooks()) hook({inputs...}, output);
+    finish_call({inputs..., output});
     return output;
   }
 

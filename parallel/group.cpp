@@ -1,5 +1,7 @@
 #include "parallel/group.h"
 
+#include <ATen/record_function.h>
+
 #include <c10/util/accumulate.h>
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
@@ -51,6 +53,7 @@ void Group::broadcast(const Tensor& x, int64_t root) const {
 Tensor Group::all_to_all(const Tensor& x, std::vector<int64_t> send_rows,
                          std::vector<int64_t> receive_rows) const {
   if (size_ == 1) return x;
+  RECORD_USER_SCOPE("all_to_all");  // For profilers.
   Tensor input = x.contiguous();
   Tensor output = empty_rows(x, c10::sum_integers(receive_rows));
   backend_->alltoall_base(output, input, receive_rows, send_rows)->wait(*timeout_);

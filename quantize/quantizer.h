@@ -49,7 +49,7 @@ class Rounding {
 };
 
 // Every weight is a list of groups to it, so one graph serves all shapes, stacked experts included.
-class Quantizer final : public nn::Module {
+class Quantizer final : public nn::Module, public nn::BuiltIn {
  public:
   // `widths_vary` says that not all weights will have groups of the same width.
   Quantizer(int64_t bits, bool widths_vary, const compile::RegionOptions& options);

@@ -115,7 +115,7 @@ int main(int argc, char** argv) {
          (fs::read_symlink("/proc/self/exe").parent_path() / "../cache").c_str(), 1);
   at::set_num_threads(test::world().size() > 1 ? 1 : 2);
   at::manual_seed(0);
-  log::set_muted(test::world().rank() != 0);
+  log::set_rank(test::world().rank());
   kernels::install_caching_allocator();
   return RUN_ALL_TESTS();
 }

@@ -47,6 +47,12 @@ Tensor leaf(at::IntArrayRef sizes);
 // A two-layer Qwen3-MoE with 8 experts, top-2, and head_dim != hidden_size / heads.
 nlohmann::json tiny_config();
 
+inline constexpr const char* kCheckpointingModes[] = {
+    "--activation_checkpoint.mode=none", "--activation_checkpoint.mode=full",
+    "--activation_checkpoint.mode=selective",
+    "--activation_checkpoint={mode: selective, selective_ac_option: 2}",
+    "--activation_checkpoint={mode: memory_budget, memory_budget: 0.3}"};
+
 // Writes job.yaml, which trains that model on random ids, and returns its path.
 fs::path write_tiny_job(const Scratch& scratch);
 trainer::Job tiny_job(const Scratch& scratch, const std::vector<std::string>& overrides = {});

@@ -83,22 +83,9 @@ void declare_execution(Job& job, Options& options) {
   job.parallelism.declare(options);
 
   options.section("activation_checkpoint");
-  options
-      .add("mode", job.activation_checkpoint.mode,
-           "full keeps each block's input alone, and recomputes the rest.")
-      .one_of({"none", "full"}, {"selective", "memory_budget"});
-  options.unbuilt({"selective_ac_option", "memory_budget"});
-
+  job.activation_checkpoint.declare(options);
   options.section("compile");
-  options.add("enable", job.compile.enable, "Run in compiled regions.");
-  options.add("components", job.compile.components, "What to compile.").one_of({"model", "loss"});
-  options
-      .add("recompile_limit", job.compile.recompile_limit,
-           "Recompiles per region, after which new shapes run eagerly.")
-      .at_least(0);
-  options.add("mark_routed_tokens", job.compile.mark_routed_tokens,
-              "Mark the experts' row counts as dynamic. Turn it off to watch them recompile.");
-  options.unbuilt({"verify"});
+  job.compile.declare(options);
 
   options.section("comm");
   options
@@ -177,6 +164,7 @@ Job read_job(const fs::path& file, std::span<const std::string> overrides) {
           "the job has no model: set model.path or model.config");
   require(!job.data.train.empty(), "the job has no data: set data.train");
   require(job.validation.steps != 0, "validation.steps must be -1 or at least 1, not 0");
+  job.activation_checkpoint.check();
   require(job.moe.load_balance_coeff.value_or(0) == 0,
           "moe.load_balance_coeff is not supported yet; balance with moe.aux_loss_coeff");
   return job;

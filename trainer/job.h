@@ -3,6 +3,7 @@
 
 #include "parallel/mesh.h"
 #include "quantize/settings.h"
+#include "trainer/compile_settings.h"
 #include "trainer/optimizer.h"
 #include "trainer/schedule.h"
 
@@ -42,15 +43,8 @@ struct Job {
     double z_loss_coeff = 0;
   } moe;
   parallel::Degrees parallelism;
-  struct {
-    std::string mode = "none";
-  } activation_checkpoint;
-  struct {
-    bool enable = true;
-    std::vector<std::string> components{"model", "loss"};
-    int64_t recompile_limit = 8;
-    bool mark_routed_tokens = true;
-  } compile;
+  CheckpointingSettings activation_checkpoint;
+  CompileSettings compile;
   struct {
     bool enable = false;
     std::string export_dtype = "auto";

@@ -8,11 +8,6 @@ namespace {
 
 using at::Tensor;
 
-compile::RegionOptions region_options(const Job& job, const char* component) {
-  return {.enable = job.compile.enable && std::ranges::count(job.compile.components, component) > 0,
-          .recompile_limit = job.compile.recompile_limit};
-}
-
 Tensor count_labels(const std::vector<data::Batch>& batches) {
   Tensor count = at::zeros({}, batches[0].labels_BS.options());
   for (const data::Batch& batch : batches) count += (batch.labels_BS != data::kIgnoredLabel).sum();
@@ -35,7 +30,7 @@ Trainer::Trainer(const Inputs& inputs, parallel::Mesh mesh)
       mesh_(std::move(mesh)),
       model_(inputs.config),
       runner_(inputs.config),
-      loss_("loss", &models::LanguageModel::loss, region_options(job_, "loss")),
+      loss_("loss", &models::LanguageModel::loss, job_.compile.region_options("loss")),
       buffers_(parallelize()),
       gradients_(buffers_, mesh_),
       optimizer_(buffers_, job_.optimizer),
@@ -52,9 +47,11 @@ std::vector<nn::FlatBuffer> Trainer::parallelize() {
   parallel::shard_experts(model_, mesh_.expert);
   runner_.dispatcher = parallel::TokenDispatcher(inputs_.config.num_experts, mesh_.expert);
 
-  runner_.checkpoint = job_.activation_checkpoint.mode == "full";
+  runner_.checkpoint_every = job_.activation_checkpoint.every_nth_block();
 
-  runner_.regions = models::BlockRegions(region_options(job_, "model"));
+  compile::RegionOptions options = job_.compile.region_options("model");
+  options.recompute = job_.activation_checkpoint.within_regions();
+  runner_.regions = models::BlockRegions(options);
   runner_.mark_routed_tokens = job_.compile.mark_routed_tokens;
 
   return parallel::allocate_flat_buffers(model_, at::TensorOptions(at::kFloat).device(device_));

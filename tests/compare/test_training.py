@@ -15,7 +15,7 @@ def reference(case):
 
 
 @pytest.mark.parametrize("compiled", ["true", "false"])
-@pytest.mark.parametrize("checkpoint", ["none", "full"])
+@pytest.mark.parametrize("checkpoint", ["none", "full", "selective", "memory_budget"])
 @pytest.mark.parametrize(("ranks", "degree"), [(1, 1), (2, 2), (4, 2), (4, 4)])
 def test_every_layout_agrees(
     binary, case, reference, tmp_path, ranks, degree, checkpoint, compiled

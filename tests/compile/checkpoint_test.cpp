@@ -1,13 +1,15 @@
 #include "compile/checkpoint.h"
 
-#include "compile/region.h"
+#include <ATen/record_function.h>
+#include <torch/library.h>
+
+#include "kernels/allocator.h"
 #include "tests/compile/compare.h"
 
 namespace switchyard::test {
 namespace {
 
 using compile::checkpoint;
-using compile::Region;
 
 Function checkpointed(const Function& function) {
   return [function](const Tensors& in) { return checkpoint(function, in); };
@@ -118,6 +120,113 @@ TEST(Checkpoint, NestsInAnotherAndInARegion) {
   EXPECT_TRUE(agree(checkpointed(checkpointed(layer)), layer, inputs, 0));
   Region region("r", checkpointed(layer));
   EXPECT_TRUE(agree(std::ref(region), layer, inputs, 1e-6));
+}
+
+// Stands for an all-to-all: an operator with effects.
+int exchanges = 0;
+TORCH_LIBRARY_FRAGMENT(test, library) {
+  library.def("exchange(Tensor x) -> Tensor");
+  library.impl("exchange", torch::dispatch(c10::DispatchKey::CPU,
+                                           [](const Tensor& x) { return ++exchanges, x.flip(0); }));
+  library.impl("exchange", torch::dispatch(c10::DispatchKey::Meta, [](const Tensor& x) {
+                 return at::empty_symint(x.sym_sizes(), x.options());
+               }));
+}
+
+Tensor exchange(const Tensor& x) {
+  return c10::Dispatcher::singleton()
+      .findSchemaOrThrow("test::exchange", "")
+      .typed<Tensor(const Tensor&)>()
+      .call(x.detach());
+}
+
+// How often each operator runs below autograd.
+std::map<std::string, int> count_operators(const std::function<void()>& action) {
+  static std::map<std::string, int> counts;
+  counts.clear();
+  const auto count = [](const at::RecordFunction& call) -> std::unique_ptr<at::ObserverContext> {
+    ++counts[call.name()];
+    return nullptr;
+  };
+  const auto handle = at::addThreadLocalCallback(at::RecordFunctionCallback(count));
+  action();
+  at::removeCallback(handle);
+  return counts;
+}
+
+TEST(Checkpoint, ByOperatorRepeatsNoExchangeAndNoProduct) {
+  using Mode = compile::Recompute::Mode;
+  const Function function = [](const Tensors& in) {
+    const Tensor hidden = at::dropout(in[0].sin().mm(in[1]), 0.5, true) * exchange(in[0]);
+    return Tensors{std::get<0>(hidden.cos().topk(2)).exp()};
+  };
+  Region eager("r", function, {.enable = false, .recompute = {Mode::kByOperator}});
+  Region compiled("r", function, {.recompute = {Mode::kByOperator}});
+  Region plain("r", function);
+  const Function around = [&](const Tensors& in) {
+    return checkpoint(std::ref(plain), in, compile::Keep::kCostly);
+  };
+  const Tensors inputs{leaf({6, 4}), leaf({4, 4})};
+  for (const Function& subject :
+       {Function(std::ref(eager)), Function(std::ref(compiled)), around}) {
+    EXPECT_TRUE(agree(subject, function, inputs, 1e-6));
+    exchanges = 0;
+    // Only a product that really runs resolves its operands' conjugation.
+    const auto counts = count_operators([&] { outputs_and_gradients(subject, inputs, {}); });
+    EXPECT_EQ(exchanges, 1);
+    EXPECT_EQ(counts.at("aten::resolve_conj"), count_operators([&] {
+                                                 outputs_and_gradients(function, inputs, {});
+                                               }).at("aten::resolve_conj"));
+    EXPECT_EQ(counts.at("aten::sin"), 2 + 1)
+        << "twice for itself, and once as the derivative of cos";
+  }
+  exchanges = 0;
+  outputs_and_gradients(checkpointed(function), inputs, {});
+  EXPECT_EQ(exchanges, 2);
+}
+
+TEST(Checkpoint, AKeptProductThatIsThenOverwrittenIsComputedAgain) {
+  const Function function = [](const Tensors& in) {
+    return Tensors{in[0].mm(in[1]).add_(1).sin()};
+  };
+  const Function kept = [&](const Tensors& in) {
+    return checkpoint(function, in, compile::Keep::kCostly);
+  };
+  EXPECT_TRUE(agree(kept, function, {leaf({6, 4}), leaf({4, 4})}, 0));
+}
+
+TEST(Checkpoint, ASmallerBudgetKeepsLessAndRepeatsMore) {
+  const Function chain = [](const Tensors& in) {
+    Tensor x = in[0];
+    for (int i = 0; i < 8; ++i) x = x.mm(in[1]).tanh();
+    return Tensors{at::dropout(x, 0.1, true).sum()};
+  };
+  const Tensors inputs{leaf({1024, 16}), (at::randn({16, 16}) / 4).requires_grad_()};
+  constexpr size_t kActivation = 1024 * 16 * 4;
+  std::vector<size_t> kept;
+  std::vector<int64_t> products;
+  for (const double budget : {0.0, 0.25, 0.5, 0.75, 1.0}) {
+    Region region("r", chain, {.recompute = {compile::Recompute::Mode::kBudget, budget}});
+    EXPECT_TRUE(agree(std::ref(region), chain, inputs, 1e-5));
+    const size_t before = kernels::allocated_bytes();
+    const Tensors outputs = region(inputs);
+    kept.push_back((kernels::allocated_bytes() - before) / kActivation);
+    products.push_back(std::ranges::count(region.reports().at(0).backward, "aten::mm") - 16);
+  }
+  EXPECT_THAT(kept, ElementsAre(1, 3, 5, 7, 9)) << "the dropout's draw is always kept";
+  EXPECT_THAT(products, ElementsAre(8, 6, 4, 2, 0));
+}
+
+TEST(Checkpoint, InsideARegionItDropsWhatItCovers) {
+  const Function two = [](const Tensors& in) {
+    return Tensors{in[0].mm(in[1]).sin().mm(in[1]).sin()};
+  };
+  const auto products_in_backward = [&](const Function& function) {
+    Region region("r", function);
+    EXPECT_TRUE(agree(std::ref(region), two, {leaf({6, 4}), leaf({4, 4})}, 1e-6));
+    return std::ranges::count(region.reports().at(0).backward, "aten::mm");
+  };
+  EXPECT_EQ(products_in_backward(checkpointed(two)), products_in_backward(two) + 2);
 }
 
 }  // namespace

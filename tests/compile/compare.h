@@ -2,10 +2,12 @@
 
 #include <torch/csrc/autograd/autograd.h>
 
+#include "compile/region.h"
 #include "tests/support.h"
 
 namespace switchyard::test {
 
+using compile::Region;
 using Function = std::function<Tensors(const Tensors&)>;
 
 // The outputs, then the gradient of each trainable tensor in `wrt` under random upstream gradients.
@@ -42,5 +44,25 @@ inline ::testing::AssertionResult agree(const Function& actual, const Function& 
   }
   return ::testing::AssertionSuccess();
 }
+
+// What `action` logs.
+inline std::string log_of(const std::function<void()>& action) {
+  ::testing::internal::CaptureStderr();
+  action();
+  return ::testing::internal::GetCapturedStderr();
+}
+
+class ScopedVariable {
+ public:
+  ScopedVariable(const char* name, const std::string& value)
+      : name_(name), old_(std::getenv(name) ? std::getenv(name) : "") {
+    setenv(name, value.c_str(), 1);
+  }
+  ~ScopedVariable() { setenv(name_, old_.c_str(), 1); }
+
+ private:
+  const char* name_;
+  std::string old_;
+};
 
 }  // namespace switchyard::test

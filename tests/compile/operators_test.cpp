@@ -1,16 +1,11 @@
 // Compiled code gives eager code's results and gradients.
 #include <torch/csrc/autograd/custom_function.h>
 
-#include <random>
-
-#include "compile/region.h"
-#include "compile/symbolic.h"
 #include "tests/compile/compare.h"
 
 namespace switchyard::test {
 namespace {
 
-using compile::Region;
 using X = const Tensor&;
 
 struct Cube : torch::autograd::Function<Cube> {
@@ -82,7 +77,65 @@ const Case kCases[] = {
        return y.scatter_add(1, i, x.gather(1, i));
      }},
     {"custom_function", [](X x, X y, X) { return Cube::apply(x + y); }},
-    {"dropout_mask", [](X x, X, X) { return x * at::empty_like(x).bernoulli_(0.5); }},
+    {"dropout",
+     [](X x, X, X) { return at::dropout(x, 0.3, true) + at::randn_symint(x.sym_sizes()); }},
+    {"layer_norm", [](X x, X, X w) { return at::layer_norm(x, {12}, w[0], w[1]); }},
+    {"layer_norm_of_two_dimensions",
+     [](X x, X, X w) { return at::layer_norm(x.unflatten(1, {3, 4}), {3, 4}, w[0].view({3, 4})); }},
+    {"aten_rms_norm", [](X x, X, X w) { return at::rms_norm(x, {12}, w[0], 1e-6); }},
+    {"gelu", [](X x, X y, X) { return at::gelu(x) * at::gelu(y, "tanh"); }},
+    {"activations",
+     [](X x, X y, X) { return at::softplus(x) + at::leaky_relu(y) + at::elu(x) * at::mish(y); }},
+    {"softmax_of_columns", [](X x, X y, X) { return x.softmax(0) + y.log_softmax(0); }},
+    {"causal_scores",
+     [](X x, X y, X) {
+       const Tensor scores = x.mm(y.t()) / 4;
+       const Tensor future = at::ones_like(scores, at::kBool).triu(1);
+       return scores.masked_fill(future, -INFINITY).softmax(-1).mm(y);
+     }},
+    {"attention",
+     [](X x, X y, X) {
+       const Tensor q = x.unflatten(1, {1, 3, 4});
+       const Tensor k = y.unflatten(1, {1, 3, 4});
+       return at::scaled_dot_product_attention(q, k, q + k, {}, 0, true);
+     }},
+    {"cat_rows", [](X x, X y, X w) { return at::cat({x, w, y * 2}).sigmoid(); }},
+    {"stack_unbind", [](X x, X y, X) { return at::stack({x, y}, 1).exp().unbind(2)[3]; }},
+    {"split_sizes", [](X x, X, X) { return x.split_with_sizes({4, 8}, 1)[1].narrow(1, 2, 3) * 2; }},
+    {"embedding", [](X x, X, X w) { return at::embedding(w, x.argmax(1)) * x; }},
+    {"one_hot", [](X x, X y, X) { return at::one_hot(x.argmax(1), 12) * y; }},
+    {"index_rows", [](X x, X y, X) { return x.index({y.select(1, 0).argsort(int64_t{0})}); }},
+    {"index_pairs", [](X x, X y, X w) { return w.index({x.argmax(1), y.argmax(1)}) * x.sum(1); }},
+    {"index_columns", [](X x, X, X w) { return x.index({at::indexing::Slice(), w.argmax(1)}); }},
+    {"index_put",
+     [](X x, X y, X) {
+       return (x * 2).index_put_({at::arange(at::Scalar(x.sym_size(0)), at::kLong), y.argmax(1)},
+                                 y.sum(1));
+     }},
+    {"index_add",
+     [](X x, X y, X w) { return w.index_add(0, y.argmax(1), x).index_select(0, x.argmin(1)); }},
+    {"statistics",
+     [](X x, X y, X) {
+       return x.var(1, true, true) + y.norm(2, {1}, true) + x.logsumexp(1, true);
+     }},
+    {"normalize",
+     [](X x, X y, X) { return x * y / at::linalg_vector_norm(x, 2, {1}, true).clamp_min(1e-6); }},
+    {"pad_repeat_roll",
+     [](X x, X, X) { return at::constant_pad_nd(x, {1, 2, 1, 0}).repeat({2, 1}).roll(1, 1); }},
+    {"cumsum", [](X x, X y, X) { return x.cumsum(1) * y.cumsum(0); }},
+    {"mse", [](X x, X y, X) { return at::mse_loss(x, y, at::Reduction::Sum); }},
+    {"matrix_vector", [](X x, X y, X w) { return x.mv(w[0]) * at::einsum("ij,ij->i", {x, y}); }},
+    {"batched_linear",
+     [](X x, X, X w) { return at::linear(x.unflatten(1, {1, 12}).expand({-1, 3, -1}), w, w[0]); }},
+    {"causal_convolution",
+     [](X x, X, X w) {
+       return at::conv1d(x.unflatten(1, {2, 6}), w[0].view({2, 2, 3}), {}, 1, at::IntArrayRef{2});
+     }},
+    {"positions",
+     [](X x, X, X) {
+       const Tensor position = at::arange(at::Scalar(x.sym_size(0))).unsqueeze(1);
+       return x * (position / at::Scalar(c10::SymFloat(x.sym_size(0) + 1).sqrt())).cos();
+     }},
     {"float64", [](X x, X y, X) { return (x.to(at::kDouble).exp() + y).sum(-1); }},
     {"identity", [](X x, X, X) { return x; }},
     {"view_of_input", [](X x, X, X) { return x.select(1, 2); }},
@@ -95,7 +148,7 @@ TEST_P(Operators, OneTraceServesEveryRowCount) {
     return Tensors{GetParam().function(in[0], in[1], in[2])};
   };
   for (const std::vector<int64_t>& counts :
-       {std::vector<int64_t>{5, 0, 1, 12, 3000}, {0, 7}, {1, 7}}) {
+       {std::vector<int64_t>{5, 0, 1, 12, 1500}, {0, 7}, {1, 7}}) {
     Region region("r", eager);
     for (const int64_t rows : counts) {
       const Tensors inputs{leaf({rows, 12}), leaf({rows, 12}), leaf({12, 12})};
@@ -109,124 +162,21 @@ TEST_P(Operators, OneTraceServesEveryRowCount) {
   }
 }
 
+TEST_P(Operators, WorkWithEveryDimensionDynamic) {
+  const Function eager = [](const Tensors& in) {
+    return Tensors{GetParam().function(in[0], in[1], in[2])};
+  };
+  Region region("r", eager, {.shapes = compile::ShapePolicy::kDynamic});
+  for (const int64_t rows : {5, 12, 7}) {
+    EXPECT_TRUE(
+        agree(std::ref(region), eager, {leaf({rows, 12}), leaf({rows, 12}), leaf({12, 12})}, 1e-5));
+  }
+  EXPECT_THAT(region.reports().at(0).recompiles, ElementsAre());
+  EXPECT_THAT(region.reports().at(0).fallback_reasons, ElementsAre());
+}
+
 INSTANTIATE_TEST_SUITE_P(, Operators, ::testing::ValuesIn(kCases),
                          [](const auto& info) { return std::string(info.param.name); });
-
-TEST(Fusion, RandomProgramsMatchEager) {
-  using Op = Tensor (*)(X, X);
-  static const Op kOps[] = {[](X a, X b) { return a + b; },
-                            [](X a, X b) { return a * b.sigmoid(); },
-                            [](X a, X b) { return a - 0.5 * at::silu(b); },
-                            [](X a, X b) { return a / (b.square() + 1).sqrt(); },
-                            [](X a, X b) { return a * b.mean(-1, true); },
-                            [](X a, X b) { return a + b.softmax(-1); },
-                            [](X a, X b) { return a + b.sum(1, true) * 0.1; },
-                            [](X a, X b) { return a + b.transpose(1, 2); },
-                            [](X a, X b) { return a.sin() + b.flip(1); },
-                            [](X a, X b) { return a + b.select(2, 1).unsqueeze(1); },
-                            [](X a, X b) { return a.detach() * b; },
-                            [](X a, X b) { return a.flatten(1).cos().view_as(b) - b; },
-                            [](X a, X b) { return at::bmm(a, b) * 0.2; },
-                            [](X a, X b) {
-                              Tensor c = a + 1;
-                              c.slice(2, 1, 4).add_(b.slice(2, 0, 3));
-                              return c;
-                            }};
-  for (uint32_t seed = 0; seed < 12; ++seed) {
-    const Function program = [seed](const Tensors& inputs) {
-      std::mt19937 random(seed);
-      Tensors values = inputs;
-      for (int i = 0; i < 10; ++i) {
-        const Op op = kOps[random() % std::size(kOps)];
-        const Tensor a = values[values.size() - 1 - random() % 2];
-        values.push_back(op(a, values[random() % values.size()]));
-      }
-      return Tensors{values.back(), values[values.size() / 2]};
-    };
-    Region region("random", program);
-    for (const int64_t rows : {4, 0, 1, 9}) {
-      const Tensors inputs{leaf({rows, 9, 9}), leaf({rows, 9, 9})};
-      for (const Tensor& input : inputs) compile::mark_dynamic(input, 0);
-      EXPECT_TRUE(agree(std::ref(region), program, inputs, 1e-5))
-          << "seed " << seed << ", " << rows << " rows";
-    }
-    EXPECT_EQ(region.reports().at(0).fallbacks, 0) << "seed " << seed;
-  }
-}
-
-TEST(Fusion, NormAndSwigluAreOneKernelEachWay) {
-  Region region("r", [](const Tensors& in) {
-    return Tensors{at::silu(in[0] * at::rsqrt(in[0].square().mean(-1, true) + 1e-6)) * in[1]};
-  });
-  region({leaf({4, 16}), leaf({4, 16})});
-  EXPECT_EQ(region.reports().at(0).kernels, 2);
-}
-
-Tensor awkward_floats() {
-  const Tensor special = at::tensor(
-      {0.0F, -0.0F, INFINITY, -INFINITY, NAN, 65504.F, 65519.F, 65520.F, 6e-8F, 2.9e-8F});
-  // Every half, the midpoints between neighbours, and random bit patterns.
-  const Tensor halves = at::arange(-32768, 32768).to(at::kShort).view(at::kHalf).to(at::kFloat);
-  const Tensor patterns = at::randint(INT32_MIN, INT32_MAX, {100'000}, at::kInt).view(at::kFloat);
-  return at::cat({special, halves, (halves + halves.roll(1)) / 2, patterns});
-}
-
-TEST(Fusion, RoundsToSixteenBitsExactlyAsEagerDoes) {
-  const Function casts = [](const Tensors& in) {
-    return Tensors{in[0].to(at::kHalf), in[0].to(at::kBFloat16), in[0].to(at::kHalf).to(at::kFloat),
-                   (in[0].to(at::kBFloat16) * 1.3).to(at::kFloat) * 3};
-  };
-  const Tensor x = awkward_floats();
-  const Tensors got = Region("casts", casts)({x});
-  const Tensors want = casts({x});
-  for (size_t i = 0; i < got.size(); ++i)
-    EXPECT_TRUE(got[i].allclose(want[i], 0, 0, /*equal_nan=*/true)) << i;
-}
-
-TEST(Fusion, ExpIsWithinTwoUlpAndKeepsSpecialValues) {
-  const Tensor x = at::cat({awkward_floats(), at::linspace(-90, 90, 100'001)});
-  const Tensor got = Region("exp", [](const Tensors& in) { return Tensors{in[0].exp()}; })({x})[0];
-  const Tensor want = x.to(at::kDouble).exp().to(at::kFloat);
-  EXPECT_TRUE(
-      got.allclose(want, 2 * 0x1p-23, /*atol: subnormals are 0*/ 1.2e-38, /*equal_nan=*/true));
-}
-
-TEST(Fusion, ANanSurvivesMaximaAndClamps) {
-  const Function function = [](const Tensors& in) {
-    return Tensors{in[0].amax(1), in[0].clamp(0, 1), in[0].relu()};
-  };
-  const Tensor x = at::randn({20, 20}).fill_diagonal_(NAN);
-  const Tensors got = Region("nan", function)({x});
-  for (size_t i = 0; i < got.size(); ++i)
-    EXPECT_TRUE(got[i].isnan().equal(function({x})[i].isnan())) << i;
-}
-
-TEST(Symbolic, SimplifyingNeverChangesAValue) {
-  using compile::Expr;
-  std::mt19937 random(3);
-  for (int trial = 0; trial < 300; ++trial) {
-    const std::vector<int64_t> symbols{static_cast<int64_t>(random() % 5),
-                                       static_cast<int64_t>(random() % 5)};
-    std::vector<std::pair<Expr, int64_t>> known{
-        {Expr::symbol(0), symbols[0]}, {Expr::symbol(1), symbols[1]}, {2, 2}, {-3, -3}};
-    for (int step = 0; step < 6; ++step) {
-      const auto [a, x] = known[random() % known.size()];
-      const auto [b, y] = known[random() % known.size()];
-      const std::pair<Expr, int64_t> choices[] = {
-          {a + b, x + y},
-          {a - b, x - y},
-          {a * b, x * y},
-          {min(a, b), std::min(x, y)},
-          {max(a, b), std::max(x, y)},
-          {floordiv(a, 2), static_cast<int64_t>(std::floor(static_cast<double>(x) / 2))}};
-      known.push_back(choices[random() % std::size(choices)]);
-      ASSERT_EQ(known.back().first.eval(symbols), known.back().second) << known.back().first.str();
-      ASSERT_EQ(compile::Condition::less(a, b).eval(symbols), x < y) << a.str() << " < " << b.str();
-      ASSERT_EQ(compile::Condition::equal(a, b).eval(symbols), x == y)
-          << a.str() << " == " << b.str();
-    }
-  }
-}
 
 }  // namespace
 }  // namespace switchyard::test

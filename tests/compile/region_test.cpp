@@ -3,13 +3,13 @@
 
 #include <ATen/autocast_mode.h>
 
+#include <future>
+
 #include "compile/kernel_cache.h"
 #include "tests/compile/compare.h"
 
 namespace switchyard::test {
 namespace {
-
-using compile::Region;
 
 Tensors doubled(const Tensors& in) { return {in[0] * 2}; }
 
@@ -28,67 +28,6 @@ struct Affine final : nn::Layer<Affine> {
                {*module.weight});
 }
 
-// What `action` logs.
-std::string log_of(const std::function<void()>& action) {
-  ::testing::internal::CaptureStderr();
-  action();
-  return ::testing::internal::GetCapturedStderr();
-}
-
-class ScopedVariable {
- public:
-  ScopedVariable(const char* name, const std::string& value)
-      : name_(name), old_(std::getenv(name) ? std::getenv(name) : "") {
-    setenv(name, value.c_str(), 1);
-  }
-  ~ScopedVariable() { setenv(name_, old_.c_str(), 1); }
-
- private:
-  const char* name_;
-  std::string old_;
-};
-
-TEST(Region, EachRecompileSaysWhatChanged) {
-  Region region("r", doubled);
-  for (const Tensor& x : {at::ones({2, 3}), at::ones({2, 3}), at::ones({5, 3}), at::ones({5}),
-                          at::ones({5}, at::kDouble), at::ones({5}, at::kDouble).requires_grad_(),
-                          at::ones({2, 3})}) {
-    EXPECT_TRUE(region({x})[0].equal(x * 2));
-  }
-  EXPECT_THAT(region.reports().at(0).recompiles,
-              ElementsAre(HasSubstr("dimension 0 of argument 0 changed from 2 to 5; mark_dynamic"),
-                          HasSubstr("from 2 dimensions to 1"), HasSubstr("from Float to Double"),
-                          HasSubstr("requires_grad")));
-}
-
-TEST(Region, ABranchOnADynamicSizeIsGuarded) {
-  const Function branch = [](const Tensors& in) {
-    return Tensors{in[0].sym_size(0) > 4 ? in[0] * 2 : in[0] * 3};
-  };
-  Region region("r", branch);
-  for (const int64_t rows : {5, 99, 4, 0, 6}) {
-    const Tensor x = leaf({rows});
-    compile::mark_dynamic(x, 0);
-    EXPECT_TRUE(agree(std::ref(region), branch, {x}, 0));
-  }
-  const compile::RegionReport report = region.reports().at(0);
-  EXPECT_THAT(report.recompiles, ElementsAre(HasSubstr("4 < s0 no longer holds")));
-  EXPECT_EQ(report.rows, std::pair(int64_t{0}, int64_t{99}));
-}
-
-TEST(Region, FixingAMarkedDimensionIsAnErrorThatNamesTheCause) {
-  const Tensor x = at::ones({5, 3});
-  compile::mark_dynamic(x, 0);
-  const auto run = [&](const Function& function) { return [=] { Region("r", function)({x}); }; };
-  const auto says = [](const char* text) {
-    return ::testing::ThrowsMessage<compile::FixedDimensionError>(HasSubstr(text));
-  };
-  EXPECT_THAT(run([](const Tensors& in) { return Tensors{in[0] / in[0].size(0)}; }),
-              says("size(), in place of sym_size()"));
-  EXPECT_THAT(run([](const Tensors& in) { return Tensors{in[0].roll(1)}; }), says("aten::roll"));
-  EXPECT_NO_THROW(run([](const Tensors& in) { return Tensors{in[0] / in[0].size(1)}; })());
-}
-
 TEST(Region, ModulesShareAGraphUntilAnAttributeThatWasReadChanges) {
   Region region("r", &Affine::run);
   Affine first;
@@ -100,7 +39,7 @@ TEST(Region, ModulesShareAGraphUntilAnAttributeThatWasReadChanges) {
   second.scale.set(3);
   EXPECT_TRUE(matches_eager(region, second));
   EXPECT_THAT(region.reports().at(0).recompiles,
-              ElementsAre("attribute scale changed from 2 to 3"));
+              ElementsAre(HasSubstr("attribute scale changed from 2 to 3")));
 }
 
 TEST(Region, CallsWithoutGradientsAreARegionOfTheirOwn) {
@@ -108,7 +47,8 @@ TEST(Region, CallsWithoutGradientsAreARegionOfTheirOwn) {
   region({leaf({2})});
   const at::NoGradGuard no_grad;
   EXPECT_FALSE(region({leaf({2})})[0].requires_grad());
-  const Json report = compile::to_json(region.reports());
+  Json report = compile::to_json(region.reports());
+  EXPECT_EQ(report[1].erase("compile_seconds"), 1);
   EXPECT_EQ(report[1].dump(),
             R"({"name":"r/eval","calls":1,"traces":1,"fallbacks":0,"kernels":1,"recompiles":[]})");
 }
@@ -164,7 +104,8 @@ TEST(Region, WhatCannotBeTracedRunsEagerlyAndSaysWhyOnce) {
       {[](const Tensors& in) { return Tensors{in[0] * in[0].sum().item()}; },
        "depend on a tensor's values"},
       {[](const Tensors& in) { return Tensors{in[0].nonzero()}; }, "aten::nonzero"},
-      {[](const Tensors& in) { return Tensors{in[0].abs_()}; }, "writes to an input"},
+      {[](const Tensors& in) { return Tensors{in[0].abs_().slice(0, 1)}; }, "a view of an input"},
+      {[](const Tensors& in) { return Tensors{in[0].as_strided({2}, {2})}; }, "an input's storage"},
       {[](const Tensors& in) {
          const Tensor y = in[0] * 2;
          y.set_data(in[0] * 3);
@@ -180,6 +121,7 @@ TEST(Region, WhatCannotBeTracedRunsEagerlyAndSaysWhyOnce) {
     EXPECT_THAT(log_of(call), AllOf(HasSubstr("region r runs eagerly"), HasSubstr(cause)));
     EXPECT_EQ(log_of(call), "");
     EXPECT_EQ(region.reports().at(0).fallbacks, 2);
+    EXPECT_THAT(region.reports().at(0).fallback_reasons, ElementsAre(HasSubstr(cause)));
   }
 }
 
@@ -188,6 +130,7 @@ TEST(Region, AFaultInTheCodeSurfacesAsItWouldEagerly) {
   EXPECT_THAT([&] { region({at::ones({2, 3})}); },
               ::testing::ThrowsMessage<c10::Error>(HasSubstr("cannot be multiplied")));
   EXPECT_TRUE(region({at::eye(2)})[0].equal(at::eye(2)));
+  EXPECT_EQ(region.reports().at(0).fallbacks, 0);
 }
 
 TEST(Region, OperatorsThatMayCopyAreRightBelowAutograd) {
@@ -228,29 +171,70 @@ TEST(Region, AutocastRunsEagerly) {
   at::autocast::set_autocast_enabled(at::kCPU, false);
 }
 
-TEST(Region, HooksSeeEveryCall) {
-  Region region("r", &Affine::run);
-  Affine module;
-  region(module, {leaf({3, 4})});
-  int calls = 0;
-  module.add_hook([&](const Tensors&, const Tensor&) { ++calls; });
-  EXPECT_THAT(log_of([&] { region(module, {leaf({3, 4})}); }),
-              HasSubstr("while hooks are attached"));
-  module.clear_hooks();
-  region(module, {leaf({3, 4})});
-  EXPECT_EQ(calls, 1);
-  EXPECT_EQ(region.reports().at(0).fallbacks, 1);
+TEST(Region, WritesToInputsAreRepeatedWithTheirGradients) {
+  const Function function = [](const Tensors& in) {
+    const Tensor before = in[1] * in[0];  // Its backward needs what is then overwritten.
+    in[0].slice(0, 1).mul_(2);
+    return Tensors{before + 1, in[0].add_(in[1]).relu_()};
+  };
+  Region region("r", [](const Tensors& in) {
+    in[0].slice(0, 1).mul_(2);
+    return Tensors{in[0].add_(in[1]).relu_()};
+  });
+  const auto on_a_copy = [](const Function& writer) -> Function {
+    return [writer](const Tensors& in) {
+      const Tensor target = in[0] * 1;
+      Tensors out = writer({target, in[1]});
+      EXPECT_TRUE(out.back().is_same(target));
+      return Tensors{target * 3, out.back()};
+    };
+  };
+  const Function eager = [&](const Tensors& in) { return Tensors{function(in)[1]}; };
+  EXPECT_TRUE(
+      agree(on_a_copy(std::ref(region)), on_a_copy(eager), {leaf({3, 4}), leaf({3, 4})}, 1e-6));
+  EXPECT_EQ(region.reports().at(0).fallbacks, 0);
+}
+
+TEST(Region, TheBackwardGetsWhatAnInputHeldBeforeTheWrite) {
+  Region region("r", [](const Tensors& in) {
+    const Tensor y = (in[0] + 1) * in[1];
+    in[0].zero_();
+    return Tensors{y};
+  });
+  const Tensor state = at::full({3}, 4.0);
+  const Tensor w = leaf({3});
+  region({state, w})[0].sum().backward();
+  EXPECT_TRUE(state.equal(at::zeros({3})));
+  EXPECT_TRUE(w.grad().equal(at::full({3}, 5.0)));
 }
 
 TEST(Region, PastItsLimitOnlyNewShapesRunEagerly) {
-  Region region("r", doubled, {.recompile_limit = 1});
+  Region region("r", doubled, {.shapes = compile::ShapePolicy::kStatic, .recompile_limit = 1});
   const std::string log = log_of([&] {
     for (const int64_t size : {1, 2, 3, 4, 1})
       EXPECT_TRUE(agree(std::ref(region), doubled, {leaf({size})}, 0));
   });
   EXPECT_THAT(log, HasSubstr("limit of 1 recompiles"));
+  EXPECT_EQ(log.find("warning"), log.rfind("warning"));
   EXPECT_EQ(region.reports().at(0).traces, 2);
   EXPECT_EQ(region.reports().at(0).fallbacks, 2);
+}
+
+TEST(Region, CanFailAtItsLimit) {
+  Region region("r", doubled, {.recompile_limit = 0, .fail_at_limit = true});
+  region({at::ones({2})});
+  EXPECT_THAT(
+      [&] { region({at::ones({3})}); },
+      ::testing::ThrowsMessage<compile::RecompileLimitError>(HasSubstr("changed from 2 to 3")));
+}
+
+TEST(Region, OneSettingPrintsGuardsGraphsAndSource) {
+  const ScopedVariable debug("SWITCHYARD_DEBUG", "compile");
+  Affine module;
+  EXPECT_THAT(log_of([&] { Region("r", &Affine::run)(module, {leaf({3, 4})}); }),
+              AllOf(HasSubstr("guard: attribute scale: value (user module)"),
+                    HasSubstr("after functionalize"), HasSubstr("aten::mm("),
+                    HasSubstr("extern \"C\" void forward_")));
 }
 
 TEST(Region, WithoutAHostCompilerItRunsUnfusedAndSaysSo) {
@@ -282,6 +266,20 @@ TEST(KernelCache, IsPrivateAndRebuildsADamagedEntry) {
   EXPECT_EQ(fs::status(entry.parent_path()).permissions(), fs::perms::owner_all);
   fs::permissions(entry.parent_path(), fs::perms::all);
   EXPECT_THROW(answer(), compile::HostCompilerError);
+}
+
+TEST(KernelCache, BuildersThatRaceLeaveOneWholeEntry) {
+  const Scratch scratch;
+  const ScopedVariable cache("SWITCHYARD_CACHE", scratch / "cache");
+  std::vector<std::future<int>> answers(4);
+  for (std::future<int>& answer : answers) {
+    answer = std::async(std::launch::async, [] {
+      const compile::KernelLibrary library("extern \"C\" int answer() { return 7; }");
+      return reinterpret_cast<int (*)()>(library.find("answer"))();
+    });
+  }
+  for (std::future<int>& answer : answers) EXPECT_EQ(answer.get(), 7);
+  EXPECT_EQ(expand_glob(scratch / "cache/kernels/*").size(), 1);
 }
 
 }  // namespace

@@ -110,7 +110,7 @@ TEST_F(Command, RoutedTokensRecompileOnlyWithoutTheMark) {
 
   ASSERT_SUCCEEDS(train(
       2, kExpertParallel + Words{folder_flag("unmarked"), "--compile.mark_routed_tokens=false",
-                                 "--compile.recompile_limit=2"}));
+                                 "--compile.shapes=static", "--compile.recompile_limit=2"}));
   const json experts = region("unmarked", "block.experts");
   EXPECT_EQ(experts["traces"], 3);
   EXPECT_GT(experts["fallbacks"], 0);
@@ -118,6 +118,11 @@ TEST_F(Command, RoutedTokensRecompileOnlyWithoutTheMark) {
               HasSubstr("dimension 0 of argument"));
   EXPECT_NEAR(read_json_lines(scratch / "unmarked/metrics.jsonl").back()["loss"],
               read_json_lines(scratch / "marked/metrics.jsonl").back()["loss"], 1e-5);
+
+  ASSERT_SUCCEEDS(train(
+      2, kExpertParallel + Words{folder_flag("automatic"), "--compile.mark_routed_tokens=false"}));
+  EXPECT_THAT(region("automatic", "block.experts")["recompiles"].size(), ::testing::AnyOf(1, 2));
+  EXPECT_EQ(region("automatic", "block.experts")["fallbacks"], 0);
 }
 
 TEST_F(Command, BadInputIsOneLineOnAnyNumberOfRanksAndLeavesOutputWhole) {

@@ -1,4 +1,6 @@
 // These run under mpirun, on 2 and on 4 ranks. Each rank checks itself against one process.
+#include <ATen/record_function.h>
+
 #include <thread>
 
 #include "base/error.h"
@@ -62,8 +64,7 @@ struct Pair {
 TEST(Ranks, InitialWeightsRawGradientsAndValidationMatchOneProcess) {
   for (int64_t degree = 1; degree <= world().size(); degree *= 2) {
     for (const char* compile : {"--compile.enable=false", "--compile.enable=true"}) {
-      for (const char* mode :
-           {"--activation_checkpoint.mode=none", "--activation_checkpoint.mode=full"}) {
+      for (const char* mode : kCheckpointingModes) {
         SCOPED_TRACE(fmt::format("degree {} {} {}", degree, compile, mode));
         Pair pair(degree, {compile, mode, "--training.local_batch_size=1"});
         pair.each_parameter(
@@ -98,6 +99,43 @@ TEST(Ranks, ARankThatGetsNoTokensStillTakesPart) {
       EXPECT_EQ(report.traces, 1) << report.name;
       EXPECT_EQ(report.fallbacks, 0) << report.name;
     }
+  }
+}
+
+TEST(Ranks, TwoHundredStepsMakeOneTracePerRegionInEveryMode) {
+  if (world().size() > 2) GTEST_SKIP() << "two ranks show it in half the time";
+  for (const char* mode : kCheckpointingModes) {
+    Pair pair(2, {mode, "--training.steps=200"});
+    for (int step = 0; step < 200; ++step) pair.together.step();
+    for (const compile::RegionReport& report : pair.together.reports()) {
+      EXPECT_EQ(report.traces, 1) << mode << " " << report.name;
+      EXPECT_EQ(report.fallbacks, 0) << mode << " " << report.name;
+      EXPECT_EQ(report.rows && report.rows->first < report.rows->second,
+                report.name == "block.experts");
+    }
+  }
+}
+
+TEST(Ranks, OnlyAWholeBlocksCheckpointRepeatsAnExchange) {
+  const auto exchanges = [](const char* compile, const char* mode) {
+    static int count = 0;
+    count = 0;
+    Pair pair(world().size(), {compile, mode});
+    const auto note = [](const at::RecordFunction& call) -> std::unique_ptr<at::ObserverContext> {
+      count += std::string_view(call.name()) == "all_to_all";
+      return nullptr;
+    };
+    const auto handle = at::addThreadLocalCallback(at::RecordFunctionCallback(note));
+    pair.together.step();
+    at::removeCallback(handle);
+    return count;
+  };
+  for (const char* compile : {"--compile.enable=false", "--compile.enable=true"}) {
+    const int least = exchanges(compile, "--activation_checkpoint.mode=none");
+    EXPECT_EQ(exchanges(compile, "--activation_checkpoint.mode=selective"), least);
+    EXPECT_EQ(exchanges(compile, "--activation_checkpoint.mode=memory_budget"), least);
+    EXPECT_EQ(exchanges(compile, "--activation_checkpoint.mode=full"), least + 2 * 3)
+        << "tokens, gates and results, in each layer";
   }
 }
 

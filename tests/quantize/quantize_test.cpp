@@ -3,8 +3,9 @@
 #include "base/error.h"
 #include "formats/npy.h"
 #include "formats/safetensors.h"
+#include "parallel/data_parallel.h"
 #include "quantize/autoround.h"
-#include "quantize/quantizer.h"
+#include "quantize/tuner.h"
 #include "tests/support.h"
 #include "trainer/run.h"
 
@@ -209,6 +210,42 @@ TEST_F(AutoRound, AnExpertThatNoTokenReachesIsNamedAndRoundedToNearest) {
     unreached += idle;
   }
   EXPECT_EQ(unreached, 6);
+}
+
+TEST(Tuner, WithObserversCompiledAndEagerGatherTheSameStatisticsAndReachTheSameLoss) {
+  models::LanguageModel model(models::parse_model_config(tiny_config()));
+  parallel::allocate_flat_buffers(model, at::kFloat);
+  models::initialize_weights(model, 1);
+  std::map<std::string, Tensor> energy;  // Per layer: the sum of squares of each input channel.
+  int64_t calls = 0;
+  model.walk([&](nn::Module& module, const std::string& path) {
+    const auto observe = [&, path](const Tensors& inputs, const Tensor&) {
+      ++calls;
+      energy.emplace(path, inputs[0].flatten(0, -2).square().sum(0));
+    };
+    if (auto* dense = dynamic_cast<models::Linear*>(&module)) dense->add_hook(observe);
+    if (auto* grouped = dynamic_cast<models::GroupedLinear*>(&module)) grouped->add_hook(observe);
+  });
+  const Tensor ids = at::randint(300, {16, 16}, at::kLong);
+  const auto tune = [&](bool compiled) {
+    const quantize::Plan plan({.group_size = 32, .iters = 40, .disable_torch_compile = !compiled},
+                              16, "--");
+    quantize::Tuner tuner(model, plan, ids);
+    quantize::QuantizedWeights weights;
+    const quantize::BlockReport report = tuner.tune_next_block(weights);
+    for (const compile::RegionReport& region : tuner.reports())
+      EXPECT_EQ(region.fallbacks, 0) << region.name;
+    return std::tuple(report, std::exchange(energy, {}), std::exchange(calls, 0));
+  };
+  const auto [want, want_energy, want_calls] = tune(false);
+  const auto [got, got_energy, got_calls] = tune(true);
+  EXPECT_EQ(got_calls, want_calls);
+  ASSERT_EQ(got_energy.size(), 7);
+  for (const auto& [path, sums] : want_energy)
+    EXPECT_TRUE(close(got_energy.at(path), sums, 1e-5)) << path;
+  EXPECT_LT(want.tuned_loss, 0.8 * want.rtn_loss);
+  // Signed steps turn a last bit into another path, so the two are alike as two seeds are.
+  EXPECT_NEAR(got.tuned_loss / want.tuned_loss, 1, 0.05);
 }
 
 TEST(Calibration, NeverMeasuresOnWhatItTunesOn) {

@@ -101,8 +101,7 @@ TEST(Trainer, CompilingCheckpointingAndAccumulatingChangeNothing) {
   Session plain({"--compile.enable=false"});
   const StepStats want = plain.trainer.step();
   for (const char* compile : {"--compile.enable=false", "--compile.enable=true"}) {
-    for (const char* mode :
-         {"--activation_checkpoint.mode=none", "--activation_checkpoint.mode=full"}) {
+    for (const char* mode : kCheckpointingModes) {
       Session other({compile, mode, "--training.local_batch_size=2"});
       const StepStats got = other.trainer.step();
       EXPECT_NEAR(got.loss, want.loss, 1e-6);
@@ -113,6 +112,31 @@ TEST(Trainer, CompilingCheckpointingAndAccumulatingChangeNothing) {
   }
   EXPECT_EQ(want.load_LE[0].sum().item<int64_t>(), 8 * 16 * 2);
   EXPECT_NEAR(want.grad_norm, plain.flat(true).to(at::kDouble).norm().item<double>(), 1e-6);
+}
+
+TEST(Trainer, EveryModeCountsEachRoutedTokenOnceAndValidationAddsNone) {
+  for (const char* mode : kCheckpointingModes) {
+    Session session({mode, "--training.global_batch_size=2", "--training.local_batch_size=1",
+                     "--training.seq_len=32"});
+    session.trainer.validation_loss();
+    EXPECT_TRUE(session.trainer.step().load_LE.sum(1).eq(32 * 2 * 2).all().item<bool>()) << mode;
+  }
+}
+
+TEST(Trainer, EveryCompileSettingGivesTheSameStep) {
+  Session plain({"--compile.enable=false"});
+  plain.trainer.step();
+  for (const char* setting :
+       {"--compile={shapes: dynamic, dynamic_attributes: true}",
+        "--compile={shapes: static, unsafe_skip_guards: modules}", "--compile.verify"}) {
+    Session other({setting, "--activation_checkpoint.mode=full"});
+    other.trainer.step();
+    EXPECT_TRUE(close(other.flat(true), plain.flat(true), 2e-6)) << setting;
+    for (const compile::RegionReport& report : other.trainer.reports()) {
+      EXPECT_EQ(report.traces, 1) << setting << " " << report.name;
+      EXPECT_THAT(report.fallback_reasons, ElementsAre()) << setting;
+    }
+  }
 }
 
 TEST(Trainer, CheckpointingAndRepeatingAreBitForBit) {
@@ -208,7 +232,8 @@ TEST(Inputs, EveryRefusalNamesItsKey) {
       {"--training.local_batch_size=3", "training.local_batch_size"},
       {"--training.epochs=1", "training.epochs is not supported yet"},
       {"--checkpoint.interval=5", "checkpoint.interval is not supported yet"},
-      {"--activation_checkpoint.mode=selective", "activation_checkpoint.mode"},
+      {"--activation_checkpoint.selective_ac_option=0", "selective_ac_option must be op or"},
+      {"--activation_checkpoint.memory_budget=1.5", "memory_budget must be at most 1"},
       {"--moe.load_balance_coeff=0.1", "moe.load_balance_coeff"},
       {"--model.config.vocab_size=299", "vocab_size = 299"},
       {"--model.config.hiden_size=8", "the nearest is 'model.config.hidden_size'"},
