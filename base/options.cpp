@@ -215,6 +215,9 @@ void Options::assign(const std::string& key, const YamlNode& node) {
     known.push_back(node.kind == Kind::kMap ? option.key_.substr(0, option.key_.find('.'))
                                             : option.key_);
   }
+  const std::string section = key.substr(0, key.rfind('.') + 1);
+  const auto is_elsewhere = [&](const std::string& other) { return !other.starts_with(section); };
+  if (!std::ranges::all_of(known, is_elsewhere)) std::erase_if(known, is_elsewhere);
   require(is_section, "{}: unknown key '{}'; the nearest is '{}'", node.where, key,
           nearest(key, known));
   require(node.kind == Kind::kMap || node.kind == Kind::kNull, "{}: {} must be a section, not {}",

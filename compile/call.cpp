@@ -54,7 +54,7 @@ size_t Call::wrap(const Expr& dim, size_t rank) const {
 void Call::unify(const Expr& a, const Expr& b) const {
   const Expr x = simplify(a);
   const Expr y = simplify(b);
-  if (x.as_constant() || y.as_constant()) fix(x - y, "matching a static size");
+  if (x.as_constant() || y.as_constant()) fix(x - y, "matching a size that is static or unmarked");
   TORCH_CHECK(holds(Condition::equal(x, y)), "the sizes ", x.eval(env_.hints()), " and ",
               y.eval(env_.hints()), " must be equal");
 }

@@ -1,12 +1,15 @@
 #include "compile/checkpoint.h"
 
+#include <ATen/autocast_mode.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/library.h>
 
+#include <deque>
 #include <map>
 
 #include "compile/operators.h"
+#include "compile/random_state.h"
 #include "compile/tracer.h"
 #include "nn/module.h"
 
@@ -14,6 +17,31 @@ namespace switchyard::compile {
 namespace {
 
 namespace autograd = torch::autograd;
+
+class AutocastState {
+ public:
+  AutocastState() {
+    for (auto& [device, enabled, dtype] : devices_) {
+      enabled = at::autocast::is_autocast_enabled(device);
+      dtype = at::autocast::get_autocast_dtype(device);
+    }
+  }
+
+  void restore() const {
+    for (const auto& [device, enabled, dtype] : devices_) {
+      at::autocast::set_autocast_enabled(device, enabled);
+      at::autocast::set_autocast_dtype(device, dtype);
+    }
+  }
+
+ private:
+  struct Setting {
+    at::DeviceType device;
+    bool enabled;
+    at::ScalarType dtype;
+  };
+  std::array<Setting, 2> devices_{{{at::kCPU}, {at::kCUDA}}};
+};
 
 // One call of checkpoint(). The tensors that it did not keep hold it alive.
 struct Frame : std::enable_shared_from_this<Frame> {
@@ -28,25 +56,25 @@ struct Frame : std::enable_shared_from_this<Frame> {
   Keep keep;
   Tensors inputs;
   std::vector<int64_t> versions;
-  std::vector<at::Generator> generators;
-  Tensors first_random_states;
-  std::vector<std::pair<std::any, Tensors>> decisions;    // Each with the random states after it.
-  std::map<size_t, Tensors> random_states_after_hooks;    // By the count of layers called before.
-  std::map<const nn::AttrBase*, c10::Scalar> attributes;  // As the forward found them.
+  RandomState first_random_state;
+  AutocastState autocast;
+  std::vector<std::pair<std::any, RandomState>> decisions;  // Each with the state after it.
+  std::map<size_t, RandomState> random_states_after_hooks;  // By the count of layers called before.
+  std::map<const nn::AttrBase*, c10::Scalar> attributes;    // As the forward found them.
+  std::deque<Tensors> kept;                                 // The results of costly operators.
   std::vector<Dropped> dropped;
   bool recomputed = false;
 
   void recompute();
 
-  Tensors random_states() const {
-    Tensors states;
-    states.reserve(generators.size());
-    for (const at::Generator& generator : generators) states.push_back(generator.get_state());
-    return states;
-  }
-
-  void set_random_states(const Tensors& states) {
-    for (size_t i = 0; i < states.size(); ++i) generators[i].set_state(states[i]);
+  // Gives a copy to each kept result that a write to `tensor` would change.
+  void protect_from(const Tensor& tensor) {
+    for (Tensors& results : kept) {
+      for (Tensor& result : results) {
+        if (result.defined() && tensor.defined() && result.is_alias_of(tensor))
+          result = result.clone();
+      }
+    }
   }
 };
 
@@ -71,11 +99,11 @@ class Pass final : public nn::Listener {
     const size_t call = layers_called_++;
     auto& states = frame.random_states_after_hooks;
     if (is_recomputation) {
-      if (states.contains(call)) frame.set_random_states(states[call]);
+      if (states.contains(call)) states.at(call).restore();
     } else if (module.has_hooks(kind)) {
       const OutsideCheckpoint outside;
       module.run_hooks(kind, tensors);
-      states[call] = frame.random_states();
+      states.emplace(call, frame.first_random_state.now());
     }
   }
 
@@ -101,25 +129,35 @@ bool is_worth_keeping(const c10::OperatorHandle& op) {
          std::ranges::all_of(results, is_new_tensor);
 }
 
-// The recomputation is handed the forward's results, unless the code went on to change them.
+void protect_kept_results(const OperatorCall& call, Frame& frame) {
+  const std::vector<c10::Argument>& formals = call.op.schema().arguments();
+  const c10::impl::ExcludeDispatchKeyGuard unseen(kInterceptKey);
+  for (size_t i = 0; i < formals.size(); ++i) {
+    if (!writes_to(formals[i])) continue;
+    torch::jit::peek(call.stack, i, formals.size()).visit([&](const c10::IValue& item) {
+      if (item.isTensor()) frame.protect_from(item.toTensor());
+      return false;
+    });
+  }
+}
+
+// The recomputation is handed the forward's results.
 void keep_costly_results(const OperatorCall& call) {
+  Frame& frame = current->frame;
+  const c10::FunctionSchema& schema = call.op.schema();
+  if (schema.is_mutable() && !current->is_recomputation) protect_kept_results(call, frame);
   if (!is_worth_keeping(call.op)) return call.proceed();
-  const auto alias = [](const Tensor& x) { return x.defined() ? x.tensor_data() : x; };
-  const auto version = [](const Tensor& x) { return x.defined() ? x._version() : 0; };
-  const auto kept = remember([&] {
+  const size_t index = remember([&] {
     call.proceed();
-    std::vector<std::pair<Tensor, int64_t>> results;
-    for (const c10::IValue& result :
-         torch::jit::last(call.stack, call.op.schema().returns().size())) {
-      results.emplace_back(alias(result.toTensor()), version(result.toTensor()));
+    Tensors& results = frame.kept.emplace_back();
+    for (const c10::IValue& result : torch::jit::last(call.stack, schema.returns().size())) {
+      results.push_back(result.toTensor().defined() ? result.toTensor().variable_data() : Tensor());
     }
-    return results;
+    return frame.kept.size() - 1;
   });
   if (!current->is_recomputation) return;
-  if (std::ranges::any_of(kept, [&](const auto& k) { return version(k.first) != k.second; }))
-    return call.proceed();
-  torch::jit::drop(call.stack, call.op.schema().arguments().size());
-  for (const auto& result : kept) call.stack.emplace_back(alias(result.first));
+  torch::jit::drop(call.stack, schema.arguments().size());
+  for (Tensor& result : frame.kept[index]) call.stack.emplace_back(std::move(result));
 }
 
 Tensors run(Pass& pass, const Tensors& inputs) {
@@ -165,8 +203,10 @@ void Frame::recompute() {
   };
   swap_attributes();
   const auto swap_back = c10::make_scope_exit(swap_attributes);
-  const auto restore = c10::make_scope_exit([&, now = random_states()] { set_random_states(now); });
-  set_random_states(first_random_states);
+  const auto restore = c10::make_scope_exit([now = first_random_state.now()] { now.restore(); });
+  first_random_state.restore();
+  const auto restore_autocast = c10::make_scope_exit([now = AutocastState()] { now.restore(); });
+  autocast.restore();
   const at::AutoGradMode with_gradients(true);
   Pass pass(*this, true);
   run(pass, detached);
@@ -268,13 +308,13 @@ std::any detail::remember(c10::function_ref<std::any()> decide) {
   if (pass.is_recomputation) {
     TORCH_CHECK(pass.next_decision < pass.frame.decisions.size(),
                 "a recomputation took another path than its forward");
-    const auto& [decision, random_states] = pass.frame.decisions[pass.next_decision++];
-    pass.frame.set_random_states(random_states);
+    const auto& [decision, random_state] = pass.frame.decisions[pass.next_decision++];
+    random_state.restore();
     return decision;
   }
   const OutsideCheckpoint outside;  // The recomputation will skip whatever this saves or decides.
   std::any decision = decide();
-  pass.frame.decisions.emplace_back(decision, pass.frame.random_states());
+  pass.frame.decisions.emplace_back(decision, pass.frame.first_random_state.now());
   return decision;
 }
 
@@ -293,20 +333,17 @@ Tensors checkpoint(std::function<Tensors(const Tensors&)> function, const Tensor
   frame->function = std::move(function);
   frame->keep = keep;
   frame->inputs = inputs;
-  std::vector<at::Device> devices{at::kCPU};
+  std::vector<at::Device> devices;
   for (const Tensor& input : inputs) {
     frame->versions.push_back(input.defined() ? input._version() : 0);
-    if (input.defined() && std::ranges::count(devices, input.device()) == 0)
-      devices.push_back(input.device());
+    if (input.defined()) devices.push_back(input.device());
   }
-  for (const at::Device& device : devices) {
-    frame->generators.push_back(at::globalContext().defaultGenerator(device));
-  }
-  frame->first_random_states = frame->random_states();
+  frame->first_random_state = RandomState(devices);
 
   Pass pass(*frame, false);
   Tensors outputs = run(pass, inputs);
   for (const Tensor& output : outputs) {
+    frame->protect_from(output);
     if (!output.defined() || !output.grad_fn()) continue;
     output.register_hook([weak = std::weak_ptr(frame)](const Tensor&) {
       if (const auto alive = weak.lock()) alive->recompute();

@@ -88,7 +88,9 @@ std::string_view cpu_prelude() {
     INLINE T sign(T x) {
       return select(x > 0, T(1), select(x < 0, T(-1), T(0)));
     }
-    INLINE i64 floordiv(i64 a, i64 b) { return a / b - (a % b != 0 && (a < 0) != (b < 0)); }
+    INLINE i64 floordiv(i64 a, i64 b) {
+      return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0));
+    }
 
 #define FROM_BUILTIN(name, builtin)                                \
       INLINE float name(float x) { return __builtin_##builtin##f(x); } \

@@ -21,15 +21,15 @@ bool is_over_rows(const Tensor& x, const c10::IValue& dim) {
 }
 
 Tensors softmax(Arguments a) {
-  const Tensor& x = a[0].toTensor();
-  if (!is_over_rows(x, a[1])) return {};
+  if (!is_over_rows(a[0].toTensor(), a[1])) return {};
+  const Tensor x = a[0].toTensor().contiguous();
   const Tensor weight = (x - x.amax(-1, true)).exp();
   return {weight / weight.sum(-1, true)};
 }
 
 Tensors log_softmax(Arguments a) {
-  const Tensor& x = a[0].toTensor();
-  if (!is_over_rows(x, a[1])) return {};
+  if (!is_over_rows(a[0].toTensor(), a[1])) return {};
+  const Tensor x = a[0].toTensor().contiguous();
   const Tensor shifted = x - x.amax(-1, true);
   return {shifted - shifted.exp().sum(-1, true).log()};
 }

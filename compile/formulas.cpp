@@ -241,6 +241,9 @@ class Scalarizer {
     if (const auto* constant = std::get_if<c10::IValue>(&argument.content))
       code = literal(*constant);
     if (!code) return std::nullopt;
+    // Sums round the numbers that they are given to 16 bits first; products do not.
+    if (mentions(formula_, "alpha") && !std::holds_alternative<View>(argument.content))
+      code = rounded_to(as, *code);
     return fmt::format("{}({})", register_type(as), *code);
   }
 

@@ -47,6 +47,24 @@ bool overlap(const Tensor& a, const Tensor& b) {
   return byte_range(a).first < byte_range(b).second && byte_range(b).first < byte_range(a).second;
 }
 
+// A graph cannot know that writing to one tensor changes another, nor whether eager code would
+// have written to a copy of one with gaps.
+std::string find_write_hazard(const CallInputs& inputs, const std::vector<size_t>& written,
+                              const std::vector<std::string>& names) {
+  for (const size_t target : written) {
+    if (!inputs[target].is_non_overlapping_and_dense()) {
+      return fmt::format("it writes to {}, which has gaps or repeats", names[target]);
+    }
+    for (size_t other = 0; other < inputs.tensors.size(); ++other) {
+      if (inputs.first_alias(other) != target && overlap(inputs[target], inputs[other])) {
+        return fmt::format("it writes to {}, which shares memory with {}", names[target],
+                           names[other]);
+      }
+    }
+  }
+  return "";
+}
+
 }  // namespace
 
 std::string Guard::str() const {
@@ -63,25 +81,13 @@ bool unsafe::keep_tensor_guards(const Guard& guard) {
   return guard.source == Source::kInput || guard.source == Source::kParameter;
 }
 
-std::optional<std::pair<size_t, size_t>> find_overlap(const CallInputs& inputs,
-                                                      const std::vector<size_t>& written) {
-  for (const size_t target : written) {
-    for (size_t other = 0; other < inputs.tensors.size(); ++other) {
-      if (inputs.first_alias(other) != target && overlap(inputs[target], inputs[other])) {
-        return std::pair(target, other);
-      }
-    }
-  }
-  return std::nullopt;
-}
-
 Guards::Guards(const Trace& trace, const CallInputs& inputs, const RegionOptions& options)
     : env_(trace.env),
       num_arguments_(inputs.num_arguments),
       structure_(inputs.module.structure),
-      written_(trace.joint.written_inputs),
-      written_overlap_(find_overlap(inputs, written_).has_value()) {
+      written_(trace.joint.written_inputs) {
   guard_tensors(trace, inputs, options);
+  write_hazard_ = find_write_hazard(inputs, written_, names_);
   guard_module(trace, inputs.module, options);
   for (const ShapeEnv::Assumption& assumption : env_->assumptions()) {
     if (keep({Kind::kCondition, Source::kInput, false, assumption.condition.str()}, options)) {
@@ -145,7 +151,7 @@ void Guards::guard_module(const Trace& trace, const nn::Contents& module,
       hooks_.push_back({place, hook_state(*called)});
     }
   }
-  for (const Watch& watch : options.watches) {
+  for (const Watch& watch : trace.watches) {
     if (keep({Kind::kAttribute, Source::kUserModule, false, watch.name}, options)) {
       watches_.push_back({watch, watch.value()});
     }
@@ -242,6 +248,7 @@ bool Guards::check_recomputation(const CallInputs& inputs, Symbols& symbols,
       std::set<int> used;
       assumption.condition.collect_symbols(used);
       std::vector<std::string> changes;
+      changes.reserve(used.size());
       for (const int s : used) {
         changes.push_back(fmt::format("s{} is {}, and went from {} to {}", s, env_->source(s),
                                       env_->hints()[s], symbols[s]));
@@ -271,16 +278,17 @@ bool Guards::check_aliasing(const CallInputs& inputs, std::string* why) const {
                          names_[joined ? now : guard.spec.first_alias]);
     });
   }
-  const auto overlap = find_overlap(inputs, written_);
-  if (overlap.has_value() == written_overlap_) return true;
-  return fail(why, [&]() -> std::string {
-    if (!overlap) return "the inputs that it writes to no longer share memory with others";
-    return fmt::format("{}, which it writes to, now shares memory with {}", names_[overlap->first],
-                       names_[overlap->second]);
-  });
+  const std::string hazard = find_write_hazard(inputs, written_, names_);
+  return hazard == write_hazard_ ||
+         fail(why, [&] { return hazard.empty() ? "no longer " + write_hazard_ : "now " + hazard; });
 }
 
 bool Guards::check_surroundings(const nn::Contents& module, std::string* why) const {
+  if (const at::ScalarType now = c10::get_default_dtype_as_scalartype(); now != default_dtype_) {
+    return fail(why, [&] {
+      return c10::str("the default type changed from ", default_dtype_, " to ", now);
+    });
+  }
   for (const HookGuard& guard : hooks_) {
     const auto& member = module.modules[guard.module];
     const int state = hook_state(*member.item);

@@ -19,6 +19,8 @@ class Guards {
   bool check_recomputation(const CallInputs& inputs, Symbols& symbols, std::string* why) const;
 
   const std::vector<Guard>& list() const { return list_; }
+  // Why a graph could not repeat the writes to the inputs of calls like this; empty if it can.
+  const std::string& write_hazard() const { return write_hazard_; }
 
  private:
   struct TensorGuard {
@@ -58,16 +60,12 @@ class Guards {
   std::vector<std::string> names_;  // Of the inputs.
   std::vector<TensorGuard> tensors_;
   std::vector<size_t> written_;
-  bool written_overlap_;
+  std::string write_hazard_;
+  at::ScalarType default_dtype_ = c10::get_default_dtype_as_scalartype();
   std::vector<AttrGuard> attrs_;
   std::vector<HookGuard> hooks_;
   std::vector<WatchGuard> watches_;
   std::vector<ShapeEnv::Assumption> conditions_;
 };
-
-// One of the `written` inputs, and another that is in part the same memory without being the same
-// tensor. A graph cannot know that writing to the one changes the other.
-std::optional<std::pair<size_t, size_t>> find_overlap(const CallInputs& inputs,
-                                                      const std::vector<size_t>& written);
 
 }  // namespace switchyard::compile

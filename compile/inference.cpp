@@ -3,6 +3,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "compile/operators.h"
+#include "compile/random_state.h"
 #include "compile/shape_rules.h"
 
 namespace switchyard::compile {
@@ -13,6 +14,7 @@ using torch::jit::Stack;
 
 // Their Meta kernels give another order in memory, or other sizes when there are no rows.
 constexpr std::string_view kUnlikeMeta[] = {"convolution", "convolution_backward",
+                                            "native_batch_norm", "native_group_norm",
                                             "native_layer_norm"};
 
 // Rebuilds an operator's results with each tensor replaced.
@@ -86,6 +88,8 @@ Stack ResultInference::of_call(const Node& node,
   return map_tensors(examples, [&](const Tensor& example) {
     const size_t index = next++;
     if (!example.defined()) return make(std::nullopt);
+    if (example.layout() != at::kStrided)
+      throw Untraceable(node.op.schema().name() + " makes a sparse tensor");
     Sizes shape =
         dynamic == 0 ? Sizes(example.sizes().begin(), example.sizes().end()) : sizes.at(index);
     TORCH_CHECK(example.sizes() == at::IntArrayRef(eval(shape, env_->hints())),
@@ -121,8 +125,19 @@ std::vector<Value> ResultInference::by_user_rule(const Node& node) const {
 }
 
 std::vector<Layout> ResultInference::of_view(const Node& node) const {
+  const Tensors examples = tensors_in(run_example(node, env_->hints()));  // Rules trust its checks.
   if (auto layouts = view_layouts(node, *env_)) {
-    run_example(node, env_->hints());
+    const auto fits = [&](const Layout& layout, const Tensor& example) {
+      const auto is_negative = [&](const Expr& size) {
+        return env_->guard(Condition::less(size, 0));
+      };
+      return example.sizes() == at::IntArrayRef(eval(layout.sizes, env_->hints())) &&
+             std::ranges::none_of(layout.sizes, is_negative);
+    };
+    TORCH_CHECK(layouts->size() == examples.size() &&
+                    std::equal(layouts->begin(), layouts->end(), examples.begin(), fits),
+                "the view rule of ", node.op.schema().name(),
+                " does not give the sizes that it has");
     return *layouts;
   }
   std::vector<Layout> layouts;
@@ -184,7 +199,7 @@ Tensors ResultInference::examples_with_room(const Node& node, const Expr& dynami
   }
 }
 
-// Where ATen has no Meta kernel, it runs on zeros.
+// Where ATen has no Meta kernel, it runs on ones, and indices of zero.
 Stack ResultInference::run_example(const Node& node, Bindings hints) const {
   if (is_foreign_without_meta(node.op)) {
     throw Untraceable(node.op.schema().name() + " needs a Meta kernel or register_shape_rule");
@@ -193,7 +208,9 @@ Stack ResultInference::run_example(const Node& node, Bindings hints) const {
     const auto example = [&](const View& view) {
       Value value = graph_.values[view.value];
       if (on_meta) value.device = at::kMeta;
-      const Tensor buffer = on_meta ? value.allocate(hints) : value.allocate(hints).zero_();
+      const Tensor buffer =
+          on_meta ? value.allocate(hints)
+                  : value.allocate(hints).fill_(at::isFloatingType(value.dtype) ? 1 : 0);
       const auto& [sizes, strides, offset] = view.layout;
       return buffer.as_strided(eval(sizes, hints), eval(strides, hints), offset.eval(hints));
     };
@@ -209,9 +226,7 @@ Stack ResultInference::run_example(const Node& node, Bindings hints) const {
   } catch (const c10::Error&) {
     if (device.is_meta() || aten_name(node.op).empty()) throw;
   }
-  at::Generator generator = at::globalContext().defaultGenerator(device);
-  const auto restore =
-      c10::make_scope_exit([&, state = generator.get_state()] { generator.set_state(state); });
+  const auto restore = c10::make_scope_exit([state = RandomState({device})] { state.restore(); });
   return run(false);
 }
 

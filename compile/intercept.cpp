@@ -9,7 +9,8 @@ thread_local const Interception::Handler* active = nullptr;
 
 void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   TORCH_CHECK(active && *active, op.schema().name(),
-              " was given a tensor that escaped from a region's trace");
+              " was given a tensor that a region's code stored while it was traced; such a tensor "
+              "has no data, so return it from the region instead");
   (*active)({op, keys, *stack});
 }
 

@@ -38,6 +38,10 @@ const Argument* find_argument(const Node& node, std::string_view name) {
   return absent ? nullptr : &argument;
 }
 
+bool writes_to(const c10::Argument& formal) {
+  return formal.alias_info() != nullptr && formal.alias_info()->isWrite();
+}
+
 bool has_effects(const c10::OperatorHandle& op) {
   return op.schema().returns().empty() ||
          (aten_name(op).empty() && !op.hasTag(at::Tag::pt2_compliant_tag));

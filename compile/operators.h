@@ -11,6 +11,8 @@ std::string_view aten_name(const c10::OperatorHandle& op);
 // The argument that the schema calls `name`, or null if there is none or it is None.
 const Argument* find_argument(const Node& node, std::string_view name);
 
+bool writes_to(const c10::Argument& formal);
+
 // Whether running it twice, or not at all, could be noticed. That is assumed of every operator
 // outside ATen, such as a collective, unless it was defined with at::Tag::pt2_compliant_tag.
 bool has_effects(const c10::OperatorHandle& op);

@@ -72,7 +72,7 @@ struct RegionOptions {
   bool enable = true;
   ShapePolicy shapes = ShapePolicy::kAutomatic;
   bool dynamic_attributes = false;  // As if every integer and real Attr were declared dynamic().
-  int64_t recompile_limit = 8;      // Calls that would need more graphs than this run eagerly,
+  int64_t recompile_limit = 8;      // Calls that would need more recompiles run eagerly,
   bool fail_at_limit = false;       // or throw a RecompileLimitError.
   Recompute recompute;
   bool verify =

@@ -73,11 +73,12 @@ class Cutter {
     };
     std::vector<ValueId> best = at_price(0);
     const double allowed = std::lerp(bytes(best), bytes(most), budget);
-    for (double exponent = -10, step = 10; step > 0.005; step /= 2) {
+    double exponent = -10;
+    for (int round = 0; round < 11; ++round) {
       std::vector<ValueId> saved = at_price(std::exp2(exponent));
       const bool fits = bytes(saved) <= allowed;
       if (fits) best = std::move(saved);
-      exponent += fits ? step : -step;
+      exponent += std::ldexp(fits ? 10 : -10, -round);
     }
     return best;
   }

@@ -96,9 +96,7 @@ Tensors Program::call(const CallInputs& inputs, const Symbols& symbols) const {
   const auto call = c10::make_intrusive<Call>();
   call->program = shared_from_this();
   call->symbols = symbols;
-  if (has_hooks_) {
-    for (const auto& module : inputs.module.modules) call->modules.push_back(module.item);
-  }
+  if (has_hooks_) call->modules = inputs.modules();
   return finish_writes(inputs, Function::apply(at::TensorList(used), call));
 }
 

@@ -17,13 +17,20 @@ namespace {
 
 // A trace would run the hook's operators into the graph, and autograd would then run them again.
 bool has_gradient_hook(const Tensor& tensor) {
-  return !torch::autograd::impl::hooks(tensor).empty();
+  return tensor.requires_grad() && !torch::autograd::impl::hooks(tensor).empty();
 }
 
 bool is_autocast_on() {
   const c10::DispatchKeySet excluded = c10::impl::tls_local_dispatch_key_set().excluded_;
   return !excluded.has(c10::DispatchKey::AutocastCPU) ||
          !excluded.has(c10::DispatchKey::AutocastCUDA);
+}
+
+int64_t sum_of_versions(const CallInputs& inputs) {
+  int64_t sum = 0;
+  for (const Tensor* tensor : inputs.tensors)
+    sum += tensor->defined() && !tensor->is_inference() ? tensor->_version() : 0;
+  return sum;
 }
 
 // Kernels read plain memory.
@@ -96,6 +103,8 @@ Region::Region(const std::string& name, RegionOptions options, Body body)
   const double budget = options_.recompute.memory_budget;
   TORCH_CHECK_VALUE(0 <= budget && budget <= 1, "region ", name,
                     ": memory_budget must be from 0 to 1, not ", budget);
+  TORCH_CHECK_VALUE(options_.recompile_limit >= 0, "region ", name,
+                    ": recompile_limit must be at least 0");
   std::unordered_set<const c10::TensorImpl*> seen;  // A tied weight is listed once per use.
   std::erase_if(options_.captures, [&](const Tensor& x) {
     return !x.defined() || !seen.insert(x.unsafeGetTensorImpl()).second;
@@ -118,7 +127,9 @@ Tensors Region::operator()(const Tensors& arguments) {
 
 Tensors Region::operator()(nn::Module& module, const Tensors& arguments) {
   // Inside another region's trace, the code simply joins that graph.
-  if (!options_.enable || Tracer::current() != nullptr) return run_eagerly(module, arguments);
+  Tracer* outer = Tracer::current();
+  if (outer != nullptr) std::ranges::copy(options_.watches, std::back_inserter(outer->watches));
+  if (!options_.enable || outer != nullptr) return run_eagerly(module, arguments);
 
   const CallInputs inputs(arguments, module, options_.captures);
   Cache& cache = caches_[at::GradMode::is_enabled()];
@@ -156,14 +167,21 @@ Tensors Region::operator()(nn::Module& module, const Tensors& arguments) {
 
 Tensors Region::run_eagerly(nn::Module& module, const Tensors& arguments) const {
   const auto [mode, budget] = options_.recompute;
-  if (mode == Recompute::Mode::kFused || (mode == Recompute::Mode::kBudget && budget == 1)) {
+  if (!at::GradMode::is_enabled() || mode == Recompute::Mode::kFused ||
+      (mode == Recompute::Mode::kBudget && budget == 1)) {
     return body_(module, arguments);
   }
   // With no graph to cut, a budget is met by whichever way is nearer to it.
   const Keep keep =
       mode == Recompute::Mode::kBudget && budget < 0.5 ? Keep::kNothing : Keep::kCostly;
-  return checkpoint([body = body_, &module](const Tensors& in) { return body(module, in); },
-                    arguments, keep);
+  const int64_t versions = sum_of_versions({arguments, module, options_.captures});
+  Tensors outputs = checkpoint(
+      [body = body_, &module](const Tensors& in) { return body(module, in); }, arguments, keep);
+  TORCH_CHECK(Tracer::current() != nullptr ||
+                  sum_of_versions({arguments, module, options_.captures}) == versions,
+              "region ", caches_[1].report.name,
+              " writes to an input, so it cannot be recomputed eagerly");
+  return outputs;
 }
 
 Tensors Region::fall_back(Cache& cache, const EntryPtr& entry, nn::Module& module,
@@ -230,14 +248,12 @@ Region::EntryPtr Region::compile(Cache& cache, nn::Module& module, const CallInp
   } catch (const FixedDimensionError& error) {
     throw FixedDimensionError(fmt::format("region {}: {}", report.name, error.what()));
   }
-  if (const auto overlap = find_overlap(inputs, traced.joint.written_inputs)) {
-    traced.obstacle = fmt::format("it writes to {}, which shares memory with {}",
-                                  signature[overlap->first].name, signature[overlap->second].name);
-  }
   auto entry =
       std::make_shared<Entry>(traced, Guards(traced, inputs, options_), row_symbols(traced));
-  if (!traced.obstacle.empty()) {
-    entry->shortfall = "runs eagerly: " + traced.obstacle;
+  const std::string& obstacle =
+      traced.obstacle.empty() ? entry->guards.write_hazard() : traced.obstacle;
+  if (!obstacle.empty()) {
+    entry->shortfall = "runs eagerly: " + obstacle;
     return entry;
   }
 

@@ -92,7 +92,8 @@ Results embedding(const Call& call) {
 Results arange(const Call& call) {
   const Expr length = call.size("end") - (call.has("start") ? call.size("start") : 0);
   const Expr step = call.has("step") ? call.size("step") : 1;
-  return {{floordiv(length + step - 1, step)}};
+  const int64_t sign = call.holds(Condition::less(step, 0)) ? -1 : 1;
+  return {{floordiv((length + step) * sign - 1, step * sign)}};
 }
 
 Results nll_loss(const Call& call) {
@@ -187,6 +188,32 @@ Results convolution_backward(const Call& call) {
   return {call.sizes("input"), call.sizes("weight"), {call.sizes("grad_output")[1]}};
 }
 
+Results group_norm(const Call& call) {
+  const Sizes statistics{call.size("N"), call.size("group")};
+  return {call.sizes("input"), statistics, statistics};
+}
+
+Results batch_norm(const Call& call) {
+  const Sizes statistics{call.flag("training") ? call.sizes("input")[1] : 0};
+  return {call.sizes("input"), statistics, statistics};
+}
+
+Results channel_norm_backward(const Call& call) {
+  const Sizes in = call.sizes("input");
+  return {in, {in[1]}, {in[1]}};
+}
+
+Results glu(const Call& call) {
+  const Sizes in = call.sizes("self");
+  const size_t dim = call.dim(in.size());
+  return {resized(in, dim, floordiv(in[dim], 2))};
+}
+
+Results multinomial(const Call& call) {
+  const Sizes in = call.sizes("self");
+  return {resized(in, in.size() - 1, call.size("num_samples"))};
+}
+
 Results like_self(const Call& call) { return {call.sizes("self")}; }
 Results scalar(const Call&) { return {Sizes()}; }
 
@@ -194,6 +221,8 @@ Results scalar(const Call&) { return {Sizes()}; }
 const std::unordered_map<std::string_view, Results (*)(const Call&)> kRules = {
     {"_log_softmax", like_first},
     {"_log_softmax_backward_data", like_first},
+    {"_prelu_kernel", broadcast},
+    {"_prelu_kernel_backward", broadcast},
     {"_safe_softmax", like_first},
     {"_scaled_dot_product_flash_attention_for_cpu", cpu_attention},
     {"_scaled_dot_product_flash_attention_for_cpu_backward",
@@ -216,8 +245,11 @@ const std::unordered_map<std::string_view, Results (*)(const Call&)> kRules = {
     {"as_strided_scatter", like_first},
     {"baddbmm", matmul},
     {"bernoulli", like_first},
+    {"binary_cross_entropy", loss},
+    {"binary_cross_entropy_backward", broadcast},
     {"binary_cross_entropy_with_logits", loss},
     {"bmm", matmul},
+    {"bucketize", like_self},
     {"cat", cat},
     {"constant_pad_nd", pad},
     {"convolution", convolution},
@@ -244,26 +276,44 @@ const std::unordered_map<std::string_view, Results (*)(const Call&)> kRules = {
     {"gather", [](const Call& c) -> Results { return {c.sizes("index")}; }},
     {"gelu", broadcast},
     {"gelu_backward", broadcast},
+    {"glu", glu},
+    {"glu_backward", like_self},
+    {"hardshrink_backward", broadcast},
+    {"hardsigmoid_backward", broadcast},
+    {"hardswish", broadcast},
+    {"hardswish_backward", broadcast},
+    {"hardtanh_backward", broadcast},
+    {"huber_loss", loss},
+    {"huber_loss_backward", broadcast},
     {"index", index},
     {"index_add", like_first},
     {"index_copy", like_first},
     {"index_fill", like_first},
     {"index_put", like_first},
     {"index_select", index_select},
+    {"isin", like_first},
     {"leaky_relu", broadcast},
     {"leaky_relu_backward", broadcast},
     {"linalg_vector_norm", reduce},
+    {"log_sigmoid_backward", broadcast},
+    {"log_sigmoid_forward", broadcast},
     {"logsumexp", reduce},
+    {"masked_fill", broadcast},
     {"max", reduce},
     {"mean", reduce},
     {"min", reduce},
     {"mm", matmul},
     {"mse_loss", loss},
-    {"mse_loss_backward", like_self},
+    {"mse_loss_backward", broadcast},
+    {"multinomial", multinomial},
     {"mv", [](const Call& c) -> Results { return {{c.sizes("self")[0]}}; }},
     {"nansum", reduce},
+    {"native_batch_norm", batch_norm},
+    {"native_batch_norm_backward", channel_norm_backward},
     {"native_dropout", like_first},
     {"native_dropout_backward", like_first},
+    {"native_group_norm", group_norm},
+    {"native_group_norm_backward", channel_norm_backward},
     {"native_layer_norm", layer_norm},
     {"native_layer_norm_backward", layer_norm_backward},
     {"new_empty", given_size},
@@ -271,6 +321,8 @@ const std::unordered_map<std::string_view, Results (*)(const Call&)> kRules = {
     {"new_full", given_size},
     {"new_ones", given_size},
     {"new_zeros", given_size},
+    {"nll_loss2d_backward", like_self},
+    {"nll_loss2d_forward", nll_loss},
     {"nll_loss_backward", like_self},
     {"nll_loss_forward", nll_loss},
     {"norm", reduce},
@@ -298,9 +350,10 @@ const std::unordered_map<std::string_view, Results (*)(const Call&)> kRules = {
     {"slice_backward", given_input_sizes},
     {"slice_scatter", like_first},
     {"smooth_l1_loss", loss},
-    {"smooth_l1_loss_backward", like_self},
+    {"smooth_l1_loss_backward", broadcast},
     {"softplus", broadcast},
     {"softplus_backward", broadcast},
+    {"softshrink_backward", broadcast},
     {"sort", like_first},
     {"stack", stack},
     {"std", reduce},

@@ -35,6 +35,13 @@ size_t CallInputs::first_alias(size_t i) const {
   return i;
 }
 
+std::vector<const nn::Module*> CallInputs::modules() const {
+  std::vector<const nn::Module*> all;
+  all.reserve(module.modules.size());
+  for (const auto& member : module.modules) all.push_back(member.item);
+  return all;
+}
+
 std::string InputSpec::dim_name(size_t d) const {
   return fmt::format("dimension {} of {}", d, name);
 }

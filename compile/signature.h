@@ -10,12 +10,13 @@ namespace switchyard::compile {
 
 // Everything that a call of a region may read. It refers to what it was made from.
 struct CallInputs {
-  CallInputs(const Tensors& arguments, nn::Module& module, const Tensors& captures);
+  CallInputs(const Tensors& arguments, nn::Module& owner, const Tensors& captures);
 
   const Tensor& operator[](size_t i) const { return *tensors[i]; }
   size_t first_capture() const { return num_arguments + module.parameters.size(); }
   // The first argument that is this very tensor, or else `i`. Captures stand alone.
   size_t first_alias(size_t i) const;
+  std::vector<const nn::Module*> modules() const;
 
   size_t num_arguments;
   const nn::Contents& module;

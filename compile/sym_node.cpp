@@ -44,10 +44,10 @@ class BoolNode final : public c10::SymNodeImpl {
 
   bool guard_bool(const char*, int64_t) override { return bool_(); }
   bool bool_() override {
-    if (env_->running.empty() || std::ranges::count(kShortCuts, env_->running.back()) == 0) {
-      return env_->guard(condition_);
+    if (!env_->running.empty() && std::ranges::count(kShortCuts, env_->running.back()) > 0) {
+      if (const auto answer = condition_.in_general()) return *answer;
     }
-    return condition_.eval(std::vector<int64_t>(env_->hints().size(), 64));
+    return env_->guard(condition_);
   }
   bool guard_or_false(const char*, int64_t) override { return condition_.known().value_or(false); }
   bool guard_or_true(const char*, int64_t) override { return condition_.known().value_or(true); }
@@ -197,7 +197,13 @@ class IntNode final : public c10::SymNodeImpl {
   SymNode test(Condition condition) const {
     return c10::make_intrusive<BoolNode>(std::move(condition), env_);
   }
-  Expr quotient(const Expr& divisor) const { return compile::floordiv(get(), divisor); }
+  // Towards zero, as a plain SymInt divides.
+  Expr quotient(const Expr& divisor) const {
+    const auto sign = [&](const Expr& x) { return env_->guard(Condition::less(x, 0)) ? -1 : 1; };
+    const int above = sign(get());
+    const int below = sign(divisor);
+    return compile::floordiv(get() * above, divisor * below) * (int64_t{above} * below);
+  }
 
   Expr expr_;
   Env env_;

@@ -9,7 +9,7 @@ namespace switchyard::compile {
 namespace {
 
 int64_t floor_quotient(int64_t a, int64_t b) {
-  if (b == 0) throw std::domain_error("a size was divided by zero");
+  if (b == 0) return 0;  // Guards are worked out before it is known that they hold.
   return a / b - (a % b != 0 && (a < 0) != (b < 0));
 }
 
@@ -260,6 +260,13 @@ Condition Condition::operator&(const Condition& other) const {
   Condition both(Kind::kAnd, 0, 0);
   both.parts_ = {*this, other};
   return both;
+}
+
+std::optional<bool> Condition::in_general() const {
+  if (known_) return known_;
+  if (kind_ == Kind::kEqual) return negated_;
+  if (kind_ == Kind::kLess && left_ == 1) return !negated_;
+  return std::nullopt;
 }
 
 bool Condition::eval(Bindings symbols) const {

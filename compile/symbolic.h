@@ -72,6 +72,9 @@ class Condition {
   Condition operator|(const Condition& other) const { return !((!*this) & (!other)); }
 
   std::optional<bool> known() const { return known_; }  // Set if it is the same for all sizes.
+  // The answer but for special sizes: no two are equal, and each is above 1. Nothing if
+  // it is another kind of question.
+  std::optional<bool> in_general() const;
   bool eval(Bindings symbols) const;
   std::string str() const;
   void collect_symbols(std::set<int>& into) const;

@@ -22,6 +22,7 @@ class ModuleRecorder final : public nn::Listener {
       : module_(module), all_dynamic_(all_dynamic), tracer_(tracer), trace_(trace) {}
 
   c10::Scalar read(const nn::AttrBase& attr) override {
+    if (tracer_.in_backward()) throw Untraceable("its backward reads the attribute " + attr.name());
     const size_t place =
         place_of(module_.attrs, attr, "it reads " + attr.name() + " of another module");
     if (!values_.contains(place)) values_[place] = first_read(attr, place);
@@ -29,6 +30,7 @@ class ModuleRecorder final : public nn::Listener {
   }
 
   void write(const nn::AttrBase& attr, const c10::Scalar& value) override {
+    if (tracer_.in_backward()) throw Untraceable("its backward sets the attribute " + attr.name());
     const size_t place =
         place_of(module_.attrs, attr, "it sets " + attr.name() + " of another module");
     values_[place] = value;
@@ -38,7 +40,11 @@ class ModuleRecorder final : public nn::Listener {
   void run_hooks(const nn::Module& module, nn::HookKind kind, at::TensorList tensors) override {
     const size_t place = place_of(module_.modules, module, "it calls a layer of another module");
     trace_.modules_called.insert(place);
-    if (module.has_hooks(kind)) tracer_.record_hooks({place, kind}, tensors);
+    if (!module.has_hooks(kind)) return;
+    if (!trace_.attr_writes.empty() && !tracer_.in_backward()) {
+      throw Untraceable("a hook runs after it sets an attribute, and would see the old value");
+    }
+    tracer_.record_hooks({place, kind}, tensors);
   }
 
  private:
@@ -90,6 +96,11 @@ void run_traced(const Body& body, nn::Module& module, const RegionOptions& optio
   const nn::Contents& contents = module.contents();
   const size_t first_capture = layouts.size() - options.captures.size();
   const size_t num_arguments = first_capture - contents.parameters.size();
+  std::optional<c10::InferenceMode> with_versions;  // A view of a capture needs them.
+  if (c10::InferenceMode::is_enabled()) {
+    with_versions.emplace(false);
+    at::GradMode::set_enabled(false);
+  }
   Tracer tracer(trace.env, culprit);
   nn::ScopedBinding binding;
   Tensors arguments;
@@ -111,7 +122,16 @@ void run_traced(const Body& body, nn::Module& module, const RegionOptions& optio
   }
   ModuleRecorder recorder(contents, options.dynamic_attributes, tracer, trace);
   const nn::ScopedListener listening(&recorder);
-  trace.joint = tracer.finish(body(module, arguments));
+  Tensors bound;
+  bound.reserve(contents.parameters.size());
+  for (const auto& parameter : contents.parameters) bound.push_back(**parameter.item);
+  const Tensors outputs = body(module, arguments);
+  for (size_t p = 0; p < bound.size(); ++p) {
+    if (!bound[p].is_same(**contents.parameters[p].item))
+      throw Untraceable("it rebinds the parameter " + contents.parameters[p].name);
+  }
+  trace.joint = tracer.finish(outputs);
+  std::ranges::move(tracer.watches, std::back_inserter(trace.watches));
 }
 
 }  // namespace
@@ -123,7 +143,7 @@ Trace trace(const Body& body, nn::Module& module, const Signature& signature,
   std::optional<Trace> first_failure;
   std::string blamed_on_marks;
   while (true) {
-    Trace attempt{signature, fixed};
+    Trace attempt{.signature = signature, .fixed = fixed, .watches = options.watches};
     std::string culprit;
     try {
       run_traced(body, module, options, attempt, culprit);

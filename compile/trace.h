@@ -29,6 +29,7 @@ struct Trace {
   std::vector<AttrRead> attr_reads;
   std::vector<AttrWrite> attr_writes;
   std::set<size_t> modules_called;
+  std::vector<Watch> watches;
   JointGraph joint;
   std::string obstacle;  // If there is no graph, why not.
 };

@@ -43,6 +43,8 @@ void refuse_what_a_graph_cannot_repeat(const Node& node, const Graph& graph) {
       std::get<IValue>(training->content).toBool()) {
     throw Untraceable(name + " updates running statistics without its schema saying so");
   }
+  if (name.find("_rnn") != std::string::npos)
+    throw Untraceable(name + " returns other tensors when gradients are on");
   if (find_argument(node, "generator") != nullptr)
     throw Untraceable(name + " is given a generator");
 }
@@ -52,10 +54,6 @@ bool is_composite(const c10::OperatorHandle& op) {
   const auto has = [&](Key key) { return op.hasKernelForDispatchKey(key); };
   return has(Key::CompositeImplicitAutograd) && !has(Key::CPU) &&
          !has(Key::CompositeExplicitAutograd) && !has(Key::CompositeExplicitAutogradNonFunctional);
-}
-
-bool writes_to(const c10::Argument& argument) {
-  return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
 }
 
 }  // namespace
@@ -108,6 +106,9 @@ Tensor Tracer::add_input(Value value, bool requires_grad, bool may_be_computed) 
 }
 
 void Tracer::add_captured_input(const Tensor& real, Layout layout) {
+  // Its gradient would reach another capture twice: within the graph, and through its history.
+  if (at::GradMode::is_enabled() && real.grad_fn())
+    throw Untraceable("a captured tensor is not a leaf; pass it as an argument");
   if (!real.is_non_overlapping_and_dense())
     throw Untraceable("a captured tensor has gaps or repeats");
   const Tensor traced =
@@ -197,7 +198,8 @@ void Tracer::record_write(Node node, const Stack& arguments) {
   const c10::FunctionSchema& schema = node.op.schema();
   if (!writes_to(schema.arguments()[0]) || !arguments[0].isTensor() ||
       node.op.hasTag(at::Tag::inplace_view) ||
-      std::ranges::count_if(schema.arguments(), writes_to) > 1 || schema.returns().size() > 1) {
+      std::ranges::count_if(schema.arguments(), writes_to) > 1 || schema.returns().size() > 1 ||
+      !std::ranges::all_of(schema.returns(), writes_to)) {
     throw Untraceable(schema.name() + " changes a tensor in a way that is not supported");
   }
   TracedStorage& storage = *stand_in(arguments[0].toTensor()).shared();
@@ -208,6 +210,7 @@ void Tracer::record_write(Node node, const Stack& arguments) {
       std::ranges::any_of(arguments, is_trained)) {
     throw Untraceable(schema.name() + " would give a captured tensor a history");
   }
+  if (storage.is_input && in_backward_) throw Untraceable("its backward writes to an input");
   if (has_formula(node)) guard_operands_fit_target(node, *env_);  // Fused code takes that on trust.
   results_.check_arguments(node);
 

@@ -8,6 +8,7 @@
 
 #include "compile/inference.h"
 #include "compile/operator_stack.h"
+#include "compile/options.h"
 
 namespace switchyard::compile {
 
@@ -30,9 +31,11 @@ class Tracer {
   // Traces the backward of `outputs` and hands over the graph.
   JointGraph finish(const Tensors& outputs);
 
+  bool in_backward() const { return in_backward_; }
   Argument to_argument(const c10::IValue& value) const;
   void record_hooks(HookSite site, at::TensorList tensors);
 
+  std::vector<Watch> watches;  // Of the regions that joined this trace.
   // While it is set, says which operators the backward should repeat.
   bool (*is_checkpointed)(const c10::OperatorHandle&) = nullptr;
 

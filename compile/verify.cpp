@@ -10,6 +10,7 @@
 
 #include "compile/checkpoint.h"
 #include "compile/passes.h"
+#include "compile/random_state.h"
 
 namespace switchyard::compile {
 namespace {
@@ -19,14 +20,9 @@ namespace {
 class Rehearsals final : public nn::Listener {
  public:
   Rehearsals(const Compiled& compiled, const CallInputs& inputs) {
-    std::vector<at::Device> devices{at::kCPU};
-    for (const InputSpec& spec : compiled.trace.signature) {
-      if (std::ranges::count(devices, spec.device) == 0) devices.push_back(spec.device);
-    }
-    for (const at::Device& device : devices) {
-      const at::Generator& generator = at::globalContext().defaultGenerator(device);
-      generators_.emplace_back(generator, generator.get_state());
-    }
+    std::vector<at::Device> devices(compiled.trace.signature.size(), at::kCPU);
+    std::ranges::transform(compiled.trace.signature, devices.begin(), &InputSpec::device);
+    random_state_ = RandomState(devices);
     for (const size_t i : compiled.trace.joint.written_inputs) {
       if (i >= inputs.first_capture())
         captures_.emplace_back(inputs[i], inputs[i].detach().clone());
@@ -64,13 +60,13 @@ class Rehearsals final : public nn::Listener {
 
   void undo() {
     const at::NoGradGuard no_grad;
-    for (auto& [generator, state] : generators_) generator.set_state(state);
+    random_state_.restore();
     for (const auto& [capture, content] : captures_) capture.copy_(content);
     written_.clear();
     next_pin_ = 0;
   }
 
-  std::vector<std::pair<at::Generator, Tensor>> generators_;
+  RandomState random_state_;
   std::vector<std::pair<Tensor, Tensor>> captures_;
   std::map<const nn::AttrBase*, c10::Scalar> written_;
   Tensors pins_;
@@ -192,8 +188,7 @@ std::string first_changed_operator(const Compiled& compiled) {
 // Runs the joint graph fused and unfused, with every value kept.
 std::string first_wrong_kernel(const Compiled& compiled, const CallInputs& inputs,
                                const Symbols& symbols, Rehearsals& rehearsals) {
-  std::vector<const nn::Module*> modules;
-  for (const auto& module : inputs.module.modules) modules.push_back(module.item);
+  const std::vector<const nn::Module*> modules = inputs.modules();
   JointGraph joint;
   const auto all_values = [&](bool fuse) {
     joint = compiled.trace.joint;

@@ -20,7 +20,8 @@ Layouts slice(const Call& call) {
   const size_t dim = call.dim(in.sizes.size());
   const Expr& size = in.sizes[dim];
   const auto bound = [&](std::string_view name, const Expr& otherwise) {
-    if (!call.has(name) || call.size(name) == INT64_MAX) return otherwise;
+    if (!call.has(name)) return otherwise;
+    if (call.size(name) == INT64_MAX) return size;
     const Expr index = call.size(name);
     return call.holds(Condition::less(index, 0)) ? max(index + size, 0) : min(index, size);
   };

@@ -1,5 +1,6 @@
 #include "nn/module.h"
 
+#include <ATen/core/grad_mode.h>
 #include <c10/util/hash.h>
 
 #include <typeinfo>

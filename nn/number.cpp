@@ -4,11 +4,8 @@
 
 namespace switchyard::nn {
 
-// Symbols divide downwards, and C++ towards zero.
 Number<int64_t> detail::divide(const Number<int64_t>& a, const Number<int64_t>& b) {
   TORCH_CHECK(b != 0, "an attribute was divided by zero");
-  if (a < 0) return -divide(-a, b);
-  if (b < 0) return -divide(a, -b);
   return Number<int64_t>(a.sym() / b.sym());
 }
 

@@ -24,6 +24,7 @@ class Number : public c10::Scalar {
   operator Symbolic() const { return sym(); }
   // NOLINTEND(google-explicit-constructor)
 
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): Scalar's refuses symbols.
   Number operator-() const { return Number(sym() * Symbolic(T{-1})); }
 
  private:

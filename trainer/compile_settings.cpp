@@ -18,13 +18,15 @@ int64_t positive_number(const std::string& text) {
 
 void CompileSettings::declare(Options& options) {
   options.add("enable", enable, "Run in compiled regions.");
-  options.add("components", components, "What to compile.").one_of({"model", "loss"});
+  options.add("components", components, "What to compile, as in [model, loss].")
+      .one_of({"model", "loss"});
   options
       .add("shapes", shapes,
            "Which unmarked sizes a graph leaves open: none, those that have changed, or all.")
       .one_of({"static", "automatic", "dynamic"});
-  options.add("mark_routed_tokens", mark_routed_tokens,
-              "Mark the experts' row counts as dynamic. Turn it off to watch them recompile.");
+  options.add(
+      "mark_routed_tokens", mark_routed_tokens,
+      "Mark the experts' row counts as dynamic. Without it, expert parallelism recompiles.");
   options.add("dynamic_attributes", dynamic_attributes,
               "Let one graph serve all values of the modules' numeric attributes.");
   options

@@ -125,6 +125,14 @@ void warn_of_likely_mistakes(const Inputs& inputs) {
     log::warn("the schedule ends at lr_scheduler.total_steps = {}, before training.steps = {}",
               *total, job.training.steps);
   }
+  if (job.compile.verify && !job.compile.enable)
+    log::warn("compile.verify has nothing to do while compile.enable is false");
+  if (job.activation_checkpoint.every_nth_block() > inputs.config.num_layers) {
+    log::warn(
+        "activation_checkpoint.selective_ac_option exceeds the model's {} layers, so none is "
+        "checkpointed",
+        inputs.config.num_layers);
+  }
   const std::string saved_as(c10::getDtypeNames(inputs.export_dtype).first);
   for (const char* key : {"dtype", "torch_dtype"}) {
     if (const Json asked = job.model.config.value(key, Json());

@@ -1,5 +1,6 @@
 #include "compile/checkpoint.h"
 
+#include <ATen/autocast_mode.h>
 #include <ATen/record_function.h>
 #include <torch/library.h>
 
@@ -185,14 +186,51 @@ TEST(Checkpoint, ByOperatorRepeatsNoExchangeAndNoProduct) {
   EXPECT_EQ(exchanges, 2);
 }
 
-TEST(Checkpoint, AKeptProductThatIsThenOverwrittenIsComputedAgain) {
-  const Function function = [](const Tensors& in) {
-    return Tensors{in[0].mm(in[1]).add_(1).sin()};
+TEST(Checkpoint, AKeptProductSurvivesWritesToItInsideAndAfterwards) {
+  const Function cases[] = {
+      [](const Tensors& in) { return Tensors{in[0][0].mm(in[1]).add_(1).sin()}; },
+      [](const Tensors& in) { return Tensors{in[0].matmul(in[1]).add_(1).sin()}; },
+      [](const Tensors& in) {
+        const Tensor y = in[0].matmul(in[1]);
+        return Tensors{y, (y * 2).sin()};
+      },
+      [](const Tensors& in) {
+        const Tensor q = in[0].unsqueeze(0);
+        return Tensors{at::scaled_dot_product_attention(q, q, q, in[1], 0.1) * 2};
+      }};
+  for (const Function& function : cases) {
+    const auto then_written = [](const Tensors& out) {
+      out[0].add_(1);
+      return out;
+    };
+    EXPECT_TRUE(agree(
+        [&](const Tensors& in) {
+          return then_written(checkpoint(function, in, compile::Keep::kCostly));
+        },
+        [&](const Tensors& in) { return then_written(function(in)); },
+        {leaf({3, 4, 4}), leaf({4, 4})}, 0));
+  }
+}
+
+TEST(Checkpoint, RecomputesUnderItsForwardsAutocast) {
+  const auto under_autocast = [](const Function& function) -> Function {
+    return [function](const Tensors& in) {
+      at::autocast::set_autocast_enabled(at::kCPU, true);
+      Tensors out = function(in);
+      at::autocast::set_autocast_enabled(at::kCPU, false);
+      at::autocast::clear_cache();
+      return out;
+    };
   };
-  const Function kept = [&](const Tensors& in) {
-    return checkpoint(function, in, compile::Keep::kCostly);
-  };
-  EXPECT_TRUE(agree(kept, function, {leaf({6, 4}), leaf({4, 4})}, 0));
+  EXPECT_TRUE(agree(under_autocast(checkpointed(layer)), under_autocast(layer),
+                    {leaf({6, 4}), leaf({4, 4})}, 0));
+}
+
+TEST(Checkpoint, ARegionThatWritesToAnInputIsNotRecomputedEagerly) {
+  Region region("r", [](const Tensors& in) { return Tensors{in[0] * (in[1].add_(1) + 1)}; },
+                {.enable = false, .recompute = {compile::Recompute::Mode::kByOperator}});
+  EXPECT_THAT([&] { region({leaf({2}), at::zeros({2})}); },
+              ::testing::ThrowsMessage<c10::Error>(HasSubstr("writes to an input")));
 }
 
 TEST(Checkpoint, ASmallerBudgetKeepsLessAndRepeatsMore) {

@@ -187,6 +187,59 @@ TEST(Attributes, ABranchAPlainUseAndTrainingModeAreEachGuarded) {
                           "attribute training changed from true to false"));
 }
 
+// Runs whatever it is given, which may use its members.
+struct Workbench final : nn::Module {
+  nn::Parameter& state = add_parameter("state", at::ones({2}));
+  nn::Attr<double>& alpha = add_attr("alpha", 0.25).dynamic();
+  nn::Attr<int64_t>& count = add_attr("count", 2).dynamic();
+  std::function<Tensor(Workbench&, const Tensor&)> work;
+
+  Tensors forward(const Tensors& in) const { return {work(const_cast<Workbench&>(*this), in[0])}; }
+};
+
+TEST(Attributes, AwkwardUsesOfAModuleGiveWhatEagerCodeGives) {
+  using X = const Tensor&;
+  const auto in_backward = [](X y, const std::function<Tensor(X)>& hook) {
+    y.register_hook([hook](X gradient) { return hook(gradient); });
+    return y;
+  };
+  const decltype(Workbench::work) cases[] = {
+      [](Workbench& m, X x) { return at::addmm(x, x, x, 1, *m.alpha); },
+      [](Workbench& m, X x) { return *m.count == 0 ? x * 2 : x * (1.0 * (10 / *m.count)); },
+      [&](Workbench& m, X x) {
+        return in_backward(x * 2, [state = *m.state](X g) { return g * state.add_(1); });
+      },
+      [&](Workbench& m, X x) { return in_backward(x * 2, [&m](X g) { return g * *m.alpha; }); },
+      [](Workbench& m, X x) { return m.state.bind(*m.state + 1) * x; }};
+  for (const auto& work : cases) {
+    Workbench compiled;
+    Workbench eager;
+    compiled.work = eager.work = work;
+    Region region("r", &Workbench::forward);
+    for (const int64_t count : {2, 0}) {
+      for (Workbench* bench : {&compiled, &eager}) bench->count.set(count);
+      EXPECT_TRUE(agree([&](const Tensors& in) { return region(compiled, in); },
+                        [&](const Tensors& in) { return eager.forward(in); }, {leaf({2, 2})},
+                        1e-6));
+      EXPECT_TRUE(compiled.state->equal(*eager.state));
+    }
+  }
+}
+
+TEST(Guards, AnInnerRegionsWatchesAndTheDefaultTypeAreGuarded) {
+  double scale = 1;
+  Region inner("inner", [&](const Tensors& in) { return Tensors{in[0] * scale}; },
+               {.watches = {{"scale", [&] { return scale; }}}});
+  Region outer("outer", [&](const Tensors& in) { return Tensors{inner(in)[0], at::ones({1})}; });
+  const Tensors x{at::ones({1})};
+  outer(x);
+  scale = 5;
+  EXPECT_EQ(outer(x)[0].item<double>(), 5);
+  c10::set_default_dtype(caffe2::TypeMeta::Make<double>());
+  EXPECT_EQ(outer(x)[1].scalar_type(), at::kDouble);
+  c10::set_default_dtype(caffe2::TypeMeta::Make<float>());
+}
+
 TEST(Guards, ATorchModuleIsCapturedWithItsTrainingMode) {
   torch::nn::Sequential network(torch::nn::Linear(4, 4), torch::nn::Dropout(0.5));
   const Function function = [&](const Tensors& in) { return Tensors{network->forward(in[0])}; };

@@ -122,6 +122,29 @@ const Case kCases[] = {
      [](X x, X y, X) { return x * y / at::linalg_vector_norm(x, 2, {1}, true).clamp_min(1e-6); }},
     {"pad_repeat_roll",
      [](X x, X, X) { return at::constant_pad_nd(x, {1, 2, 1, 0}).repeat({2, 1}).roll(1, 1); }},
+    {"more_activations",
+     [](X x, X y, X w) {
+       return at::hardswish(x) + at::relu6(y) * at::hardsigmoid(x) + at::log_sigmoid(y) +
+              at::prelu(x, w[0]);
+     }},
+    {"glu", [](X x, X, X) { return at::glu(x); }},
+    {"group_norm", [](X x, X, X w) { return at::group_norm(at::cat({x, w}), 2, w[0], w[1]); }},
+    {"frozen_batch_norm",
+     [](X x, X, X w) {
+       return at::batch_norm(at::cat({x, w}), w[0], w[1], w[2].detach(), w[3].detach().exp(), false,
+                             0, 1e-5, false);
+     }},
+    {"other_losses",
+     [](X x, X y, X w) {
+       return at::huber_loss(x, y, at::Reduction::None) +
+              at::mse_loss(w[0], y, at::Reduction::None) +
+              at::binary_cross_entropy(x.sigmoid(), y.detach().sigmoid(), {}, at::Reduction::None);
+     }},
+    {"dropout_of_a_slice", [](X x, X, X) { return at::dropout(x.slice(0, 64), 0.5, true); }},
+    {"softmax_of_a_transpose",
+     [](X x, X, X) { return at::dropout(x.unflatten(1, {3, 4}).mT().softmax(-1), 0.5, true); }},
+    {"count_down",
+     [](X x, X, X) { return x * at::arange(at::Scalar(x.sym_size(0)), 0, -1).unsqueeze(1); }},
     {"cumsum", [](X x, X y, X) { return x.cumsum(1) * y.cumsum(0); }},
     {"mse", [](X x, X y, X) { return at::mse_loss(x, y, at::Reduction::Sum); }},
     {"matrix_vector", [](X x, X y, X w) { return x.mv(w[0]) * at::einsum("ij,ij->i", {x, y}); }},

@@ -172,7 +172,8 @@ Tensor awkward_floats() {
 TEST(Fusion, RoundsToSixteenBitsExactlyAsEagerDoes) {
   const Function casts = [](const Tensors& in) {
     return Tensors{in[0].to(at::kHalf), in[0].to(at::kBFloat16), in[0].to(at::kHalf).to(at::kFloat),
-                   (in[0].to(at::kBFloat16) * 1.3).to(at::kFloat) * 3};
+                   (in[0].to(at::kBFloat16) * 1.3).to(at::kFloat) * 3,
+                   in[0].to(at::kBFloat16) - 1.003};
   };
   const Tensor x = awkward_floats();
   const Tensors got = Region("casts", casts)({x});

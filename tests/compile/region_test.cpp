@@ -97,6 +97,47 @@ TEST(Region, DeclaredCapturesAreLiveAndTheirHooksRunOnce) {
   EXPECT_TRUE(agree(std::ref(region), function, {leaf({3, 4})}, 1e-6, {w}));
 }
 
+TEST(Region, CapturesMayBeBuffersOrTiedOrUsedInInferenceMode) {
+  const Tensor w = leaf({4, 4});
+  const Tensor table = at::randn({4});
+  const Tensor calls = at::zeros({});
+  const Function function = [&](const Tensors& in) {
+    calls.add_(1);
+    return Tensors{in[0].mm(w.t()) * table};
+  };
+  Region region("r", function, {.captures = {w, table, calls}});
+  EXPECT_TRUE(agree(std::ref(region), function, {leaf({3, 4})}, 1e-6, {w}));
+  {
+    const c10::InferenceMode inference;
+    EXPECT_TRUE(agree(std::ref(region), function, {at::randn({3, 4})}, 1e-6));
+  }
+  EXPECT_EQ(calls.item<int64_t>(), 4);
+  for (const compile::RegionReport& report : region.reports())
+    EXPECT_THAT(report.fallback_reasons, ElementsAre());
+
+  const Tensor tied = w.t();
+  const Function both = [&](const Tensors& in) { return Tensors{in[0].mm(w).mm(tied)}; };
+  Region twice("r", both, {.captures = {w, tied}});
+  EXPECT_TRUE(agree(std::ref(twice), both, {leaf({3, 4})}, 1e-6, {w}));
+}
+
+TEST(Region, AWriteToTheCopyOfAnInputWithGapsLeavesTheInputAlone) {
+  Region region("r", [](const Tensors& in) { return Tensors{in[0].contiguous().mul_(2) + 1}; });
+  const Tensor whole = at::ones({3, 8});
+  region({at::ones({3, 4})});
+  EXPECT_TRUE(region({whole.slice(1, 0, 4)})[0].eq(3).all().item<bool>());
+  EXPECT_TRUE(whole.eq(1).all().item<bool>());
+}
+
+TEST(Region, ASparseGradientRunsEagerly) {
+  Region region("r", [](const Tensors& in) {
+    return Tensors{at::embedding(in[0], in[1], -1, false, /*sparse=*/true)};
+  });
+  const Tensor table = leaf({5, 2});
+  region({table, at::arange(3)})[0].sum().backward();
+  EXPECT_TRUE(table.grad().is_sparse());
+}
+
 TEST(Region, WhatCannotBeTracedRunsEagerlyAndSaysWhyOnce) {
   const Tensor outside = at::ones({3});
   const Affine other;

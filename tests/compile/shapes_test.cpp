@@ -115,8 +115,39 @@ TEST(Shapes, FixingAMarkedDimensionIsAnErrorThatNamesTheOperator) {
   }
 }
 
+TEST(Shapes, SymbolsDivideAsPlainSizesDo) {
+  const Function function = [](const Tensors& in) {
+    const c10::SymInt n = in[0].sym_size(0) - 5;
+    return Tensors{in[0] * at::Scalar(n / 2) + at::Scalar(n % 4)};
+  };
+  EXPECT_THAT(recompiles(function, ShapePolicy::kDynamic, {{8}, {2}, {3}, {12}}),
+              ::testing::SizeIs(1));
+}
+
+TEST(Shapes, AViewThatEagerCodeRefusesIsRefused) {
+  using X = const Tensor&;
+  for (const auto function : std::initializer_list<Tensor (*)(X)>{
+           [](X x) { return x.sum().slice(0, 0, 1); }, [](X x) { return x.sum().unbind()[0]; },
+           [](X x) { return x.expand({3}); }, [](X x) { return x.split(0)[0]; }}) {
+    Region region("r", [&](const Tensors& in) { return Tensors{function(in[0])}; });
+    EXPECT_THROW(region({at::ones({2, 3})}), c10::Error);
+  }
+  Region split(
+      "r",
+      [](const Tensors& in) {
+        return Tensors{in[0].split_with_sizes_symint({in[0].sym_size(0) - 100, 100})[1] * 2};
+      },
+      {.shapes = ShapePolicy::kDynamic});
+  split({at::ones({110})});
+  EXPECT_THROW(split({at::ones({2})}), c10::Error);
+}
+
 int folds = 0;
 TORCH_LIBRARY_FRAGMENT(test, library) {
+  library.def("observe(Tensor(a!) state, Tensor x) -> Tensor");
+  library.impl("observe",
+               torch::dispatch(c10::DispatchKey::CPU,
+                               [](Tensor& state, const Tensor& x) { return x * state.add_(1); }));
   const auto fold = [](const Tensor& x, int64_t by) {
     ++folds;
     return std::tuple(x.view({x.size(0), x.size(1) / by, by}).sum(2), x.argmax(1));
@@ -155,6 +186,15 @@ TEST(Shapes, AUsersOwnOperatorIsTracedByItsRuleAndNotRun) {
   EXPECT_EQ(region.reports().at(0).fallbacks, 0);
   EXPECT_THAT(log_of([] { Region("r", calling("test::unknown"))({at::ones({2, 3})}); }),
               HasSubstr("test::unknown needs a Meta kernel or register_shape_rule"));
+}
+
+TEST(Shapes, AnOperatorThatWritesToOneTensorAndReturnsAnotherRunsEagerly) {
+  Region region("r", [](const Tensors& in) {
+    Tensor state = at::ones({2});
+    const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("test::observe", "");
+    return Tensors{op.typed<Tensor(Tensor&, const Tensor&)>().call(state, in[0])};
+  });
+  EXPECT_TRUE(region({at::full({2}, 3.0)})[0].equal(at::full({2}, 6.0)));
 }
 
 TEST(Symbolic, SimplifyingNeverChangesAValue) {

@@ -4,7 +4,7 @@
 #include "models/folder.h"
 #include "models/inference.h"
 #include "parallel/data_parallel.h"
-#include "tests/support.h"
+#include "tests/compile/compare.h"
 
 namespace switchyard::test {
 namespace {
@@ -97,6 +97,25 @@ TEST(Moe, EqualsASumOverEachTokensExperts) {
     }
   }
   EXPECT_TRUE(close(got, want, 1e-5));
+}
+
+TEST(Moe, OneTraceServesEveryNumberOfRows) {
+  const auto model = random_model();
+  models::Block& block = *model->blocks()[0];
+  for (const auto& [name, slot] : block.named_parameters()) (*slot)->set_requires_grad(true);
+  models::BlockRegions regions({.shapes = compile::ShapePolicy::kStatic});
+  for (const int64_t rows : {0, 1, 2, 17, 4096}) {
+    const int64_t tokens = (rows + 1) / 2;
+    const Tensors routed{leaf({tokens, 32}), at::arange(rows, at::kLong).div(2, "trunc"),
+                         leaf({rows}), at::linspace(0, rows, 8).round().to(at::kInt)};
+    for (int i = 0; i < 3; ++i) compile::mark_dynamic(routed[i], 0);
+    EXPECT_TRUE(agree([&](const Tensors& in) { return regions.experts(block, in); },
+                      [&](const Tensors& in) { return block.experts(in); }, routed, 1e-5,
+                      {**block.named_parameters().back().slot}))
+        << rows;
+  }
+  EXPECT_EQ(regions.reports().at(0).traces, 1);
+  EXPECT_EQ(regions.reports().at(0).fallbacks, 0);
 }
 
 // L = sum over sequences of E * sum_e f_e P_e. With f held constant, the gradient at token t's
