@@ -4,10 +4,15 @@
 
 #include <c10/util/accumulate.h>
 
-#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include "parallel/channel.h"
 
 namespace switchyard::parallel {
 namespace {
+
+constexpr int64_t kEveryone = Channel::kEveryone;
+constexpr int kLastTag = 32767;  // As far as every MPI counts.
+
+void done() {}
 
 Tensor empty_rows(const Tensor& like, int64_t rows) {
   std::vector<int64_t> sizes = like.sizes().vec();
@@ -15,18 +20,120 @@ Tensor empty_rows(const Tensor& like, int64_t rows) {
   return at::empty(sizes, like.options());
 }
 
+// The same memory, with a version counter of its own: some back ends write through ATen.
+Tensor flat(const char* name, const Tensor& x) {
+  TORCH_CHECK(x.is_contiguous(), name, " needs contiguous tensors, but one of ", x.sizes(),
+              " has strides ", x.strides());
+  return x.variable_data().as_strided({x.numel()}, {1});
+}
+
+// Bytes suit every back end, whatever types it knows.
+Tensor bytes(const char* name, const Tensor& x) { return flat(name, x).view(at::kByte); }
+
+void check_message(const char* name, int64_t peer, int64_t size, int tag) {
+  TORCH_CHECK(peer >= 0 && peer < size, name, " names rank ", peer, " in a group of ", size);
+  TORCH_CHECK(tag >= 0 && tag <= kLastTag, name, " needs a tag up to ", kLastTag, ", not ", tag);
+}
+
 }  // namespace
 
-Group::Group(std::shared_ptr<c10d::Backend> backend, Timeout timeout)
-    : backend_(std::move(backend)),
-      timeout_(std::move(timeout)),
-      rank_(backend_->getRank()),
-      size_(backend_->getSize()) {}
+Group::Group() : Group(std::make_shared<Channel>()) {}
 
-std::function<void()> Group::start_all_sum(const Tensor& x) const {
-  if (size_ == 1) return [] {};
-  std::vector<Tensor> tensors{x};
-  return [work = backend_->allreduce(tensors), timeout = timeout_] { work->wait(*timeout); };
+Group::Group(std::shared_ptr<Channel> channel)
+    : channel_(std::move(channel)), rank_(channel_->rank()), size_(channel_->size()) {}
+
+bool Group::works_in_background() const { return size_ > 1 && channel_->works_in_background(); }
+
+Pending Group::start_all_sum(const Tensor& x) const {
+  constexpr const char* kName = "all-reduce";
+  if (size_ == 1 || x.numel() == 0) return done;
+  std::vector<Tensor> tensors{flat(kName, x)};
+  return channel_->start(kName, kEveryone, [&](auto& on) { return on.allreduce(tensors); });
+}
+
+Pending Group::start_all_gather(const Tensor& out, const Tensor& x) const {
+  constexpr const char* kName = "all-gather";
+  TORCH_CHECK(out.dtype() == x.dtype() && out.numel() == x.numel() * size_, kName, " cannot put ",
+              size_, " of ", x.toString(), x.sizes(), " into ", out.toString(), out.sizes());
+  if (x.numel() == 0) return done;
+  Tensor input = bytes(kName, x).unsqueeze(0);
+  Tensor output = bytes(kName, out).view({size_, -1});
+  if (size_ > 1) {
+    return channel_->start(kName, kEveryone,
+                           [&](auto& on) { return on._allgather_base(output, input); });
+  }
+  if (!output.is_set_to(input)) output.copy_(input);
+  return done;
+}
+
+Pending Group::start_add_scattered(const Tensor& out, const Tensor& x) const {
+  constexpr const char* kName = "reduce-scatter";
+  TORCH_CHECK(x.numel() == out.numel() * size_, kName, " cannot split ", x.sizes(), " into ", size_,
+              " of ", out.sizes());
+  if (x.numel() == 0) return done;
+  Tensor sum = flat(kName, out);
+  if (size_ == 1) {
+    return [sum, part = flat(kName, x)]() mutable { sum.add_(std::exchange(part, Tensor())); };
+  }
+  const Tensor parts = at::empty({size_, out.numel()}, x.options());
+  Tensor input = bytes(kName, x).view({size_, -1});
+  Tensor output = bytes(kName, parts).view({size_, -1});
+  std::vector<int64_t> evenly;
+  const Pending exchange = channel_->start(
+      kName, kEveryone, [&](auto& on) { return on.alltoall_base(output, input, evenly, evenly); });
+  return [exchange, sum, parts] {
+    exchange();
+    for (const Tensor& part : parts.unbind()) sum.add_(part);
+    // A back end's thread may hold on to the tensor for a moment longer.
+    parts.storage().unsafeGetStorageImpl()->reset();
+  };
+}
+
+Pending Group::start_all_to_all(const Tensor& out, const Tensor& x, std::vector<int64_t> send_rows,
+                                std::vector<int64_t> receive_rows) const {
+  constexpr const char* kName = "all-to-all";
+  const auto check_split = [&](const Tensor& tensor, at::IntArrayRef rows) {
+    TORCH_CHECK(std::ssize(rows) == size_ && c10::sum_integers(rows) == tensor.size(0), kName,
+                " cannot split ", tensor.size(0), " rows as ", rows, " between ", size_, " ranks");
+  };
+  check_split(x, send_rows);
+  check_split(out, receive_rows);
+  TORCH_CHECK(out.dtype() == x.dtype() && out.sizes().slice(1) == x.sizes().slice(1) &&
+                  send_rows[rank_] == receive_rows[rank_],
+              kName, " cannot move rows of ", x.toString(), x.sizes(), " into ", out.toString(),
+              out.sizes());
+  const int64_t row_bytes = c10::multiply_integers(x.sizes().slice(1)) * x.element_size();
+  if (row_bytes == 0) return done;
+  Tensor input = bytes(kName, x).view({x.size(0), row_bytes});
+  Tensor output = bytes(kName, out).view({out.size(0), row_bytes});
+  if (size_ == 1) {
+    output.copy_(input);
+    return done;
+  }
+  RECORD_USER_SCOPE("all_to_all");  // For profilers.
+  return channel_->start(kName, kEveryone, [&](auto& on) {
+    return on.alltoall_base(output, input, receive_rows, send_rows);
+  });
+}
+
+Pending Group::start_send(const Tensor& x, int64_t to, int tag) const {
+  constexpr const char* kName = "send";
+  check_message(kName, to, size_, tag);
+  if (x.numel() == 0) return done;
+  std::vector<Tensor> tensors{bytes(kName, x)};
+  if (to == rank_) return channel_->send_to_self(tensors[0], tag);
+  return channel_->start(kName, to,
+                         [&](auto& on) { return on.send(tensors, static_cast<int>(to), tag); });
+}
+
+Pending Group::start_receive(const Tensor& x, int64_t from, int tag) const {
+  constexpr const char* kName = "receive";
+  check_message(kName, from, size_, tag);
+  if (x.numel() == 0) return done;
+  std::vector<Tensor> tensors{bytes(kName, x)};
+  if (from == rank_) return channel_->receive_from_self(tensors[0], tag);
+  return channel_->start(kName, from,
+                         [&](auto& on) { return on.recv(tensors, static_cast<int>(from), tag); });
 }
 
 Tensor Group::all_sum(const Tensor& x) const {
@@ -36,28 +143,26 @@ Tensor Group::all_sum(const Tensor& x) const {
 
 Tensor Group::all_gather(const Tensor& x) const {
   if (size_ == 1) return x;
-  Tensor input = x.contiguous();
-  Tensor output = empty_rows(x, x.size(0) * size_);
-  backend_->_allgather_base(output, input)->wait(*timeout_);
-  return output;
+  Tensor out = empty_rows(x, x.size(0) * size_);
+  start_all_gather(out, x.contiguous())();
+  return out;
 }
 
 void Group::broadcast(const Tensor& x, int64_t root) const {
-  if (size_ == 1) return;
-  std::vector<Tensor> tensors{x};
+  constexpr const char* kName = "broadcast";
+  if (size_ == 1 || x.numel() == 0) return;
+  std::vector<Tensor> tensors{bytes(kName, x)};
   c10d::BroadcastOptions options;
   options.rootRank = root;
-  backend_->broadcast(tensors, options)->wait(*timeout_);
+  channel_->start(kName, kEveryone, [&](auto& on) { return on.broadcast(tensors, options); })();
 }
 
 Tensor Group::all_to_all(const Tensor& x, std::vector<int64_t> send_rows,
                          std::vector<int64_t> receive_rows) const {
   if (size_ == 1) return x;
-  RECORD_USER_SCOPE("all_to_all");  // For profilers.
-  Tensor input = x.contiguous();
-  Tensor output = empty_rows(x, c10::sum_integers(receive_rows));
-  backend_->alltoall_base(output, input, receive_rows, send_rows)->wait(*timeout_);
-  return output;
+  Tensor out = empty_rows(x, c10::sum_integers(receive_rows));
+  start_all_to_all(out, x.contiguous(), std::move(send_rows), std::move(receive_rows))();
+  return out;
 }
 
 }  // namespace switchyard::parallel

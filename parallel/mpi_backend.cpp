@@ -62,17 +62,26 @@ int to_count(int64_t count) {
   return static_cast<int>(count);
 }
 
-// MPI counts in 32 bits. Counting whole rows puts the limit out of reach, and suits any dtype.
-class RowType {
+// A run of bytes as one element. MPI counts in 32 bits; this puts the limit out of reach.
+class Bytes {
  public:
-  explicit RowType(const Tensor& tensor) {
-    const int64_t elements = tensor.dim() > 0 ? c10::multiply_integers(tensor.sizes().slice(1)) : 1;
-    MPI_Type_contiguous(to_count(elements * tensor.element_size()), MPI_BYTE, &type_);
+  explicit Bytes(int64_t count) {
+    constexpr int64_t kBlock = 1 << 30;
+    if (count <= kBlock) {
+      MPI_Type_contiguous(to_count(count), MPI_BYTE, &type_);
+    } else {
+      const Bytes block(kBlock);
+      const int counts[] = {to_count(count / kBlock), to_count(count % kBlock)};
+      const MPI_Aint starts[] = {0, count - counts[1]};
+      const MPI_Datatype types[] = {block.get(), MPI_BYTE};
+      MPI_Type_create_struct(2, counts, starts, types, &type_);
+    }
     MPI_Type_commit(&type_);
   }
-  RowType(const RowType&) = delete;
-  RowType& operator=(const RowType&) = delete;
-  ~RowType() { MPI_Type_free(&type_); }  // Operations already started keep it.
+  explicit Bytes(const Tensor& tensor) : Bytes(static_cast<int64_t>(tensor.nbytes())) {}
+  Bytes(const Bytes&) = delete;
+  Bytes& operator=(const Bytes&) = delete;
+  ~Bytes() { MPI_Type_free(&type_); }  // Operations already started keep it.
 
   MPI_Datatype get() const { return type_; }
 
@@ -116,8 +125,8 @@ MpiBackend::WorkPtr MpiBackend::broadcast(std::vector<Tensor>& tensors,
                                           const c10d::BroadcastOptions& options) {
   auto work = c10::make_intrusive<MpiWork>("broadcast", tensors);
   const Tensor& tensor = tensors.at(0);
-  MPI_Ibcast(tensor.data_ptr(), rows_of(tensor), RowType(tensor).get(), to_count(options.rootRank),
-             communicator_, work->new_request());
+  MPI_Ibcast(tensor.data_ptr(), 1, Bytes(tensor).get(), to_count(options.rootRank), communicator_,
+             work->new_request());
   return work;
 }
 
@@ -126,9 +135,10 @@ MpiBackend::WorkPtr MpiBackend::_allgather_base(Tensor& output, Tensor& input,
   TORCH_CHECK(output.nbytes() == input.nbytes() * getSize(), "all-gather cannot put ", getSize(),
               " of ", input.sizes(), " into ", output.sizes());
   auto work = c10::make_intrusive<MpiWork>("all-gather", std::vector{output, input});
-  const RowType row(input);
-  MPI_Iallgather(input.const_data_ptr(), rows_of(input), row.get(), output.data_ptr(),
-                 rows_of(input), row.get(), communicator_, work->new_request());
+  const Bytes part(input);
+  const void* mine = static_cast<char*>(output.data_ptr()) + getRank() * input.nbytes();
+  MPI_Iallgather(input.const_data_ptr() == mine ? MPI_IN_PLACE : input.const_data_ptr(), 1,
+                 part.get(), output.data_ptr(), 1, part.get(), communicator_, work->new_request());
   return work;
 }
 
@@ -150,9 +160,25 @@ MpiBackend::WorkPtr MpiBackend::alltoall_base(Tensor& output, Tensor& input,
   };
   const auto [send_counts, send_starts] = counts_and_starts(input, input_rows);
   const auto [receive_counts, receive_starts] = counts_and_starts(output, output_rows);
-  const RowType row(input);
+  const Bytes row(c10::multiply_integers(input.sizes().slice(1)) * input.element_size());
   MPI_Ialltoallv(input.const_data_ptr(), send_counts, send_starts, row.get(), output.data_ptr(),
                  receive_counts, receive_starts, row.get(), communicator_, work->new_request());
+  return work;
+}
+
+MpiBackend::WorkPtr MpiBackend::send(std::vector<Tensor>& tensors, int to, int tag) {
+  auto work = c10::make_intrusive<MpiWork>("send", tensors);
+  const Tensor& tensor = tensors.at(0);
+  MPI_Isend(tensor.const_data_ptr(), 1, Bytes(tensor).get(), to, tag, communicator_,
+            work->new_request());
+  return work;
+}
+
+MpiBackend::WorkPtr MpiBackend::recv(std::vector<Tensor>& tensors, int from, int tag) {
+  auto work = c10::make_intrusive<MpiWork>("receive", tensors);
+  const Tensor& tensor = tensors.at(0);
+  MPI_Irecv(tensor.data_ptr(), 1, Bytes(tensor).get(), from, tag, communicator_,
+            work->new_request());
   return work;
 }
 

@@ -27,6 +27,8 @@ class MpiBackend final : public c10d::Backend {
                           const c10d::AllgatherOptions&) override;
   WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_rows,
                         std::vector<int64_t>& input_rows, const c10d::AllToAllOptions&) override;
+  WorkPtr send(std::vector<at::Tensor>& tensors, int to, int tag) override;
+  WorkPtr recv(std::vector<at::Tensor>& tensors, int from, int tag) override;
 
  private:
   MPI_Comm communicator_;

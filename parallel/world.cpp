@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/process.h"
+#include "parallel/channel.h"
 #include "parallel/mpi_backend.h"
 
 namespace switchyard::parallel {
@@ -53,36 +54,39 @@ int share_of_cores() {
 
 }  // namespace
 
-World::World()
-    : uses_mpi_(started_by_mpi()),
-      threads_(available_cores()),
-      timeout_(std::make_shared<milliseconds>(std::chrono::minutes(5))) {
-  if (!uses_mpi_) {
+struct World::Links {
+  std::shared_ptr<milliseconds> timeout = std::make_shared<milliseconds>();
+};
+
+World::World(double join_seconds) : threads_(available_cores()) {
+  if (!started_by_mpi()) {
     refuse_other_launchers();
     return;
   }
+  links_ = std::make_unique<Links>();
+  set_timeout(join_seconds);
   prefer_shared_memory();
   int provided = 0;
   MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided);
   threads_ = share_of_cores();
-  const auto backend = std::make_shared<MpiBackend>(MPI_COMM_WORLD);
-  all_ = Group(backend, timeout_);
-  untimed_ = Group(backend, std::make_shared<milliseconds>(0));
+  const BackendPtr backend = c10::make_intrusive<MpiBackend>(MPI_COMM_WORLD);
+  all_ = Group(std::make_shared<Channel>(backend, links_->timeout));
+  untimed_ = Group(std::make_shared<Channel>(backend, std::make_shared<milliseconds>(0)));
 }
 
 World::~World() {
-  if (uses_mpi_) MPI_Finalize();
+  if (links_) MPI_Finalize();
 }
 
 Group World::split(int64_t colour) const {
-  if (!uses_mpi_) return {};
+  if (!links_) return {};
   MPI_Comm part = MPI_COMM_NULL;
   MPI_Comm_split(MPI_COMM_WORLD, static_cast<int>(colour), static_cast<int>(rank()), &part);
-  return {std::make_shared<MpiBackend>(part), timeout_};
+  return Group(std::make_shared<Channel>(c10::make_intrusive<MpiBackend>(part), links_->timeout));
 }
 
 void World::set_timeout(double seconds) {
-  *timeout_ = milliseconds(std::llround(std::ceil(seconds * 1000)));
+  if (links_) *links_->timeout = milliseconds(std::llround(std::ceil(seconds * 1000)));
 }
 
 void World::together(const std::function<void()>& task) const {
@@ -107,7 +111,7 @@ void World::together(const std::function<void()>& task) const {
 }
 
 void World::abort(int status) const {
-  if (uses_mpi_) MPI_Abort(MPI_COMM_WORLD, status);
+  if (links_) MPI_Abort(MPI_COMM_WORLD, status);
   std::_Exit(status);
 }
 

@@ -1,16 +1,20 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 
 #include "parallel/group.h"
 
 namespace switchyard::parallel {
 
-// This process's place in the job. It joins the others if an MPI launcher started it, and is a
-// job of one otherwise. A process makes one.
+// This process's place in the job. It joins the others if a launcher started it, and is a job of
+// one otherwise. A process makes one.
 class World {
  public:
-  World();
+  static constexpr double kJoinSeconds = 300;
+
+  // Joining has this long, and so has each wait until set_timeout() is called.
+  explicit World(double join_seconds = kJoinSeconds);
   World(const World&) = delete;
   World& operator=(const World&) = delete;
   ~World();
@@ -23,6 +27,7 @@ class World {
 
   // The ranks that pass the same colour, in order. All ranks call it.
   Group split(int64_t colour) const;
+  // A wait in any group that lasts longer ends the job.
   void set_timeout(double seconds);
 
   // Runs `task`, which must not communicate, and then sleeps until every rank has finished its
@@ -33,9 +38,10 @@ class World {
   [[noreturn]] void abort(int status) const;
 
  private:
-  bool uses_mpi_ = false;
+  struct Links;
+
+  std::unique_ptr<Links> links_;  // Null if no launcher started this process.
   int threads_;
-  std::shared_ptr<std::chrono::milliseconds> timeout_;
   Group all_;
   Group untimed_;
 };
