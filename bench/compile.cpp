@@ -33,13 +33,12 @@ struct Fine {
                                           {"num_experts_per_tok", 4},
                                           {"moe_intermediate_size", 128},
                                           {"norm_topk_prob", true}})),
-        buffers(parallel::allocate_flat_buffers(model, at::kFloat)) {
-    models::initialize_weights(model, 0);
-    for (nn::FlatBuffer& buffer : buffers) buffer.allocate_gradients();
+        weights({{model.named_parameters()}}, {}, at::kFloat, /*reshard=*/false) {
+    models::initialize_weights(model.config(), weights.pieces(), 0);
   }
 
   models::LanguageModel model;
-  std::vector<nn::FlatBuffer> buffers;
+  parallel::ShardedWeights weights;
   Tensor ids_BS = at::randint(4096, {8, 256}, at::kLong);
 };
 
@@ -97,12 +96,12 @@ void time_compiling() {
 void time_guards() {
   Fine fine(1);
   models::Block& block = *fine.model.blocks()[0];
-  const models::Rope rope(fine.model.config(), 256, at::kCPU);
+  const models::Rope rope(fine.model.config(), at::arange(256));
   const Tensors first{fine.model.embed(fine.ids_BS), rope.cos, rope.sin};
   const Tensors out = block.before(first);
   const parallel::TokenDispatcher dispatcher(32);
-  const auto [x_UD, rows_R, gate_R, offsets_L] =
-      dispatcher.dispatch(out[1].flatten(0, 1), out[3], dispatcher.plan(out[2]));
+  const auto [x_UD, rows_R, gate_R, offsets_L] = dispatcher.dispatch(
+      out[1].flatten(0, 1), out[3], dispatcher.plan(out[2].unsqueeze(0)).routes[0])();
   for (const Tensor& routed : {x_UD, rows_R, gate_R}) compile::mark_dynamic(routed, 0);
   const Tensors second{x_UD, rows_R, gate_R, offsets_L};
   const Tensors third{out[0], x_UD.clone()};

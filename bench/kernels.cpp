@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/autograd.h>
 
 #include "kernels/allocator.h"
+#include "kernels/attention.h"
 #include "kernels/matmul.h"
 #include "kernels/optimizer.h"
 #include "kernels/permute.h"
@@ -68,6 +69,17 @@ void gather_and_sum(State& state, decltype(kernels::gather_rows)* gather,
   repeat(state, [&] { sum(gather(x, index), index, kTokens); });
 }
 
+// Forward and backward, for the last of four context chunks.
+void late_attention(State& state, decltype(kernels::causal_attention)* attend) {
+  const auto heads = [](int64_t count, int64_t positions) {
+    return at::randn({1, count, positions, 32}).requires_grad_();
+  };
+  const Tensors inputs{heads(8, kTokens / 4), heads(4, kTokens), heads(4, kTokens)};
+  const Tensor grad = at::randn_like(inputs[0]);
+  repeat(state,
+         [&] { torch::autograd::grad({attend(inputs[0], inputs[1], inputs[2])}, inputs, {grad}); });
+}
+
 void norm_and_adamw(State& state, decltype(kernels::sum_of_squares)* norm,
                     decltype(kernels::adamw)* update) {
   const Tensors t = at::rand({4, kExperts * 3 * kWidth * kHidden}).unbind();
@@ -129,6 +141,8 @@ void add_all() {
   add("grouped_outer/reference", grouped_outer, &plain::grouped_outer);
   add("gather_and_sum/fast", gather_and_sum, &kernels::gather_rows, &kernels::sum_rows);
   add("gather_and_sum/reference", gather_and_sum, &plain::gather_rows, &plain::sum_rows);
+  add("late_attention/fast", late_attention, &kernels::causal_attention);
+  add("late_attention/reference", late_attention, &plain::causal_attention);
   add("norm_and_adamw/fast", norm_and_adamw, &kernels::sum_of_squares, &kernels::adamw);
   add("norm_and_adamw/reference", norm_and_adamw, &plain::sum_of_squares, &plain::adamw);
   add("allocate_and_fill/fast", allocate_and_fill, &kernels::caching_allocator());

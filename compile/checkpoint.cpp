@@ -318,6 +318,23 @@ std::any detail::remember(c10::function_ref<std::any()> decide) {
   return decision;
 }
 
+Tensors run_once(c10::function_ref<Tensors()> function) {
+  if (current == nullptr) return function();
+  // The frame must not hold the results' history, which holds the frame.
+  const auto without_history = [](Tensors tensors) {
+    for (Tensor& x : tensors) x = x.detach().clone().set_requires_grad(x.requires_grad());
+    return tensors;
+  };
+  Tensors results;
+  const Tensors kept = remember([&] {
+    results = function();
+    return without_history(results);
+  });
+  if (!current->is_recomputation) return results;
+  for (const Tensor& x : kept) results.push_back(x.clone());  // A leaf could not be written to.
+  return results;
+}
+
 OutsideCheckpoint::OutsideCheckpoint() : outer_(std::exchange(current, nullptr)) {}
 
 OutsideCheckpoint::~OutsideCheckpoint() { current = outer_; }

@@ -45,6 +45,11 @@ auto remember(const Decide& decide) {
   return std::any_cast<decltype(decide())>(detail::remember([&] { return std::any(decide()); }));
 }
 
+// The same for tensors with gradients: a checkpoint around the call keeps the results, and its
+// recomputation skips `function`. Checkpoints within `function` therefore act by themselves, each
+// when the backward reaches it, where otherwise they would all be recomputed at once.
+Tensors run_once(c10::function_ref<Tensors()> function);
+
 // Code in its scope is no part of the checkpoint around it.
 class OutsideCheckpoint {
  public:

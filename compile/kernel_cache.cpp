@@ -1,16 +1,20 @@
 #include "compile/kernel_cache.h"
 
 #include <dlfcn.h>
+#include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <fstream>
 #include <map>
 #include <mutex>
+#include <thread>
 
 #include "base/error.h"
 #include "base/files.h"
 #include "base/hash.h"
+#include "base/log.h"
 #include "base/process.h"
 
 namespace switchyard::compile {
@@ -87,7 +91,31 @@ bool is_intact(const fs::path& library) {
   return bytes.size() > 16 && bytes.ends_with(checksum(bytes.substr(0, bytes.size() - 16)));
 }
 
-// Ranks race to build the same entry: each builds its own and publishes it by renaming.
+// Ranks want the same entry at the same time, so one builds it while the others wait. They do not
+// wait for ever: the builder may be stopped, and the file system may have no locks.
+class BuildTurn {
+ public:
+  explicit BuildTurn(const fs::path& library)
+      : path_(library.string() + ".lock"),
+        descriptor_(open(path_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600)) {
+    constexpr double kPatience = 20;
+    for (const log::Stopwatch watch; flock(descriptor_, LOCK_EX | LOCK_NB) != 0 &&
+                                     errno == EWOULDBLOCK && watch.seconds() < kPatience;)
+      std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  }
+  BuildTurn(const BuildTurn&) = delete;
+  BuildTurn& operator=(const BuildTurn&) = delete;
+  ~BuildTurn() {
+    unlink(path_.c_str());
+    close(descriptor_);
+  }
+
+ private:
+  std::string path_;
+  int descriptor_;
+};
+
+// Several may still build one entry, so each builds its own and publishes it by renaming.
 void build(std::vector<std::string> command, const std::string& source, const fs::path& library) {
   std::string scratch = library.string() + ".XXXXXX";
   if (mkdtemp(scratch.data()) == nullptr) throw HostCompilerError("cannot create " + scratch);
@@ -112,7 +140,10 @@ KernelLibrary::KernelLibrary(const std::string& source) {
     const std::string key = toolchain(command) + source;
     const fs::path library =
         cache_folder() / fmt::format("{:016x}{:016x}.so", hash_bytes(key, 1), hash_bytes(key, 2));
-    if (!is_intact(library)) build(command, source, library);
+    if (!is_intact(library)) {
+      const BuildTurn turn(library);
+      if (!is_intact(library)) build(command, source, library);
+    }
     void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
     if (handle == nullptr) throw HostCompilerError(dlerror());
     handle_.reset(handle, dlclose);

@@ -26,13 +26,6 @@ bool is_autocast_on() {
          !excluded.has(c10::DispatchKey::AutocastCUDA);
 }
 
-int64_t sum_of_versions(const CallInputs& inputs) {
-  int64_t sum = 0;
-  for (const Tensor* tensor : inputs.tensors)
-    sum += tensor->defined() && !tensor->is_inference() ? tensor->_version() : 0;
-  return sum;
-}
-
 // Kernels read plain memory.
 bool is_unusual(const Tensor* x) {
   return x->defined() && (x->layout() != at::kStrided || x->is_nested() || x->is_quantized() ||
@@ -174,13 +167,14 @@ Tensors Region::run_eagerly(nn::Module& module, const Tensors& arguments) const 
   // With no graph to cut, a budget is met by whichever way is nearer to it.
   const Keep keep =
       mode == Recompute::Mode::kBudget && budget < 0.5 ? Keep::kNothing : Keep::kCostly;
-  const int64_t versions = sum_of_versions({arguments, module, options_.captures});
+  Tensors inputs;
+  const CallInputs all(arguments, module, options_.captures);
+  for (const Tensor* input : all.tensors) inputs.push_back(*input);
+  const int64_t versions = nn::sum_of_versions(inputs);
   Tensors outputs = checkpoint(
       [body = body_, &module](const Tensors& in) { return body(module, in); }, arguments, keep);
-  TORCH_CHECK(Tracer::current() != nullptr ||
-                  sum_of_versions({arguments, module, options_.captures}) == versions,
-              "region ", caches_[1].report.name,
-              " writes to an input, so it cannot be recomputed eagerly");
+  TORCH_CHECK(Tracer::current() != nullptr || nn::sum_of_versions(inputs) == versions, "region ",
+              caches_[1].report.name, " writes to an input, so it cannot be recomputed eagerly");
   return outputs;
 }
 

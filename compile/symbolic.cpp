@@ -53,13 +53,6 @@ std::optional<int64_t> Expr::as_constant() const {
   return terms_.empty() ? std::optional(constant_) : std::nullopt;
 }
 
-std::optional<int> Expr::as_symbol() const {
-  if (constant_ != 0 || terms_.size() != 1) return std::nullopt;
-  const auto& [coefficient, atoms] = terms_.begin()->second;
-  const bool plain = coefficient == 1 && atoms.size() == 1 && atoms[0]->kind == Atom::Kind::kSymbol;
-  return plain ? std::optional(atoms[0]->symbol) : std::nullopt;
-}
-
 int64_t Expr::eval(Bindings symbols) const {
   int64_t sum = constant_;
   for (const auto& [key, term] : terms_) {

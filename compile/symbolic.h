@@ -30,7 +30,7 @@ class Expr {
   static Expr symbol(int index, Range range = {0, kHuge});
 
   std::optional<int64_t> as_constant() const;
-  std::optional<int> as_symbol() const;
+
   int64_t eval(Bindings symbols) const;
   Expr substitute(const std::function<Expr(int)>& value_of_symbol) const;
   std::string str() const;  // Also valid C++, given s0, s1, ..., floordiv, min and max.

@@ -1,5 +1,6 @@
 #include "kernels/permute.h"
 
+#include <ATen/OpMathType.h>
 #include <ATen/Parallel.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
@@ -140,7 +141,11 @@ Tensor reference::gather_rows(const Tensor& x_TD, const Tensor& index_R) {
 }
 
 Tensor reference::sum_rows(const Tensor& x_RD, const Tensor& index_R, c10::SymInt count) {
-  return sum_rows_result(x_RD, index_R, std::move(count)).zero_().index_add_(0, index_R, x_RD);
+  const Tensor wide_RD = x_RD.to(at::toOpMathType(x_RD.scalar_type()));
+  return sum_rows_result(wide_RD, index_R, std::move(count))
+      .zero_()
+      .index_add_(0, index_R, wide_RD)
+      .to(x_RD.scalar_type());
 }
 
 }  // namespace switchyard::kernels

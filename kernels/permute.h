@@ -9,7 +9,8 @@ using at::Tensor;
 
 // out[r] = x[index[r]]
 Tensor gather_rows(const Tensor& x_TD, const Tensor& index_R);
-// out[t] = the sum of x[r] over every r with index[r] = t, added in order of r. Returns [count, D].
+// out[t] = the sum of x[r] over every r with index[r] = t, added in order of r and in at least
+// float32. Returns [count, D].
 Tensor sum_rows(const Tensor& x_RD, const Tensor& index_R, c10::SymInt count);
 
 namespace reference {

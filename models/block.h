@@ -20,16 +20,17 @@ struct BlockRegions {
   compile::Region after;
 };
 
-// How blocks are run; at first, eagerly on one process. None of it changes what they compute. All
+// How blocks are run; at first, eagerly on one process. All
 // of a model's blocks share one, and so share their graphs. It must outlive the backward pass.
 struct BlockRunner {
   explicit BlockRunner(const ModelConfig& config) : dispatcher(config.num_experts) {}
 
   parallel::TokenDispatcher dispatcher;
-  int64_t checkpoint_every =
-      0;  // Every so many blocks, one keeps nothing but its input; 0 is none.
+  // Every so many blocks, one keeps nothing but its input; 0 is none.
+  int64_t checkpoint_every = 0;
   BlockRegions regions{compile::RegionOptions{.enable = false}};
   bool mark_routed_tokens = true;
+  Tensor expert_bias_LE;  // Undefined for none.
 };
 
 // Routing results are returned, never kept, so a recomputation cannot count them twice.
@@ -37,19 +38,24 @@ struct BlockOutput {
   Tensor x_BSD;
   Tensor aux_loss;
   Tensor load_E;
+  Tensor dropped;
 };
 
 class Block final : public nn::Module, public nn::BuiltIn {
  public:
-  Block(const ModelConfig& config, int64_t layer);
+  Block(const ModelConfig& config, int64_t layer, const parallel::SequenceSplit& split = {});
   BlockOutput forward(const Tensor& x_BSD, const Rope& rope, BlockRunner& runner);
 
-  Tensors before(const Tensors& x_cos_sin) const;
+  Tensors before(const Tensors& x_cos_sin) const;  // The expert bias may follow.
   Tensors experts(const Tensors& dispatched) const;
   Tensors after(const Tensors& residual_and_combined) const;
 
  private:
   Tensors run(const Tensors& x_cos_sin, BlockRunner& runner);
+  Tensor mix(const Tensor& x_TD, const Tensor& gate_TK, std::span<const parallel::Route> routes,
+             BlockRunner& runner);
+  Tensor mix_in_rounds(const Tensor& x_TD, const Tensor& gate_TK,
+                       std::span<const parallel::Route> routes, BlockRunner& runner);
 
   int64_t layer_;
   RmsNorm& attention_norm_;

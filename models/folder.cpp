@@ -2,7 +2,6 @@
 
 #include "base/error.h"
 #include "base/text.h"
-#include "parallel/data_parallel.h"
 
 namespace switchyard::models {
 namespace {
@@ -146,8 +145,7 @@ std::vector<fs::path> model_files(const fs::path& folder) {
 LoadedModel::LoadedModel(const fs::path& folder, std::string_view key)
     : model(read_model_config(folder, key)), companions(folder) {
   const WeightFiles files(folder, model.config());
-  parallel::allocate_flat_buffers(model, at::kFloat);
-  files.load_into(model);
+  files.load_into(nn::allocate_parameters(model, at::kFloat));
   stored_dtype = files.dtype();
   fingerprint = files.fingerprint();
 }

@@ -14,11 +14,19 @@ struct Decoded {
 // experts are stacked in one tensor.
 class LanguageModel final : public nn::Module, public nn::BuiltIn {
  public:
-  explicit LanguageModel(ModelConfig config);
+  // With a split sequence, ids and labels are this rank's context chunks, and logits its part of
+  // the vocabulary.
+  explicit LanguageModel(ModelConfig config, const parallel::SequenceSplit& split = {});
 
   const ModelConfig& config() const { return config_; }
   at::Device device() const { return embedding_.weight->device(); }
   const std::vector<Block*>& blocks() const { return blocks_; }
+
+  // All parameters, by the part of a forward that reads them. A tied head reads the embedding's
+  // too.
+  std::vector<nn::NamedParameter> embedding_parameters();
+  std::vector<nn::NamedParameter> block_parameters(int64_t layer);
+  std::vector<nn::NamedParameter> head_parameters();
 
   Tensor embed(const Tensor& ids_BS) const { return embedding_(ids_BS); }
   Decoded decode(const Tensor& ids_BS, BlockRunner& runner) const;
@@ -28,6 +36,7 @@ class LanguageModel final : public nn::Module, public nn::BuiltIn {
 
  private:
   ModelConfig config_;
+  parallel::Axis tensor_;
   nn::Module& body_;
   Embedding& embedding_;
   std::vector<Block*> blocks_;

@@ -1,11 +1,13 @@
 // Layers that the families share. Their parameters start on the Meta device, with a shape and no
 // memory, so that a rank only ever allocates its own part.
 //
-// B sequences, S positions, T = B * S tokens, D width, H heads.
+// B sequences, S positions, T = B * S tokens, D width, H heads. Where ranks split a sequence, S and
+// H count what this rank has at that point.
 #pragma once
 
 #include "models/config.h"
 #include "nn/module.h"
+#include "parallel/sequence.h"
 
 namespace switchyard::models {
 
@@ -15,13 +17,15 @@ Tensor unallocated(at::IntArrayRef shape);
 
 class Embedding final : public nn::Layer<Embedding>, public nn::BuiltIn {
  public:
-  Embedding(int64_t count, int64_t width, std::optional<int64_t> padding);
+  Embedding(int64_t count, int64_t width, std::optional<int64_t> padding,
+            parallel::Axis tensor = {});
   Tensor forward(const Tensor& ids) const;
 
   nn::Parameter& weight;
 
  private:
   nn::Attr<int64_t>& padding_;  // A row that is never trained, or -1.
+  parallel::Axis tensor_;
 };
 
 // What a quantiser may round: a weight whose last two dimensions are [outputs, inputs].
@@ -37,7 +41,7 @@ class Projection {
 
 class Linear final : public nn::Layer<Linear>, public Projection, public nn::BuiltIn {
  public:
-  Linear(int64_t inputs, int64_t outputs);
+  Linear(int64_t inputs, int64_t outputs, nn::Sharding sharding = nn::Sharding::kReplicated);
   Tensor forward(const Tensor& x) const;
 };
 
@@ -53,7 +57,7 @@ class RmsNorm final : public nn::Layer<RmsNorm>, public nn::BuiltIn {
 
 // Rotary position embedding. Channel i pairs with channel i + head_dim / 2, as in transformers.
 struct Rope {
-  Rope(const ModelConfig& config, int64_t positions, at::Device device);
+  Rope(const ModelConfig& config, const Tensor& positions_S);
 
   Tensor cos;  // [S, 1, 1, head_dim / 2]
   Tensor sin;  // [S, 1, 2, head_dim / 2], negated for the first half.
@@ -62,10 +66,11 @@ struct Rope {
 // Causal grouped-query attention with an RMS norm on each query and key head.
 class Attention final : public nn::Layer<Attention>, public nn::BuiltIn {
  public:
-  explicit Attention(const ModelConfig& config);
+  explicit Attention(const ModelConfig& config, parallel::SequenceSplit split = {});
   Tensor forward(const Tensor& x_BSD, const Tensor& cos, const Tensor& sin) const;
 
  private:
+  parallel::SequenceSplit split_;
   nn::Attr<int64_t>& head_dim_;
   Linear& q_proj_;
   Linear& k_proj_;

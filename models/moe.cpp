@@ -6,14 +6,18 @@
 
 namespace switchyard::models {
 
-Router::Router(const ModelConfig& config)
-    : weight_(add_parameter("weight", unallocated({config.num_experts, config.hidden_size}))),
+Router::Router(const ModelConfig& config, parallel::SequenceSplit split)
+    : split_(std::move(split)),
+      weight_(add_parameter("weight", unallocated({config.num_experts, config.hidden_size}))),
       top_k_(add_attr("top_k", config.top_k)),
-      normalize_(add_attr("normalize", config.normalize_gates)) {}
+      normalize_(add_attr("normalize", config.normalize_gates)) {
+  weight_.keep_float32();
+}
 
-Routing Router::forward(const Tensor& x_BSD) const {
-  const Tensor score_TE = kernels::linear(x_BSD.flatten(0, 1), *weight_).softmax(-1, at::kFloat);
-  const Tensor choice_TK = compile::pin(std::get<1>(score_TE.detach().topk(*top_k_)));
+Routing Router::forward(const Tensor& x_BSD, const Tensor& bias_E) const {
+  const Tensor score_TE = kernels::linear(x_BSD.flatten(0, 1).to(at::kFloat), *weight_).softmax(-1);
+  const Tensor steered_TE = bias_E.defined() ? score_TE.detach() + bias_E : score_TE.detach();
+  const Tensor choice_TK = compile::pin(std::get<1>(steered_TE.topk(*top_k_)));
   Tensor gate_TK = score_TE.gather(1, choice_TK);
   if (*normalize_) gate_TK = gate_TK / gate_TK.sum(-1, true);
 
@@ -25,8 +29,14 @@ Routing Router::forward(const Tensor& x_BSD) const {
   const Tensor choices_BN = choice_TK.view_symint({sequences, -1});
   const Tensor load_BE = at::zeros_like(mean_score_BE, at::kLong)
                              .scatter_add(1, choices_BN, at::ones_like(choices_BN));
-  const Tensor aux_loss = (load_BE * mean_score_BE).sum() * experts / at::Scalar(positions);
+  const Tensor aux_loss = (split_.sum(load_BE) * mean_score_BE).sum() * experts /
+                          at::Scalar(positions * split_.size() * split_.size());
   return {choice_TK, gate_TK.to(x_BSD.scalar_type()), aux_loss, load_BE.sum(0)};
+}
+
+void balance_bias(const Tensor& bias_LE, const Tensor& load_LE, double step) {
+  const Tensor move_LE = (load_LE.sum(1, true) - load_LE * load_LE.size(1)).sign() * step;
+  bias_LE.add_(move_LE - move_LE.mean(1, true));
 }
 
 GroupedLinear::GroupedLinear(int64_t experts, int64_t inputs, int64_t outputs)

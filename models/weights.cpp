@@ -73,38 +73,15 @@ void unstack_experts(std::map<std::string, Tensor>& tensors) {
 
 }  // namespace
 
-std::string expert_tensor_name(const std::string& parameter, int64_t expert) {
-  constexpr std::string_view kList = "experts.";
-  return std::string(parameter).insert(parameter.rfind(kList) + kList.size(),
-                                       fmt::format("{}.", expert));
-}
-
-void for_each_file_tensor(nn::Module& model, const parallel::Group& experts,
-                          const std::function<void(const std::string&, const Tensor&)>& visit,
-                          const std::string& prefix) {
-  for (const auto& [name, slot] : model.named_parameters(prefix)) {
-    const Tensor value = (*slot)->detach();
-    if (slot->sharding() == nn::Sharding::kReplicated) {
-      visit(name, value);
-      continue;
-    }
-    for (int64_t e = 0; e < value.size(0); ++e) {
-      visit(expert_tensor_name(name, experts.rank() * value.size(0) + e), value[e]);
-    }
-  }
-}
-
-void initialize_weights(LanguageModel& model, uint64_t seed, const parallel::Group& experts) {
-  const ModelConfig& config = model.config();
-  for_each_file_tensor(model, experts, [&](const std::string& name, const Tensor& tensor) {
-    if (tensor.dim() == 1) {  // A norm's gain.
-      tensor.fill_(1);
-      return;
-    }
+void initialize_weights(const ModelConfig& config, Pieces pieces, uint64_t seed) {
+  fill_pieces(pieces, [&](const FileTensor& tensor) {
     // Drawn on the CPU, so that every device starts from the same numbers.
-    const auto generator = at::make_generator<at::CPUGeneratorImpl>(hash_bytes(name, seed));
-    tensor.copy_(at::empty(tensor.sizes(), at::kFloat).normal_(0, config.init_std, generator));
-    if (name == kEmbedding && config.pad_token) tensor[*config.pad_token].zero_();
+    Tensor values = at::empty(tensor.sizes, at::kFloat);
+    if (values.dim() == 1) return values.fill_(1);  // A norm's gain.
+    values.normal_(0, config.init_std,
+                   at::make_generator<at::CPUGeneratorImpl>(hash_bytes(tensor.name, seed)));
+    if (tensor.name == kEmbedding && config.pad_token) values[*config.pad_token].zero_();
+    return values;
   });
 }
 
@@ -133,7 +110,7 @@ void WeightFiles::check(const ModelConfig& config) const {
     return tensors_.at(name);
   };
   LanguageModel shapes(config);
-  for_each_file_tensor(shapes, {}, [&](const std::string& name, const Tensor& expected) {
+  for (const auto& [name, expected, parameter, expert] : file_tensors(shapes)) {
     const std::string layer = layer_of(name);
     std::vector<int64_t> shape;
     if (bits_ > 0 && tensors_.contains(layer + ".qweight")) {
@@ -145,9 +122,9 @@ void WeightFiles::check(const ModelConfig& config) const {
       require(found.is_floating_point(), "{}: {} holds integers", folder_.string(), name);
       shape = found.sizes().vec();
     }
-    require(expected.sizes() == shape, "{}: {} has shape {}, but the model's config gives {}",
-            folder_.string(), name, shape, expected.sizes().vec());
-  });
+    require(expected == shape, "{}: {} has shape {}, but the model's config gives {}",
+            folder_.string(), name, shape, expected);
+  }
   if (!unused.empty()) {
     reject("{} has the tensor {}, for which the model's config has no place", folder_.string(),
            *unused.begin());
@@ -168,33 +145,26 @@ Tensor WeightFiles::read(const std::string& name) const {
                               group_size_);
 }
 
-void WeightFiles::load_into(LanguageModel& model, const parallel::Group& experts) const {
-  for_each_file_tensor(model, experts, [&](const std::string& name, const Tensor& tensor) {
-    tensor.copy_(read(name));
-    const auto [lowest, highest] = tensor.aminmax();
+void WeightFiles::load_into(Pieces pieces) const {
+  fill_pieces(pieces, [&](const FileTensor& tensor) { return read(tensor.name); });
+  for (const nn::Piece& piece : pieces) {
+    const auto [lowest, highest] = piece.values.aminmax();
     require(std::isfinite(lowest.item<double>()) && std::isfinite(highest.item<double>()),
-            "{}: {} holds a NaN or an infinity", folder_.string(), name);
-  });
+            "{}: {} holds a NaN or an infinity", folder_.string(), piece.parameter.name);
+  }
 }
 
-void save_weights(LanguageModel& model, const fs::path& file, at::ScalarType dtype,
-                  const parallel::Group& experts) {
+void save_weights(LanguageModel& model, Pieces pieces, const fs::path& file, at::ScalarType dtype,
+                  const parallel::Group& ranks) {
   std::optional<formats::SafetensorsWriter> writer;
-  if (experts.rank() == 0) {
+  if (ranks.rank() == 0) {
     std::vector<formats::TensorEntry> entries;
-    LanguageModel whole(model.config());
-    for_each_file_tensor(whole, {}, [&](const std::string& name, const Tensor& tensor) {
-      entries.push_back({name, dtype, tensor.sizes().vec()});
-    });
+    for (const FileTensor& tensor : file_tensors(model))
+      entries.push_back({tensor.name, dtype, tensor.sizes});
     writer.emplace(file, std::move(entries));
   }
-  for (const auto& [name, slot] : model.named_parameters()) {
-    const Tensor local = (*slot)->detach();
-    const bool stacked = slot->sharding() == nn::Sharding::kByExpert;
-    for (const Tensor& tensor : stacked ? experts.all_gather(local).unbind() : Tensors{local}) {
-      if (writer) writer->write(tensor);
-    }
-  }
+  gather_pieces(model, pieces, &nn::Piece::values, ranks,
+                [&](const FileTensor&, const Tensor& value) { writer->write(value); });
   if (writer) writer->finish();
 }
 

@@ -1,25 +1,16 @@
 // Filling a model's parameters, from a seed or from a Hugging Face folder, and saving them.
-// `experts` is the group that the model's experts were sharded over.
 #pragma once
 
 #include <map>
 
 #include "base/files.h"
+#include "models/file_tensors.h"
 #include "models/language_model.h"
-#include "parallel/group.h"
 
 namespace switchyard::models {
 
-// The name under which a file holds one expert of a stacked parameter.
-std::string expert_tensor_name(const std::string& parameter, int64_t expert);
-
-// Calls `visit` with each tensor that this rank holds, as a file names and shapes it.
-void for_each_file_tensor(nn::Module& model, const parallel::Group& experts,
-                          const std::function<void(const std::string&, const Tensor&)>& visit,
-                          const std::string& prefix = "");
-
 // A tensor's values follow from the seed and its name, so they are the same on every layout.
-void initialize_weights(LanguageModel& model, uint64_t seed, const parallel::Group& experts = {});
+void initialize_weights(const ModelConfig& config, Pieces pieces, uint64_t seed);
 
 // The safetensors of a folder, single or sharded, float or packed by AutoRound. They are mapped,
 // so a rank reads only what it loads.
@@ -28,7 +19,7 @@ class WeightFiles {
   // Rejects missing, damaged and surplus tensors, and shapes that `config` does not give.
   WeightFiles(const fs::path& folder, const ModelConfig& config);
 
-  void load_into(LanguageModel& model, const parallel::Group& experts = {}) const;
+  void load_into(Pieces pieces) const;
   at::ScalarType dtype() const { return dtype_; }  // The embedding's.
   // Tells apart the results of different training runs. It reads only the start of each tensor.
   uint64_t fingerprint() const;
@@ -44,8 +35,8 @@ class WeightFiles {
   at::ScalarType dtype_;
 };
 
-// Gathers one parameter at a time. All of `experts` call it; its first rank writes the file.
-void save_weights(LanguageModel& model, const fs::path& file, at::ScalarType dtype,
-                  const parallel::Group& experts = {});
+// All of `ranks` call it, and the first writes the file.
+void save_weights(LanguageModel& model, Pieces pieces, const fs::path& file, at::ScalarType dtype,
+                  const parallel::Group& ranks = {});
 
 }  // namespace switchyard::models

@@ -10,13 +10,16 @@ namespace switchyard::nn {
 // or a norm takes one call per block. Gaps between parameters stay zero.
 class FlatBuffer {
  public:
-  // Rebinds each slot to an uninitialised view of the same shape.
-  FlatBuffer(std::vector<NamedParameter> parameters, const at::TensorOptions& options);
+  // Rebinds each slot to a view of the same shape. The buffer can be cut into `parts` equal ones.
+  FlatBuffer(std::vector<NamedParameter> parameters, const at::TensorOptions& options,
+             int64_t parts = 1);
 
-  // Makes the parameters trainable. Backward passes then add into gradients().
+  // Makes the parameters trainable. Backward passes then add into gradients(), which is float32
+  // whatever the parameters are.
   void allocate_gradients();
 
   const std::vector<NamedParameter>& parameters() const { return parameters_; }
+  int64_t offset(size_t index) const { return offsets_[index]; }
   const Tensor& values() const { return values_; }
   const Tensor& gradients() const { return gradients_; }
   // The part of `flat`, a buffer shaped like values(), that belongs to parameter `index`.
@@ -28,5 +31,17 @@ class FlatBuffer {
   Tensor values_;
   Tensor gradients_;
 };
+
+// A run of one parameter's elements: what a rank initialises, updates and saves of it.
+struct Piece {
+  NamedParameter parameter;
+  int64_t begin;              // In the flattened tensor of the slot.
+  Tensor values;              // One-dimensional, as are
+  Tensor gradients;           // these, if the parameter is trained.
+  bool is_first_copy = true;  // Of the ranks that hold these elements, one has this set.
+};
+
+// Gives each parameter uninitialised memory, and returns it as one piece.
+std::vector<Piece> allocate_parameters(Module& model, const at::TensorOptions& options);
 
 }  // namespace switchyard::nn

@@ -6,17 +6,29 @@
 #include <typeinfo>
 
 namespace switchyard::nn {
-namespace {
 
-int64_t sum_of_versions(const std::vector<Tensor>& tensors) {
+void Parameter::keep_part(int64_t part, int64_t parts) {
+  TORCH_CHECK(indices_elsewhere_ == 0, name_, " is split already");
+  const int64_t size = value_.size(split_dim());
+  first_index_ = size * part / parts;
+  const int64_t length = size * (part + 1) / parts - first_index_;
+  indices_elsewhere_ = size - length;
+  value_ = value_.narrow(split_dim(), first_index_, length);
+}
+
+std::vector<int64_t> Parameter::whole_sizes() const {
+  std::vector<int64_t> sizes = value_.sizes().vec();
+  if (!sizes.empty()) sizes[split_dim()] += indices_elsewhere_;
+  return sizes;
+}
+
+int64_t sum_of_versions(at::TensorList tensors) {
   int64_t sum = 0;
   for (const Tensor& tensor : tensors) {
     if (tensor.defined() && !tensor.is_inference()) sum += tensor._version();
   }
   return sum;
 }
-
-}  // namespace
 
 ScopedBinding::~ScopedBinding() {
   for (; !old_.empty(); old_.pop_back()) old_.back().first->bind(std::move(old_.back().second));

@@ -22,6 +22,8 @@ using at::Tensor;
 enum class Sharding : uint8_t {
   kReplicated,
   kByExpert,  // Dimension 0 counts experts.
+  kByOutput,  // Tensor parallelism splits dimension 0,
+  kByInput,   // or dimension 1.
 };
 
 // A slot that holds a weight. Tracing and the quantiser put other tensors into it for a while.
@@ -37,11 +39,27 @@ class Parameter {
   const std::string& name() const { return name_; }
   Sharding sharding() const { return sharding_; }
 
+  // Narrows the weight to one of `parts` runs along split_dim(), which differ by at most one index.
+  void keep_part(int64_t part, int64_t parts);
+  int64_t split_dim() const { return sharding_ == Sharding::kByInput ? 1 : 0; }
+  int64_t first_index() const { return first_index_; }
+  std::vector<int64_t> whole_sizes() const;
+
+  // For a weight that mixed precision must not round.
+  void keep_float32() { is_always_float32_ = true; }
+  bool is_always_float32() const { return is_always_float32_; }
+
  private:
   std::string name_;
   Tensor value_;
   Sharding sharding_;
+  int64_t first_index_ = 0;
+  int64_t indices_elsewhere_ = 0;
+  bool is_always_float32_ = false;
 };
+
+// Changes whenever one of the tensors is written to.
+int64_t sum_of_versions(at::TensorList tensors);
 
 // Binds slots and gives them their old tensors back at the end of the scope.
 class ScopedBinding {

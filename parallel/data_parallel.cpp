@@ -1,102 +1,267 @@
 #include "parallel/data_parallel.h"
 
-#include <torch/csrc/autograd/function_hook.h>
-#include <torch/csrc/autograd/variable.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/custom_function.h>
 
+#include <map>
+
+#include "kernels/allocator.h"
 #include "kernels/optimizer.h"
 
 namespace switchyard::parallel {
 namespace {
 
-// "model.layers.3." for what is inside an item of a list, and empty otherwise.
-std::string_view block_of(std::string_view name) {
-  for (size_t dot = name.find('.'); dot != std::string_view::npos; dot = name.find('.', dot + 1)) {
-    const size_t end = name.find_first_not_of("0123456789", dot + 1);
-    if (end > dot + 1 && end < name.size() && name[end] == '.') return name.substr(0, end + 1);
-  }
-  return {};
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+void wait(Pending& pending) {
+  if (pending) std::exchange(pending, nullptr)();
 }
 
-class GradientReady final : public torch::autograd::PostAccumulateGradHook {
- public:
-  explicit GradientReady(std::function<void()> notify) : notify_(std::move(notify)) {}
-  void operator()(const Tensor&) override { notify_(); }
+// The identity. Its backward makes a call, before any hook on the tensors can recompute anything.
+struct BeforeBackward : torch::autograd::Function<BeforeBackward> {
+  struct Call : torch::CustomClassHolder {
+    explicit Call(std::function<void()> f) : function(std::move(f)) {}
+    std::function<void()> function;
+  };
 
- private:
-  std::function<void()> notify_;
+  static variable_list forward(AutogradContext* context, at::TensorList inputs,
+                               const c10::intrusive_ptr<Call>& call) {
+    context->saved_data["call"] = c10::IValue::make_capsule(call);
+    variable_list outputs;
+    variable_list constants;
+    for (const Tensor& input : inputs) {
+      outputs.push_back(input.detach());
+      if (!input.requires_grad()) constants.push_back(outputs.back());
+    }
+    context->mark_non_differentiable(constants);
+    return outputs;
+  }
+
+  static variable_list backward(AutogradContext* context, variable_list grads) {
+    c10::static_intrusive_pointer_cast<Call>(context->saved_data["call"].toCapsule())->function();
+    grads.emplace_back();  // For `call`.
+    return grads;
+  }
 };
+
+const Group& shards_of(const nn::Parameter& slot, const Mesh& mesh) {
+  if (slot.sharding() == nn::Sharding::kByExpert) return mesh.expert_shards;
+  const bool is_split =
+      slot.sharding() != nn::Sharding::kReplicated && mesh.sequence.tensor.size() > 1;
+  return is_split ? mesh.matrix_shards : mesh.whole_shards;
+}
 
 }  // namespace
 
-std::vector<nn::FlatBuffer> allocate_flat_buffers(nn::Module& model,
-                                                  const at::TensorOptions& options) {
-  const std::vector<nn::NamedParameter> all = model.named_parameters();
-  std::vector<nn::FlatBuffer> buffers;
-  for (auto begin = all.begin(); begin != all.end();) {
-    const auto end = std::find_if(begin, all.end(), [&](const nn::NamedParameter& parameter) {
-      return block_of(parameter.name) != block_of(begin->name);
-    });
-    for (const nn::Sharding sharding : {nn::Sharding::kReplicated, nn::Sharding::kByExpert}) {
-      std::vector<nn::NamedParameter> members;
-      std::copy_if(begin, end, std::back_inserter(members),
-                   [&](const nn::NamedParameter& p) { return p.slot->sharding() == sharding; });
-      if (!members.empty()) buffers.emplace_back(std::move(members), options);
+// A unit's parameters that have one type and are sharded over one group.
+class ShardedWeights::Bucket {
+ public:
+  Bucket(std::vector<nn::NamedParameter> parameters, const at::TensorOptions& options, Group shards,
+         Group replicas)
+      : shards_(std::move(shards)),
+        replicas_(std::move(replicas)),
+        whole_(std::move(parameters), options, shards_.size()) {
+    whole_.allocate_gradients();
+    const int64_t size = whole_.values().numel() / shards_.size();
+    if (is_sharded()) {
+      kernels::free_storage(whole_.values());
+      kernels::free_storage(whole_.gradients());
     }
-    begin = end;
+    const auto zeros = [&] { return at::zeros({size}, options.dtype(at::kFloat)); };
+    values_ = is_sharded() || options.dtype() != at::kFloat ? zeros() : whole_.values();
+    gradients_ = is_sharded() ? zeros() : whole_.gradients();
   }
-  return buffers;
-}
 
-GradientReducer::GradientReducer(std::vector<nn::FlatBuffer>& buffers, const Mesh& mesh) {
-  for (nn::FlatBuffer& buffer : buffers) {
-    buffer.allocate_gradients();
-    const bool experts = buffer.parameters()[0].slot->sharding() == nn::Sharding::kByExpert;
-    Bucket& bucket = buckets_.emplace_front(&buffer, experts ? mesh.expert_replicas : mesh.data);
-    for (const auto& [name, slot] : buffer.parameters()) {
-      torch::autograd::impl::set_post_acc_grad_hooks(
-          **slot, std::make_unique<GradientReady>([this, &bucket] {
-            if (bucket.pending == 0) return;
-            if (--bucket.pending == 0) start_complete_buckets();
-          }));
+  void list_pieces(std::vector<nn::Piece>& pieces) const {
+    for (size_t i = 0; i < whole_.parameters().size(); ++i) {
+      const nn::NamedParameter& parameter = whole_.parameters()[i];
+      const int64_t start = whole_.offset(i) - shards_.rank() * values_.numel();
+      const int64_t begin = std::max<int64_t>(start, 0);
+      const int64_t end = std::min(start + (*parameter.slot)->numel(), values_.numel());
+      if (begin >= end) continue;
+      pieces.push_back({parameter, begin - start, values_.slice(0, begin, end),
+                        gradients_.slice(0, begin, end), is_first_copy()});
     }
   }
-}
 
-GradientReducer::~GradientReducer() {
-  for (const Bucket& bucket : buckets_) {
-    for (const auto& [name, slot] : bucket.buffer->parameters()) {
-      torch::autograd::impl::set_post_acc_grad_hooks(**slot, nullptr);
+  void start_gather() {
+    if (std::exchange(is_gathered_, true) || values_.is_same(whole_.values())) return;
+    if (is_sharded()) kernels::allocate_storage(whole_.values());
+    gathering_ = shards_.start_all_gather(whole_.values(), values_.to(whole_.values().dtype()));
+  }
+  void finish_gather() { wait(gathering_); }
+
+  // With `outdated`, also a rounded copy that could otherwise stay.
+  void release(bool outdated) {
+    finish_gather();
+    if (is_sharded()) kernels::free_storage(whole_.values());
+    if (is_sharded() || outdated) is_gathered_ = false;
+  }
+
+  void make_room_for_gradients() {
+    if (whole_.gradients().storage().nbytes() > 0) return;
+    kernels::allocate_storage(whole_.gradients());
+    whole_.gradients().zero_();
+  }
+
+  void start_scatter(bool then_sum_replicas) {
+    if (is_sharded()) scattering_ = shards_.start_add_scattered(gradients_, whole_.gradients());
+    then_sum_replicas_ = then_sum_replicas;
+  }
+
+  void finish_scatter() {
+    wait(scattering_);
+    if (is_sharded()) kernels::free_storage(whole_.gradients());
+    if (then_sum_replicas_) start_sum();
+  }
+
+  void start_sum() { summing_ = replicas_.start_all_sum(gradients_); }
+  void finish_sum() { wait(summing_); }
+
+  const Tensor& gradients() const { return gradients_; }
+  bool is_first_copy() const { return replicas_.rank() == 0; }
+
+ private:
+  bool is_sharded() const { return shards_.size() > 1; }
+
+  Group shards_;
+  Group replicas_;
+  nn::FlatBuffer whole_;  // If sharded, it has memory only while it is in use.
+  Tensor values_;
+  Tensor gradients_;
+  bool is_gathered_ = false;
+  bool then_sum_replicas_ = false;
+  Pending gathering_;
+  Pending scattering_;
+  Pending summing_;
+};
+
+ShardedWeights::ShardedWeights(const std::vector<Unit>& units, const Mesh& mesh,
+                               const at::TensorOptions& compute_in, bool reshard)
+    : reshard_(reshard) {
+  for (const Unit& unit : units) {
+    std::map<std::pair<const Group*, at::ScalarType>, std::vector<nn::NamedParameter>> alike;
+    for (const nn::NamedParameter& parameter : unit.parameters) {
+      const at::ScalarType dtype =
+          parameter.slot->is_always_float32() ? at::kFloat : compute_in.dtype().toScalarType();
+      alike[{&shards_of(*parameter.slot, mesh), dtype}].push_back(parameter);
+    }
+    UnitState& state = units_.emplace_back(unit.kind);
+    for (const auto& [key, parameters] : alike) {
+      buckets_.push_back(std::make_unique<Bucket>(
+          parameters, compute_in.dtype(key.second), *key.first,
+          unit.kind == Unit::Kind::kTied ? mesh.tied_replicas : mesh.replicas));
+      buckets_.back()->list_pieces(pieces_);
+      state.buckets.push_back(buckets_.back().get());
     }
   }
 }
 
-void GradientReducer::zero() {
-  for (const Bucket& bucket : buckets_) bucket.buffer->gradients().zero_();
+ShardedWeights::~ShardedWeights() = default;
+
+void ShardedWeights::fetch(size_t unit) {
+  for (Bucket* bucket : units_[unit].buckets) bucket->start_gather();
 }
 
-void GradientReducer::expect_last_backward() {
-  for (Bucket& bucket : buckets_) bucket.pending = bucket.buffer->parameters().size();
+void ShardedWeights::await(size_t unit) {
+  for (Bucket* bucket : units_[unit].buckets) bucket->finish_gather();
 }
 
-// Strictly in order, so that all ranks issue the same collectives whatever autograd does.
-void GradientReducer::start_complete_buckets() {
-  for (; started_ < buckets_.size() && buckets_[started_].pending == 0; ++started_) {
-    Bucket& bucket = buckets_[started_];
-    bucket.wait = bucket.replicas.start_all_sum(bucket.buffer->gradients());
+void ShardedWeights::release(size_t unit) {
+  if (!reshard_ || units_[unit].kind == Unit::Kind::kTied) return;
+  for (Bucket* bucket : units_[unit].buckets) bucket->release(/*outdated=*/false);
+}
+
+std::vector<Tensor> ShardedWeights::run(const std::vector<size_t>& units,
+                                        c10::function_ref<std::vector<Tensor>()> forward) {
+  const size_t next = units.back() + 1;
+  for (const size_t unit : units) fetch(unit);
+  if (next < units_.size()) fetch(next);
+  for (const size_t unit : units) await(unit);
+  std::vector<Tensor> results = forward();
+  // The last unit is the first that a backward needs.
+  if (next < units_.size()) {
+    for (const size_t unit : units) release(unit);
+  }
+  if (!at::GradMode::is_enabled()) return results;
+  return BeforeBackward::apply(
+      at::TensorList(results),
+      c10::make_intrusive<BeforeBackward::Call>([this, units] { begin_backward(units); }));
+}
+
+// Of the nodes that are ready, autograd runs the one made last. So when it gets to a unit's
+// results, it has finished all that ran after that unit, and has accumulated their parameters'
+// gradients.
+void ShardedWeights::begin_backward(const std::vector<size_t>& units) {
+  end_backward(/*of_tied_units=*/false);
+  const auto fetch_if_read = [&](size_t unit) {
+    if (units_[unit].kind != Unit::Kind::kLookup) fetch(unit);
+  };
+  std::ranges::for_each(units, fetch_if_read);
+  if (units.back() > 0) fetch_if_read(units.back() - 1);
+  for (const size_t unit : units) {
+    units_[unit].in_backward = true;
+    for (Bucket* bucket : units_[unit].buckets) {
+      bucket->make_room_for_gradients();
+    }
+    await(unit);
   }
 }
 
-void GradientReducer::finish() {
-  for (Bucket& bucket : buckets_) bucket.pending = 0;  // Some parameters may have had no gradient.
-  start_complete_buckets();
-  for (Bucket& bucket : buckets_) std::exchange(bucket.wait, nullptr)();
-  started_ = 0;
+// A unit's gradients travel while the next unit computes.
+void ShardedWeights::end_backward(bool of_tied_units) {
+  finish_scatters();
+  for (size_t unit = 0; unit < units_.size(); ++unit) {
+    UnitState& state = units_[unit];
+    const bool is_tied = state.kind == Unit::Kind::kTied;
+    if (!state.in_backward || (is_tied && !of_tied_units)) continue;
+    state.in_backward = false;
+    release(unit);
+    if (!reshard_ && !is_last_backward_) continue;
+    for (Bucket* bucket : state.buckets) {
+      // The other end of a pipeline is not done with a tied unit until the step ends.
+      bucket->start_scatter(/*then_sum_replicas=*/is_last_backward_ && !is_tied);
+      scattering_.push_back(bucket);
+    }
+  }
 }
 
-Tensor GradientReducer::squared_norm_share() const {
-  Tensor sum = at::zeros({}, buckets_.front().buffer->values().options().dtype(at::kDouble));
-  for (const Bucket& bucket : buckets_) {
-    if (bucket.replicas.rank() == 0) sum += kernels::sum_of_squares(bucket.buffer->gradients());
+void ShardedWeights::finish_scatters() {
+  for (Bucket* bucket : std::exchange(scattering_, {})) bucket->finish_scatter();
+}
+
+void ShardedWeights::begin_step() {
+  for (const auto& bucket : buckets_) bucket->gradients().zero_();
+}
+
+void ShardedWeights::backward(const std::vector<Tensor>& roots,
+                              const std::vector<Tensor>& gradients, bool is_last) {
+  is_last_backward_ = is_last;
+  c10::AutogradState& state = c10::AutogradState::get_tls_state();
+  const auto restore =
+      c10::make_scope_exit([outer = state] { c10::AutogradState::set_tls_state(outer); });
+  state.set_multithreading_enabled(false);  // One queue, so one order.
+  torch::autograd::backward(roots, gradients);
+  end_backward(/*of_tied_units=*/true);
+}
+
+void ShardedWeights::finish_step() {
+  finish_scatters();
+  for (const UnitState& unit : units_) {
+    for (Bucket* bucket : unit.buckets) {
+      if (unit.kind == Unit::Kind::kTied) bucket->start_sum();
+      bucket->finish_sum();
+      bucket->release(/*outdated=*/true);
+    }
+  }
+}
+
+Tensor ShardedWeights::squared_norm_share() const {
+  Tensor sum = at::zeros({}, buckets_.front()->gradients().options().dtype(at::kDouble));
+  for (const auto& bucket : buckets_) {
+    if (bucket->is_first_copy()) sum += kernels::sum_of_squares(bucket->gradients());
   }
   return sum;
 }

@@ -1,48 +1,77 @@
+// Data parallelism: fully sharded (Zhao et al., arXiv:2304.11277), replicated, or both.
+//
+// A rank keeps float32 shards of the weights and of their gradients. A unit's weights are gathered,
+// in the type to compute in, just before it runs, and freed afterwards. Gradients are summed and
+// never averaged: the loss is already divided by the global token count, which is also right for
+// experts on any layout.
 #pragma once
-
-#include <deque>
 
 #include "nn/flat_buffer.h"
 #include "parallel/mesh.h"
 
 namespace switchyard::parallel {
 
-// Moves a model's parameters into flat buffers: per block one for its experts and one for the
-// rest, and one for each run of parameters between blocks. The values are not kept.
-std::vector<nn::FlatBuffer> allocate_flat_buffers(nn::Module& model,
-                                                  const at::TensorOptions& options);
+// Parameters that are gathered together: a block's, say.
+struct Unit {
+  enum class Kind : uint8_t {
+    kLayer,
+    kLookup,  // Its backward does not read its weights.
+    kTied,    // Both ends of the model use it.
+  };
 
-// Sums gradients over the ranks that hold the same weights. It never averages: the loss is
-// already divided by the global token count, which is also right for experts on any layout.
-class GradientReducer {
+  std::vector<nn::NamedParameter> parameters;
+  Kind kind = Kind::kLayer;
+};
+
+// Every collective starts at a fixed point of the program, so all ranks issue them in one order.
+class ShardedWeights {
  public:
-  // Makes the parameters trainable. The buffers must outlive this.
-  GradientReducer(std::vector<nn::FlatBuffer>& buffers, const Mesh& mesh);
-  GradientReducer(const GradientReducer&) = delete;
-  GradientReducer& operator=(const GradientReducer&) = delete;
-  ~GradientReducer();
+  // `units` are this rank's, in the order of their forwards. Unless they `reshard`, they stay
+  // gathered for a whole step, and their gradients are sent once. It does not communicate.
+  ShardedWeights(const std::vector<Unit>& units, const Mesh& mesh,
+                 const at::TensorOptions& compute_in, bool reshard);
+  ShardedWeights(const ShardedWeights&) = delete;
+  ShardedWeights& operator=(const ShardedWeights&) = delete;
+  ~ShardedWeights();
 
-  void zero();
-  // Says that the next backward is the step's last. Each buffer's sum then starts as soon as its
-  // gradients are complete.
-  void expect_last_backward();
-  void finish();
+  const std::vector<nn::Piece>& pieces() const { return pieces_; }
+
+  // Runs code that reads the given units, and fetches the one after the last of them meanwhile. The
+  // backward does the same in reverse, so every result that needs a gradient must be returned.
+  std::vector<Tensor> run(const std::vector<size_t>& units,
+                          c10::function_ref<std::vector<Tensor>()> forward);
+
+  // A step is begin_step(), passes, and finish_step(). The pieces' gradients are then complete, and
+  // their values may be changed. `is_last` marks the step's last backward through its units.
+  void begin_step();
+  void backward(const std::vector<Tensor>& roots, const std::vector<Tensor>& gradients,
+                bool is_last);
+  void finish_step();
 
   // This rank's part of the squared global norm: each weight counts on exactly one rank.
   Tensor squared_norm_share() const;
 
  private:
-  struct Bucket {
-    nn::FlatBuffer* buffer;
-    Group replicas;
-    size_t pending = 0;
-    std::function<void()> wait;
+  class Bucket;
+  struct UnitState {
+    Unit::Kind kind;
+    std::vector<Bucket*> buckets;
+    bool in_backward = false;
   };
 
-  void start_complete_buckets();
+  void fetch(size_t unit);
+  void await(size_t unit);
+  void release(size_t unit);
+  void begin_backward(const std::vector<size_t>& units);
+  void end_backward(bool of_tied_units);
+  void finish_scatters();
 
-  std::deque<Bucket> buckets_;  // In the order that a backward completes them.
-  size_t started_ = 0;
+  bool reshard_;
+  bool is_last_backward_ = false;
+  std::vector<std::unique_ptr<Bucket>> buckets_;
+  std::vector<UnitState> units_;
+  std::vector<Bucket*> scattering_;
+  std::vector<nn::Piece> pieces_;
 };
 
 }  // namespace switchyard::parallel

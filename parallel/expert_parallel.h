@@ -1,12 +1,12 @@
 // Expert parallelism: each rank holds an equal, consecutive run of the experts, and tokens travel
-// to them. No token is dropped and nothing is padded.
+// to them. Nothing is padded, and no token is dropped unless a capacity is set.
 //
 // T tokens here, K choices each; U tokens and R (token, expert) rows that reach this rank; L
 // experts on this rank.
 #pragma once
 
 #include "nn/module.h"
-#include "parallel/group.h"
+#include "parallel/sequence.h"
 
 namespace switchyard::parallel {
 
@@ -25,6 +25,13 @@ struct Route {
   Tensor offsets_L;  // int32: where each expert's rows end.
 };
 
+// The routes of consecutive runs of a layer's tokens. Every rank has as many; some may be empty.
+struct Itinerary {
+  std::vector<Route> routes;
+  bool in_rounds = false;  // Together they could exceed the row cap, so one must follow another.
+  Tensor dropped;          // How many of this rank's choices found their expert full.
+};
+
 // What this rank's experts work on. They gather, compute, weight and sum back to [U, D].
 struct Dispatched {
   Tensor x_UD;
@@ -33,17 +40,39 @@ struct Dispatched {
   Tensor offsets_L;
 };
 
+struct DispatchLimits {
+  // The most rows that may reach a rank at once. At least K for each rank of the group.
+  std::optional<int64_t> max_rows;
+  // An expert takes the first ceil(factor * S * K / E) tokens of each sequence that choose it.
+  std::optional<double> capacity_factor;
+  int64_t chunks = 1;  // Within the row cap, tokens travel in this many runs.
+};
+
 class TokenDispatcher {
  public:
-  explicit TokenDispatcher(int64_t num_experts, Group group = {});
+  // Calling it waits for an exchange. What is computed before that overlaps with the exchange, and
+  // does so in the backward too.
+  template <typename T>
+  using Arriving = std::function<T()>;
 
-  Route plan(const Tensor& choice_TK) const;
-  Dispatched dispatch(const Tensor& x_TD, const Tensor& gate_TK, const Route& route) const;
-  // Brings the experts' results home and adds up each token's. Returns [T, D].
-  Tensor combine(const Tensor& y_UD, const Route& route) const;
+  explicit TokenDispatcher(int64_t num_experts, Group group = {}, DispatchLimits limits = {},
+                           SequenceSplit split = {});
+
+  Itinerary plan(const Tensor& choice_BSK) const;
+  Arriving<Dispatched> dispatch(const Tensor& x_TD, const Tensor& gate_TK,
+                                const Route& route) const;
+  // Brings the experts' results home and adds up each token's, to [T, D].
+  Arriving<Tensor> combine(const Tensor& y_UD, const Route& route) const;
 
  private:
+  Tensor find_overflow(const Tensor& choice_BSK) const;
+  std::vector<int64_t> cut_into_rounds(const Tensor& choice_TK) const;
+  Route route(const Tensor& choice_TK) const;
+
+  int64_t num_experts_;  // As a choice, it is one that was dropped.
   Group group_;
+  DispatchLimits limits_;
+  SequenceSplit split_;
   int64_t local_experts_;
 };
 

@@ -1,35 +1,31 @@
 #pragma once
 
-#include "base/options.h"
+#include "parallel/degrees.h"
+#include "parallel/sequence.h"
 #include "parallel/world.h"
 
 namespace switchyard::parallel {
 
-// The `parallelism` section of a job.
-struct Degrees {
-  int64_t replicate = 1;
-  int64_t shard = -1;
-  int64_t expert = 1;
-  int64_t tensor = 1;
-  int64_t context = 1;
-  int64_t pipeline = 1;
-  std::string pipeline_schedule = "1F1B";
-  int64_t pipeline_microbatch_size = 1;
-
-  void declare(Options& options);
-  // Rejects a layout that does not fit this many ranks and experts.
-  void check(int64_t ranks, int64_t num_experts) const;
-};
-
-// The groups of one layout. Expert parallelism borrows its ranks from the data dimension, and
-// takes neighbours, which are the likeliest to share a machine.
+// The groups of one layout. Ranks count through [pipeline, replicate, shard, context, tensor], the
+// last fastest, so that those that talk most are the likeliest to share a machine. Expert
+// parallelism takes runs of neighbours from the last three.
 struct Mesh {
   Mesh() = default;  // One process.
+  // All ranks call it, with degrees that have passed their check.
   Mesh(const World& world, const Degrees& degrees);
 
-  Group data;             // Each has its own samples, and all hold the same dense weights.
-  Group expert;           // Each holds other experts; between them they hold all.
-  Group expert_replicas;  // All hold the same experts.
+  Group all;
+  Group data;  // Each has its own sequences.
+  SequenceSplit sequence;
+  Group expert;  // Each runs other experts; between them they run all.
+  Group pipeline;
+
+  // FSDP shards a parameter over all the ranks of one copy of the model that compute with it:
+  Group whole_shards;   // one that is not otherwise split,
+  Group matrix_shards;  // one that tensor parallelism splits,
+  Group expert_shards;  // and experts.
+  Group replicas;       // These hold the same shards,
+  Group tied_replicas;  // and these the same of an embedding that both ends of a pipeline use.
 };
 
 }  // namespace switchyard::parallel

@@ -70,7 +70,7 @@ Tuner::Tuner(models::LanguageModel& model, const Plan& plan, const Tensor& calib
       weights_(choose_weights(model, plan).rounded),
       quantizer_(plan.bits, widths_vary(weights_, plan.group_size), {.enable = plan.compile}),
       runner_(model.config()),
-      rope_(model.config(), calibration_ids_NS.size(1), model.device()),
+      rope_(model.config(), at::arange(calibration_ids_NS.size(1), model.device())),
       float_NSD_(model.embed(calibration_ids_NS).detach()),
       quantized_NSD_(float_NSD_) {
   runner_.regions = models::BlockRegions({.enable = plan.compile});

@@ -60,6 +60,13 @@ std::string rejection(const std::function<void()>& action) {
 
 Tensor leaf(at::IntArrayRef sizes) { return at::randn(sizes).requires_grad_(); }
 
+std::vector<nn::Piece> whole_pieces(nn::Module& model) {
+  std::vector<nn::Piece> pieces;
+  for (const nn::NamedParameter& parameter : model.named_parameters())
+    pieces.push_back({parameter, 0, (*parameter.slot)->detach().view(-1)});
+  return pieces;
+}
+
 nlohmann::json tiny_config() {
   return {{"model_type", "qwen3_moe"},
           {"vocab_size", 300},

@@ -44,6 +44,9 @@ std::string rejection(const std::function<void()>& action);
 
 Tensor leaf(at::IntArrayRef sizes);
 
+// Of a model that is not sharded.
+std::vector<nn::Piece> whole_pieces(nn::Module& model);
+
 // A two-layer Qwen3-MoE with 8 experts, top-2, and head_dim != hidden_size / heads.
 nlohmann::json tiny_config();
 

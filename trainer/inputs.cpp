@@ -8,20 +8,34 @@
 namespace switchyard::trainer {
 namespace {
 
-int64_t choose_local_batch_size(const Job& job, int64_t ranks) {
+// A multiple of `unit` that divides a rank's share of the batch.
+int64_t choose_local_batch_size(const Job& job, int64_t ranks, int64_t unit) {
   const auto& training = job.training;
-  require(training.global_batch_size % ranks == 0,
-          "training.global_batch_size = {} cannot be shared equally by {} ranks",
-          training.global_batch_size, ranks);
   const int64_t share = training.global_batch_size / ranks;
-  int64_t size = 8;
-  while (share % size != 0) --size;
+  const auto require_divisor = [&](const char* key, int64_t size) {
+    require(share % size == 0,
+            "{} = {} does not divide the {} sequences that each of {} data-parallel ranks takes of "
+            "training.global_batch_size = {}",
+            key, size, share, ranks, training.global_batch_size);
+  };
+  require_divisor("parallelism.pipeline_parallel_microbatch_size", unit);
+  int64_t size = std::max<int64_t>(8 / unit, 1) * unit;
+  while (share % size != 0) size -= unit;
   size = training.local_batch_size.value_or(size);
-  require(share % size == 0,
-          "training.local_batch_size = {} does not divide the {} sequences that each of {} ranks "
-          "takes of training.global_batch_size = {}",
-          size, share, ranks, training.global_batch_size);
+  require_divisor("training.local_batch_size", size);
+  require(size % unit == 0,
+          "parallelism.pipeline_parallel_microbatch_size = {} does not divide "
+          "training.local_batch_size = {}",
+          unit, size);
   return size;
+}
+
+void check_row_cap(const Job& job, const models::ModelConfig& config) {
+  const int64_t least = job.parallelism.expert * config.top_k;
+  require(job.moe.max_rows_per_round.value_or(least) >= least,
+          "moe.max_rows_per_round must be at least {}, the rows of one token from each "
+          "expert-parallel rank",
+          least);
 }
 
 bool has_text(const Job& job) {
@@ -82,18 +96,15 @@ models::ModelConfig describe_model(const Job& job, models::Companions& companion
 }
 
 // The system would grant the memory, and kill the process once it was used.
-void check_memory(const models::ModelConfig& config, int64_t expert_degree) {
+void check_memory(const models::ModelConfig& config, int64_t ranks_per_copy) {
   constexpr double kBytesPerParameter = 16;  // The weight, its gradient and two moments.
-  const int64_t experts =
-      config.num_layers * config.num_experts * 3 * config.hidden_size * config.expert_size;
-  const int64_t local = config.num_parameters() - experts + experts / expert_degree;
-  const double needed = kBytesPerParameter * static_cast<double>(local);
+  const double needed = kBytesPerParameter * static_cast<double>(config.num_parameters()) /
+                        static_cast<double>(ranks_per_copy);
   const auto present = static_cast<double>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
-  require(
-      needed <= present,
-      "training this model of {} parameters takes {:.1f} GiB per rank, but the machine has "
-      "{:.1f}; shrink model.config, or raise parallelism.expert_parallel_degree over more machines",
-      log::with_commas(config.num_parameters()), needed / 0x1p30, present / 0x1p30);
+  require(needed <= present,
+          "training this model of {} parameters takes {:.1f} GiB per rank, but the machine has "
+          "{:.1f}; shrink model.config, or shard it over more machines",
+          log::with_commas(config.num_parameters()), needed / 0x1p30, present / 0x1p30);
 }
 
 Inputs::Stage plan_stage(const Inputs& inputs) {
@@ -125,6 +136,11 @@ void warn_of_likely_mistakes(const Inputs& inputs) {
     log::warn("the schedule ends at lr_scheduler.total_steps = {}, before training.steps = {}",
               *total, job.training.steps);
   }
+  if (job.moe.load_balance_coeff > 0) {
+    log::warn(
+        "this family's folders have no place for the bias of moe.load_balance_coeff, so the saved "
+        "model will route without it");
+  }
   if (job.compile.verify && !job.compile.enable)
     log::warn("compile.verify has nothing to do while compile.enable is false");
   if (job.activation_checkpoint.every_nth_block() > inputs.config.num_layers) {
@@ -147,11 +163,17 @@ void warn_of_likely_mistakes(const Inputs& inputs) {
 
 Inputs::Inputs(Job given, int64_t ranks)
     : job(std::move(given)),
+      compute_dtype(job.training.mixed_precision_param == "bfloat16" ? at::kBFloat16 : at::kFloat),
       config(describe_model(job, companions)),
       train(job.data.train, companions.vocabulary(config), job.training.seq_len, "data.train") {
-  job.parallelism.check(ranks, config.num_experts);
-  local_batch_size = choose_local_batch_size(job, ranks);
-  check_memory(config, job.parallelism.expert);
+  const parallel::Degrees& layout = job.parallelism;
+  layout.check(ranks, {config.num_experts, config.num_kv_heads, config.num_layers,
+                       config.vocab_size, job.training.seq_len, job.training.global_batch_size});
+  const int64_t unit = layout.pipeline > 1 ? layout.pipeline_microbatch_size : 1;
+  local_batch_size = choose_local_batch_size(job, layout.data(ranks), unit);
+  microbatch_size = layout.pipeline > 1 ? unit : local_batch_size;
+  check_row_cap(job, config);
+  check_memory(config, ranks / layout.replicate);
   models::LanguageModel shapes(config);
   job.optimizer.check(shapes);
 
@@ -167,6 +189,7 @@ Inputs::Inputs(Job given, int64_t ranks)
     if (job.checkpoint.export_dtype == c10::getDtypeNames(dtype).first) export_dtype = dtype;
   }
   job.optimizer.lr = job.optimizer.lr.value_or(OptimizerSettings::kFromScratchLr);
+  job.moe.load_balance_coeff = job.moe.load_balance_coeff.value_or(0);
   job.moe.aux_loss_coeff = job.moe.aux_loss_coeff.value_or(config.aux_loss_coeff);
 
   if (!job.data.validation.empty()) {

@@ -12,6 +12,8 @@ struct Inputs {
 
   Job job;  // With the defaults that depend on the model filled in.
   int64_t local_batch_size;
+  int64_t microbatch_size;  // Sequences per pass.
+  at::ScalarType compute_dtype;
   models::Companions companions;
   models::ModelConfig config;
   std::optional<models::WeightFiles> weights;

@@ -49,15 +49,18 @@ void declare_training(Job& job, Options& options) {
       .at_most(1 << 24);
   options
       .add("local_batch_size", job.training.local_batch_size,
-           "Sequences per rank per pass; if unset, the largest divisor of its share up to 8.")
+           "Sequences per rank per pass; if unset, the largest divisor of its share up to 8. A "
+           "pipeline cuts them into microbatches.")
       .at_least(1);
   options
       .add("max_norm", job.training.max_norm,
            "The global gradient norm to clip to; 0 does not clip.")
       .at_least(0);
   options
-      .add("mixed_precision_param", job.training.mixed_precision_param, "The type to compute in.")
-      .one_of({"auto", "float32"}, {"bfloat16"});
+      .add("mixed_precision_param", job.training.mixed_precision_param,
+           "The type to compute in; auto is float32 on a CPU. Master weights, sums between ranks, "
+           "routers and the loss stay float32.")
+      .one_of({"auto", "float32", "bfloat16"});
   options.unbuilt({"epochs"});
 
   options.section("optimizer");
@@ -72,10 +75,20 @@ void declare_training(Job& job, Options& options) {
       .at_least(0);
   options
       .add("load_balance_coeff", job.moe.load_balance_coeff,
-           "Step of the expert bias; only 0 is supported.")
+           "Step of a bias that steers tokens towards idle experts; none if unset.")
       .at_least(0);
   options.add("z_loss_coeff", job.moe.z_loss_coeff, "Weight of the router's z-loss.")
       .only_default();
+  options
+      .add("max_rows_per_round", job.moe.max_rows_per_round,
+           "The most (token, expert) rows that reach a rank at once. More go in rounds, each "
+           "recomputed in the backward; none is dropped.")
+      .at_least(1);
+  options
+      .add("capacity_factor", job.moe.capacity_factor,
+           "An expert takes at most this many times an even share of each sequence, and drops the "
+           "rest. If unset, it drops none.")
+      .above(0);
 }
 
 void declare_execution(Job& job, Options& options) {
@@ -165,8 +178,6 @@ Job read_job(const fs::path& file, std::span<const std::string> overrides) {
   require(!job.data.train.empty(), "the job has no data: set data.train");
   require(job.validation.steps != 0, "validation.steps must be -1 or at least 1, not 0");
   job.activation_checkpoint.check();
-  require(job.moe.load_balance_coeff.value_or(0) == 0,
-          "moe.load_balance_coeff is not supported yet; balance with moe.aux_loss_coeff");
   return job;
 }
 

@@ -1,7 +1,7 @@
 // A job: what a YAML file and its overrides say. The initial values here are the defaults.
 #pragma once
 
-#include "parallel/mesh.h"
+#include "parallel/degrees.h"
 #include "quantize/settings.h"
 #include "trainer/compile_settings.h"
 #include "trainer/optimizer.h"
@@ -41,6 +41,8 @@ struct Job {
     std::optional<double> aux_loss_coeff;
     std::optional<double> load_balance_coeff;
     double z_loss_coeff = 0;
+    std::optional<int64_t> max_rows_per_round;
+    std::optional<double> capacity_factor;
   } moe;
   parallel::Degrees parallelism;
   CheckpointingSettings activation_checkpoint;

@@ -46,16 +46,21 @@ void Metrics::record_step(const StepStats& stats, double seconds) {
   const double tokens_per_second =
       static_cast<double>(job_.training.global_batch_size * job_.training.seq_len) / step_seconds;
   const double mfu = tokens_per_second * flops_per_token_ / peak_flops_;
-  const Json row = {{"step", stats.step},
-                    {"loss", stats.loss},
-                    {"grad_norm", stats.grad_norm},
-                    {"lr", stats.lr},
-                    {"step_seconds", step_seconds},
-                    {"tokens_per_second", tokens_per_second},
-                    {"mfu", mfu},
-                    {"peak_rss_mb", memory_mb},
-                    {"aux_loss", stats.aux_loss},
-                    {"expert_load", to_json(stats.load_LE)}};
+  Json row = {{"step", stats.step},
+              {"loss", stats.loss},
+              {"grad_norm", stats.grad_norm},
+              {"lr", stats.lr},
+              {"step_seconds", step_seconds},
+              {"tokens_per_second", tokens_per_second},
+              {"mfu", mfu},
+              {"peak_rss_mb", memory_mb},
+              {"aux_loss", stats.aux_loss},
+              {"expert_load", to_json(stats.load_LE)}};
+  std::string dropped;
+  if (job_.moe.capacity_factor) {
+    row["dropped_fraction"] = stats.dropped;
+    dropped = fmt::format("  dropped: {:.1f}%", 100 * stats.dropped);
+  }
   steps_file_->write(row.dump() + "\n");
 
   // The first step compiles, so it says nothing about the rest.
@@ -65,10 +70,10 @@ void Metrics::record_step(const StepStats& stats, double seconds) {
           : log::as_clock(step_seconds * static_cast<double>(last - stats.step));
   log::info(
       "step: {:>{}}/{}  loss: {:7.4f}  grad_norm: {:7.4f}  lr: {:.2e}  memory: {:.2f}GiB  tps: "
-      "{:>6}  "
-      "mfu: {:4.1f}%  left: {}",
+      "{:>6}  mfu: {:4.1f}%{}  left: {}",
       stats.step, std::to_string(last).size(), last, stats.loss, stats.grad_norm, stats.lr,
-      memory_mb / 1024, log::with_commas(std::llround(tokens_per_second)), 100 * mfu, left);
+      memory_mb / 1024, log::with_commas(std::llround(tokens_per_second)), 100 * mfu, dropped,
+      left);
 }
 
 void Metrics::record_validation(int64_t step, double loss) {

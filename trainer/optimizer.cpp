@@ -44,24 +44,20 @@ void OptimizerSettings::check(nn::Module& model) const {
   }
 }
 
-AdamW::AdamW(const std::vector<nn::FlatBuffer>& buffers, OptimizerSettings settings)
+AdamW::AdamW(const std::vector<nn::Piece>& pieces, OptimizerSettings settings)
     : settings_(std::move(settings)) {
-  for (const nn::FlatBuffer& buffer : buffers) {
-    const at::Tensor means = at::zeros_like(buffer.values());
-    const at::Tensor variances = at::zeros_like(buffer.values());
-    for (size_t i = 0; i < buffer.parameters().size(); ++i) {
-      const auto& [name, slot] = buffer.parameters()[i];
-      states_.push_back({**slot, buffer.part(means, i), buffer.part(variances, i),
-                         settings_.decays(name) ? settings_.weight_decay : 0});
-    }
+  for (const nn::Piece& piece : pieces) {
+    states_.push_back({piece.values, piece.gradients, at::zeros_like(piece.values),
+                       at::zeros_like(piece.values),
+                       settings_.decays(piece.parameter.name) ? settings_.weight_decay : 0});
   }
 }
 
 void AdamW::update(double lr, double gradient_scale) {
   ++steps_;
-  for (const auto& [weight, mean, variance, weight_decay] : states_) {
-    kernels::adamw(weight, weight.grad(), mean, variance, steps_, lr, settings_.beta1,
-                   settings_.beta2, settings_.eps, weight_decay, gradient_scale);
+  for (const auto& [weight, gradient, mean, variance, weight_decay] : states_) {
+    kernels::adamw(weight, gradient, mean, variance, steps_, lr, settings_.beta1, settings_.beta2,
+                   settings_.eps, weight_decay, gradient_scale);
   }
 }
 

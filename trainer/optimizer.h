@@ -23,11 +23,10 @@ struct OptimizerSettings {
   void check(nn::Module& model) const;
 };
 
-// AdamW (Loshchilov and Hutter, arXiv:1711.05101) on the parameters that this rank holds.
+// AdamW (Loshchilov and Hutter, arXiv:1711.05101) on the pieces that this rank holds.
 class AdamW {
  public:
-  // The buffers must have their gradients already.
-  AdamW(const std::vector<nn::FlatBuffer>& buffers, OptimizerSettings settings);
+  AdamW(const std::vector<nn::Piece>& pieces, OptimizerSettings settings);
 
   // Clipping is `gradient_scale`, so it costs no pass of its own.
   void update(double lr, double gradient_scale);
@@ -35,6 +34,7 @@ class AdamW {
  private:
   struct State {
     at::Tensor weight;
+    at::Tensor gradient;
     at::Tensor mean;
     at::Tensor variance;
     double weight_decay;

@@ -7,6 +7,7 @@
 #include "base/process.h"
 #include "kernels/allocator.h"
 #include "kernels/simd.h"
+#include "trainer/agreement.h"
 #include "trainer/metrics.h"
 
 namespace switchyard::trainer {
@@ -28,10 +29,11 @@ void introduce(const Inputs& inputs, const parallel::World& world) {
             log::with_commas(inputs.train.num_tokens()),
             samples / static_cast<double>(inputs.train.num_windows()), job.training.steps,
             job.training.global_batch_size, job.training.seq_len);
-  log::info(
-      "ranks: {}  expert_parallel: {}  threads per rank: {} ({})  checkpointing: {}  compile: {}",
-      world.size(), job.parallelism.expert, at::get_num_threads(), kernels::simd::instruction_set(),
-      job.activation_checkpoint.mode, job.compile.enable);
+  const std::string layout = job.parallelism.describe(world.size());
+  log::info("ranks: {}{}  threads per rank: {} ({})  {}  checkpointing: {}  compile: {}",
+            world.size(), layout.empty() ? "" : " (" + layout + ")", at::get_num_threads(),
+            kernels::simd::instruction_set(), c10::getDtypeNames(inputs.compute_dtype).first,
+            job.activation_checkpoint.mode, job.compile.enable);
 }
 
 void run_steps(Trainer& trainer, const Inputs& inputs, const RunFolder* folder,
@@ -67,11 +69,7 @@ void save_model(Trainer& trainer, const Inputs& inputs, const RunFolder* folder,
 
 // `folder` is null on all ranks but the first.
 void train(const Inputs& inputs, const RunFolder* folder, parallel::World& world) {
-  world.set_timeout(inputs.job.comm.init_timeout_seconds);
-  const parallel::Mesh mesh(world, inputs.job.parallelism);
-  std::unique_ptr<Trainer> trainer;
-  world.together([&] { trainer = std::make_unique<Trainer>(inputs, mesh); });
-  introduce(inputs, world);
+  const std::unique_ptr<Trainer> trainer = start_trainer(inputs, world);
   if (folder != nullptr) folder->begin();
   run_steps(*trainer, inputs, folder, world);
   save_model(*trainer, inputs, folder, world);
@@ -92,12 +90,28 @@ void quantize_model(const Inputs::Stage& stage, const RunFolder& folder) {
 
 }  // namespace
 
-void run_job(const Job& job, parallel::World& world) {
+std::unique_ptr<Inputs> open_inputs(const Job& job, parallel::World& world) {
   use_threads(world.threads());
+  world.set_timeout(job.comm.init_timeout_seconds);
+  require_agreement(settings_without_paths(job), world);
   std::unique_ptr<Inputs> inputs;
+  world.together([&] { inputs = std::make_unique<Inputs>(job, world.size()); });
+  require_agreement(contents(*inputs), world);
+  return inputs;
+}
+
+std::unique_ptr<Trainer> start_trainer(const Inputs& inputs, const parallel::World& world) {
+  const parallel::Mesh mesh(world, inputs.job.parallelism);
+  std::unique_ptr<Trainer> trainer;
+  world.together([&] { trainer = std::make_unique<Trainer>(inputs, mesh); });
+  introduce(inputs, world);
+  return trainer;
+}
+
+void run_job(const Job& job, parallel::World& world) {
+  const std::unique_ptr<Inputs> inputs = open_inputs(job, world);
   std::unique_ptr<RunFolder> folder;
   world.together([&] {
-    inputs = std::make_unique<Inputs>(job, world.size());
     if (world.rank() == 0) folder = std::make_unique<RunFolder>(*inputs);
   });
   // Only the first rank looks at the folder: the others may be on machines that do not see it.

@@ -1,13 +1,17 @@
 #pragma once
 
 #include "parallel/world.h"
-#include "trainer/job.h"
+#include "trainer/trainer.h"
 
 namespace switchyard::trainer {
 
 // Checks the job, trains, saves the model, and quantises it if asked. Every rank calls it. Bad
 // input is found before anything is written.
 void run_job(const Job& job, parallel::World& world);
+
+// The first two parts of that, which every rank calls too. Ranks must have the same job and data.
+std::unique_ptr<Inputs> open_inputs(const Job& job, parallel::World& world);
+std::unique_ptr<Trainer> start_trainer(const Inputs& inputs, const parallel::World& world);
 
 // Runs `task` on the first rank, with every core that it may use, while the others sleep.
 void run_alone(const parallel::World& world, const std::function<void()>& task);

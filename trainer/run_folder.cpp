@@ -2,44 +2,12 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "trainer/agreement.h"
 
 namespace switchyard::trainer {
 namespace {
 
 constexpr int kRecordVersion = 1;
-
-// What decides the trained weights. Layout, compilation, logging and the like do not.
-nlohmann::json identity(const Inputs& inputs) {
-  const Json all = inputs.job.values();
-  nlohmann::json kept;
-  for (const char* section : {"training", "optimizer", "lr_scheduler", "debug"})
-    kept[section] = all[section];
-  kept["training"].erase("local_batch_size");
-  kept["training"].erase("mixed_precision_param");
-  kept["moe"] = {{"aux_loss_coeff", all["moe"]["aux_loss_coeff"]}};
-  kept["checkpoint"] = {{"export_dtype", c10::getDtypeNames(inputs.export_dtype).first}};
-  kept["model"] = {{"config", inputs.config.json}, {"path", nullptr}};
-  if (inputs.weights)
-    kept["model"]["path"] = fmt::format("weights with hash {:016x}", inputs.weights->fingerprint());
-  kept["data"] = {{"shuffle", inputs.job.data.shuffle},
-                  {"train", fmt::format("{} tokens with hash {:016x}", inputs.train.num_tokens(),
-                                        inputs.train.fingerprint())}};
-  return kept;
-}
-
-// "optimizer.lr was 0.001 and is 0.002", for the first key of `now` that differs; empty if none.
-std::string difference(const nlohmann::json& before, const nlohmann::json& now,
-                       const std::string& key) {
-  if (!before.is_object() || !now.is_object()) {
-    return before == now ? "" : fmt::format("{} was {} and is {}", key, before.dump(), now.dump());
-  }
-  for (const auto& [name, value] : now.items()) {
-    std::string found = difference(before.value(name, nlohmann::json()), value,
-                                   key.empty() ? name : fmt::format("{}.{}", key, name));
-    if (!found.empty()) return found;
-  }
-  return "";
-}
 
 }  // namespace
 
@@ -71,11 +39,13 @@ void RunFolder::require_same_job() const {
   const nlohmann::json saved = read_json_object(record());
   require(saved.value("version", nlohmann::json()) == kRecordVersion,
           "{} was written by another version; choose another job.dump_folder", record().string());
-  const std::string change =
-      difference(saved.value("job", nlohmann::json()), identity(inputs_), "");
-  require(change.empty(),
-          "{} holds a finished run of another job: {}; choose another job.dump_folder",
-          root_.string(), change);
+  if (const auto change =
+          find_difference(saved.value("job", nlohmann::json()), identity(inputs_))) {
+    reject(
+        "{} holds a finished run of another job: {} was {} and is {}; choose another "
+        "job.dump_folder",
+        root_.string(), change->key, change->first, change->second);
+  }
 }
 
 void RunFolder::require_no_foreign_files() const {

@@ -17,7 +17,7 @@ def reference(case):
 @pytest.mark.parametrize("compiled", ["true", "false"])
 @pytest.mark.parametrize("checkpoint", ["none", "full", "selective", "memory_budget"])
 @pytest.mark.parametrize(("ranks", "degree"), [(1, 1), (2, 2), (4, 2), (4, 4)])
-def test_every_layout_agrees(
+def test_every_expert_degree_and_mode_agrees(
     binary, case, reference, tmp_path, ranks, degree, checkpoint, compiled
 ):
     flags = [
@@ -25,6 +25,31 @@ def test_every_layout_agrees(
         f"--activation_checkpoint.mode={checkpoint}",
         f"--compile.enable={compiled}",
     ]
+    got = parity.train_switchyard(parity.launcher(binary, ranks), case, tmp_path, flags)
+    agrees, figures = parity.compare(*reference, got)
+    assert agrees, figures
+
+
+@pytest.mark.parametrize(
+    ("ranks", "degrees"),
+    [
+        (2, {"data_parallel_replicate": 2}),
+        (2, {"data_parallel_shard": 2}),
+        (2, {"tensor_parallel": 2}),
+        (2, {"context_parallel": 2}),
+        (2, {"pipeline_parallel": 2}),
+        (4, {"data_parallel_replicate": 2, "expert_parallel": 2}),
+        (2, {"tensor_parallel": 2, "expert_parallel": 2}),
+        (2, {"context_parallel": 2, "expert_parallel": 2}),
+        (4, {"pipeline_parallel": 2, "expert_parallel": 2}),
+        (8, {"tensor_parallel": 2, "pipeline_parallel": 2, "context_parallel": 2}),
+        (8, {"tensor_parallel": 2, "pipeline_parallel": 2, "expert_parallel": 4}),
+    ],
+    ids=str,
+)
+def test_every_dimension_agrees(binary, case, reference, tmp_path, ranks, degrees):
+    flags = [f"--parallelism.{name}_degree={degree}" for name, degree in degrees.items()]
+    flags += ["--activation_checkpoint.mode=full", "--compile.enable=true"]
     got = parity.train_switchyard(parity.launcher(binary, ranks), case, tmp_path, flags)
     agrees, figures = parity.compare(*reference, got)
     assert agrees, figures

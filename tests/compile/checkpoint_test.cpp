@@ -116,6 +116,31 @@ TEST(Checkpoint, DrawsAfterARememberedDrawStayTheSame) {
   EXPECT_TRUE(agree(checkpointed(function), function, {leaf({64})}, 0));
 }
 
+TEST(Checkpoint, SkipsWhatRunsOnceWhoseOwnCheckpointsRecomputeOneByOne) {
+  std::string order;
+  const auto named = [&](char name) {
+    return checkpointed([&order, name](const Tensors& in) {
+      order += name;
+      const Tensor y = layer(in)[0];
+      if (y.requires_grad()) y.register_hook([&order](const Tensor&) { order += '.'; });
+      return Tensors{y + 1};
+    });
+  };
+  const Function both = [&](const Tensors& in) {
+    order += '(';
+    const Tensor x = in[0].cos();
+    return Tensors{compile::run_once([&] {
+                     const Tensor a = named('a')({x, in[1]})[0];
+                     return Tensors{a * named('b')({x, in[1]})[0]};
+                   })[0]
+                       .sin()};
+  };
+  const Tensors inputs{leaf({6, 4}), leaf({4, 4})};
+  outputs_and_gradients(checkpointed(both), inputs, {});
+  EXPECT_EQ(order, "(ab(b.a.");
+  EXPECT_TRUE(agree(checkpointed(both), both, inputs, 0));
+}
+
 TEST(Checkpoint, NestsInAnotherAndInARegion) {
   const Tensors inputs{leaf({6, 4}), leaf({4, 4})};
   EXPECT_TRUE(agree(checkpointed(checkpointed(layer)), layer, inputs, 0));

@@ -4,6 +4,7 @@
 #include <random>
 
 #include "kernels/allocator.h"
+#include "kernels/attention.h"
 #include "kernels/matmul.h"
 #include "kernels/optimizer.h"
 #include "kernels/permute.h"
@@ -72,7 +73,8 @@ TEST(Mm, HasTheGradientsOfLinear) {
 TEST(GroupedMm, MatchesItsReferenceForwardAndBackward) {
   const std::pair<std::vector<int64_t>, int64_t> cases[] = {
       {{5, 0, 3, 0}, 8}, {{4, 9}, 32}, {{0, 0, 0}, 0}, {{1}, 1}, {{700, 1, 0, 260}, 961}};
-  for (const auto& [counts, rows] : cases) {
+  for (size_t run = 0; run < 2 * std::size(cases); ++run) {  // Each twice running.
+    const auto& [counts, rows] = cases[run / 2];
     const Tensor offsets = offsets_of(counts);
     const Tensors inputs{leaf({rows, 131}), leaf({std::ssize(counts), 150, 131})};
     const Tensor upstream = at::randn({rows, 150});
@@ -94,6 +96,9 @@ TEST(GroupedMm, MatchesItsReferenceForwardAndBackward) {
     EXPECT_TRUE(close(got_grads[1], want_grads[1], 2e-6));
     EXPECT_TRUE(got_grads[1].eq(0).equal(want_grads[1].eq(0)))
         << "an empty group's gradient is exactly 0";
+
+    EXPECT_EQ(got.slice(0, start).count_nonzero().item<int64_t>(), 0);
+    EXPECT_EQ(got_grads[0].slice(0, start).count_nonzero().item<int64_t>(), 0);
 
     const at::NoGradGuard no_grad;
     EXPECT_TRUE(close(plain::grouped_mm(inputs[0], inputs[1].mT(), offsets), want, 2e-6));
@@ -123,6 +128,37 @@ TEST(Permute, MatchesItsReferenceAndEachIsTheOthersDerivative) {
   }
   EXPECT_THROW(kernels::gather_rows(at::ones({2, 2}), at::full({1}, 2, at::kLong)),
                c10::IndexError);
+}
+
+TEST(Permute, ABufferOfOverTwoToTheThirtyOneElementsStaysIntact) {
+  if (sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) < int64_t{15} << 30)
+    GTEST_SKIP() << "it needs 8 GiB to itself";
+  constexpr int64_t kWidth = 1 << 16;
+  constexpr int64_t kRows = (1 << 15) + 3;
+  const Tensor x = at::randint(100, {7, kWidth}, at::kFloat);
+  const Tensor index = at::arange(kRows) % 7;
+  const Tensor large = kernels::gather_rows(x, index);
+  const Tensor ends = at::tensor({int64_t{0}, kRows - 4, kRows - 3, kRows - 1});
+  EXPECT_TRUE(kernels::gather_rows(large, ends).equal(x.index_select(0, ends % 7)));
+  EXPECT_TRUE(kernels::sum_rows(large, index, 7).equal(x * index.bincount().unsqueeze(1)));
+}
+
+TEST(Permute, SixteenBitRowsAreAddedInFloat32) {
+  const Tensor ones = at::ones({1000, 1}, at::kBFloat16);
+  EXPECT_EQ(kernels::sum_rows(ones, at::zeros({1000}, at::kLong), 1).item<double>(), 1000);
+}
+
+TEST(Attention, LateQueriesMatchAnExplicitMaskForwardAndBackward) {
+  for (const auto& [queries, keys] : {std::pair(1, 2), {5, 5}, {7, 21}, {33, 600}}) {
+    const Tensors inputs{leaf({2, 6, queries, 10}), leaf({2, 2, keys, 10}), leaf({2, 2, keys, 10})};
+    const Tensor got = kernels::causal_attention(inputs[0], inputs[1], inputs[2]);
+    const Tensor want = plain::causal_attention(inputs[0], inputs[1], inputs[2]);
+    EXPECT_TRUE(close(got, want, 2e-6));
+    const Tensor upstream = at::randn_like(want);
+    const Tensors got_grads = grad({got}, inputs, {upstream});
+    const Tensors want_grads = grad({want}, inputs, {upstream});
+    for (size_t i = 0; i < 3; ++i) EXPECT_TRUE(close(got_grads[i], want_grads[i], 2e-6));
+  }
 }
 
 TEST(OptimizerKernels, MatchTheirReferences) {

@@ -18,14 +18,13 @@ models::ModelConfig config_with(const json& changes) {
 
 std::unique_ptr<LanguageModel> random_model(const json& changes = json::object()) {
   auto model = std::make_unique<LanguageModel>(config_with(changes));
-  parallel::allocate_flat_buffers(*model, at::kFloat);
-  models::initialize_weights(*model, 1);
+  models::initialize_weights(model->config(), nn::allocate_parameters(*model, at::kFloat), 1);
   return model;
 }
 
 void save(LanguageModel& model, const fs::path& folder) {
   fs::create_directories(folder);
-  models::save_weights(model, folder / "model.safetensors", at::kFloat);
+  models::save_weights(model, whole_pieces(model), folder / "model.safetensors", at::kFloat);
   models::write_config_json(folder, model.config(), at::kFloat);
 }
 
@@ -84,9 +83,9 @@ TEST(Moe, EqualsASumOverEachTokensExperts) {
   const auto [gate, choice] = at::rand({9, 6}).topk(2);  // Experts 6 and 7 stay idle.
 
   const parallel::TokenDispatcher dispatcher(8);
-  const parallel::Route route = dispatcher.plan(choice);
-  const auto [tokens, rows, gates, offsets] = dispatcher.dispatch(x, gate, route);
-  const Tensor got = dispatcher.combine(experts(tokens, rows, gates, offsets), route);
+  const parallel::Route route = dispatcher.plan(choice.unsqueeze(0)).routes.at(0);
+  const auto [tokens, rows, gates, offsets] = dispatcher.dispatch(x, gate, route)();
+  const Tensor got = dispatcher.combine(experts(tokens, rows, gates, offsets), route)();
 
   const Tensor want = at::zeros_like(x);
   for (int64_t t = 0; t < 9; ++t) {
@@ -97,6 +96,35 @@ TEST(Moe, EqualsASumOverEachTokensExperts) {
     }
   }
   EXPECT_TRUE(close(got, want, 1e-5));
+}
+
+TEST(Moe, AFullExpertDropsTheLaterTokensOfEachSequence) {
+  const parallel::TokenDispatcher dispatcher(4, {},
+                                             {.capacity_factor = 1.0});  // Two of four tokens.
+  const Tensor choice_BSK =
+      at::tensor({0, 1, 0, 2, 1, 0, 0, 1, /**/ 0, 3, 2, 3, 1, 2, 3, 1}, at::kLong).view({2, 4, 2});
+  const parallel::Itinerary plan = dispatcher.plan(choice_BSK);
+  EXPECT_EQ(plan.dropped.item<int64_t>(), 4);
+  EXPECT_TRUE(plan.routes.at(0).rows_R.equal(
+      at::tensor({0, 1, 4, /**/ 0, 2, 6, 7, /**/ 1, 5, 6, /**/ 4, 5}, at::kLong)));
+}
+
+TEST(Router, TheBiasSteersTheChoiceAndNotTheGates) {
+  models::Router router(config_with({{"norm_topk_prob", false}}));
+  const Tensor weight = at::randn({8, 32});
+  router.named_parameters()[0].slot->bind(weight);
+  const Tensor x = at::randn({1, 5, 32});
+  const models::Routing routing =
+      router.forward(x, at::tensor({0.F, 0.F, 4.F, 0.F, 0.F, 2.F, 0.F, 0.F}));
+  EXPECT_TRUE(routing.choice_TK.equal(at::tensor({2, 5}, at::kLong).expand({5, 2})));
+  EXPECT_TRUE(close(routing.gate_TK,
+                    at::linear(x[0], weight).softmax(1).gather(1, routing.choice_TK), 1e-5));
+}
+
+TEST(Router, CountsThatBFloat16CannotTellApartMoveTheBias) {
+  const Tensor bias = at::ones({1, 2});
+  models::balance_bias(bias, at::tensor({40961, 40959}, at::kLong).unsqueeze(0), 1e-3);
+  EXPECT_TRUE(close(bias[0], at::tensor({0.999F, 1.001F}), 1e-7));
 }
 
 TEST(Moe, OneTraceServesEveryNumberOfRows) {

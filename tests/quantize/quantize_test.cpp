@@ -146,14 +146,15 @@ TEST_F(AutoRound, BothFormatsHoldTheSameWeightsAndLeaveTheRestUntouched) {
   const auto fake = tensors("out/quantized");
   const auto original = tensors("out/model");
   EXPECT_EQ(fake.size(), original.size());
-  models::for_each_file_tensor(
-      packed.model, {}, [&](const std::string& name, const Tensor& tensor) {
-        const bool rounded =
-            name.ends_with("_proj.weight") && !name.starts_with("model.layers.1.self_attn");
-        EXPECT_TRUE(tensor.equal(fake.at(name))) << name;
-        EXPECT_EQ(tensor.equal(original.at(name)), !rounded) << name;
-        EXPECT_EQ(packed_tensors.contains(name), !rounded) << name;
-      });
+  models::gather_pieces(packed.model, whole_pieces(packed.model), &nn::Piece::values, {},
+                        [&](const models::FileTensor& entry, const Tensor& tensor) {
+                          const std::string& name = entry.name;
+                          const bool rounded = name.ends_with("_proj.weight") &&
+                                               !name.starts_with("model.layers.1.self_attn");
+                          EXPECT_TRUE(tensor.equal(fake.at(name))) << name;
+                          EXPECT_EQ(tensor.equal(original.at(name)), !rounded) << name;
+                          EXPECT_EQ(packed_tensors.contains(name), !rounded) << name;
+                        });
   const auto& extra = packed.model.config().json["quantization_config"]["extra_config"];
   EXPECT_EQ(extra.at("model.layers.0.mlp.gate").at("bits"), 16);
   EXPECT_EQ(extra.at("model.layers.1.self_attn.o_proj").at("bits"), 16);
@@ -214,8 +215,7 @@ TEST_F(AutoRound, AnExpertThatNoTokenReachesIsNamedAndRoundedToNearest) {
 
 TEST(Tuner, WithObserversCompiledAndEagerGatherTheSameStatisticsAndReachTheSameLoss) {
   models::LanguageModel model(models::parse_model_config(tiny_config()));
-  parallel::allocate_flat_buffers(model, at::kFloat);
-  models::initialize_weights(model, 1);
+  models::initialize_weights(model.config(), nn::allocate_parameters(model, at::kFloat), 1);
   std::map<std::string, Tensor> energy;  // Per layer: the sum of squares of each input channel.
   int64_t calls = 0;
   model.walk([&](nn::Module& module, const std::string& path) {

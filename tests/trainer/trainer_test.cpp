@@ -47,10 +47,9 @@ TEST(AdamW, FollowsLibTorchsOwnOptimiserThroughClippingAndAChangingRate) {
   nn::Module model;
   model.add_parameter("matrix", at::empty({37, 11}));
   model.add_parameter("norm", at::empty({5}));
-  std::vector<nn::FlatBuffer> buffers = parallel::allocate_flat_buffers(model, at::kFloat);
-  buffers[0].values().normal_();
-  buffers[0].allocate_gradients();
-  trainer::AdamW ours(buffers,
+  const parallel::ShardedWeights weights({{model.named_parameters()}}, {}, at::kFloat, true);
+  for (const nn::Piece& piece : weights.pieces()) piece.values.normal_();
+  trainer::AdamW ours(weights.pieces(),
                       {.beta1 = 0.8, .beta2 = 0.99, .weight_decay = 0.3, .no_decay = {"n*m"}});
 
   const auto parameters = model.named_parameters();
@@ -68,8 +67,8 @@ TEST(AdamW, FollowsLibTorchsOwnOptimiserThroughClippingAndAChangingRate) {
   for (int step = 1; step <= 40; ++step) {
     const double lr = 0.02 * (1 + step % 3);
     const double clip = step % 2 == 0 ? 1 : 0.1;
-    buffers[0].gradients().normal_(0, step < 20 ? 1 : 1e-7);  // Down to where eps matters.
     for (size_t i = 0; i < copies.size(); ++i) {
+      weights.pieces()[i].gradients.normal_(0, step < 20 ? 1 : 1e-7);  // Down to where eps matters.
       copies[i].mutable_grad() = (*parameters[i].slot)->grad().to(at::kDouble) * clip;
       theirs.param_groups()[i].options().set_lr(lr);
     }
@@ -86,10 +85,14 @@ struct Session {
 
   Tensor flat(bool gradients) {
     Tensors parts;
-    for (const auto& [name, slot] : trainer.model().named_parameters()) {
-      parts.push_back((gradients ? (*slot)->grad() : (*slot)->detach()).flatten());
-    }
+    for (const nn::Piece& piece : trainer.pieces())
+      parts.push_back(gradients ? piece.gradients : piece.values);
     return at::cat(parts);
+  }
+
+  const nn::Piece& piece(const std::string& name) const {
+    return *std::ranges::find(trainer.pieces(), name,
+                              [](const nn::Piece& p) { return p.parameter.name; });
   }
 
   Scratch scratch;
@@ -161,24 +164,42 @@ TEST(Trainer, TheAuxiliaryLossEntersAsTheMeanOverLayersAndSequences) {
 
   // Scaling the last router changes its scores and leaves every choice as it was.
   const auto router = [](Session& session) {
-    const auto all = session.trainer.model().named_parameters();
-    return **std::ranges::find(all, "model.layers.1.mlp.gate.weight", &nn::NamedParameter::name)
-                 ->slot;
+    return session.piece("model.layers.1.mlp.gate.weight");
   };
   const auto aux_loss_at = [&](double scale) {
     Session session(flags("--moe.aux_loss_coeff=0"));
-    router(session).detach().mul_(scale);
+    router(session).values.mul_(scale);
     return session.trainer.step().aux_loss;
   };
-  const auto slope =
-      ((router(with).grad() - router(without).grad()) * router(with)).sum().item<double>();
+  const auto slope = ((router(with).gradients - router(without).gradients) * router(with).values)
+                         .sum()
+                         .item<double>();
   EXPECT_NEAR(slope / (0.5 * (aux_loss_at(1.01) - aux_loss_at(0.99)) / 0.02), 1, 1e-3);
+}
+
+TEST(Trainer, InBFloat16TheMasterWeightsGradientsRouterAndBiasStayFloat32) {
+  Session session({"--training.mixed_precision_param=bfloat16", "--moe.load_balance_coeff=1e-3",
+                   "--optimizer={lr: 1e-5, weight_decay: 0}"});
+  const StepStats stats = session.trainer.step();
+  for (const nn::Piece& piece : session.trainer.pieces()) {
+    const bool is_router = piece.parameter.name.ends_with("mlp.gate.weight");
+    EXPECT_EQ((*piece.parameter.slot)->scalar_type(), is_router ? at::kFloat : at::kBFloat16);
+    EXPECT_EQ(piece.gradients.scalar_type(), at::kFloat);
+  }
+  // bfloat16 has nothing between 1 and 1 + 2^-7.
+  EXPECT_TRUE(
+      close((session.piece("model.norm.weight").values - 1).abs(), at::full({32}, 1e-5), 0.02));
+  const Tensor bias = at::zeros({2, 8});
+  models::balance_bias(bias, stats.load_LE, 1e-3);
+  EXPECT_TRUE(close(session.trainer.expert_bias(), bias, 0));
+  for (const compile::RegionReport& report : session.trainer.reports())
+    EXPECT_EQ(report.fallbacks, 0) << report.name;
 }
 
 TEST(Trainer, ANonFiniteLossLeavesTheWeightsAlone) {
   Session session;
   session.trainer.step();
-  (*session.trainer.model().named_parameters().back().slot)->detach()[0].fill_(INFINITY);
+  session.piece("lm_head.weight").values.slice(0, 0, 32).fill_(INFINITY);
   const Tensor before = session.flat(false);
   EXPECT_THAT([&] { session.trainer.step(); },
               ::testing::ThrowsMessage<JobError>(HasSubstr("loss is nan at step 2")));
@@ -188,7 +209,7 @@ TEST(Trainer, ANonFiniteLossLeavesTheWeightsAlone) {
 TEST(Trainer, WeightsThatWouldOverflowFloat16AreSavedAsFloat32) {
   Session session({"--checkpoint.export_dtype=float16"});
   EXPECT_EQ(session.trainer.save(session.scratch / "weights"), at::kHalf);
-  (*session.trainer.model().named_parameters().back().slot)->detach()[0].fill_(-1e5);
+  session.piece("lm_head.weight").values[0].fill_(-1e5);
   EXPECT_EQ(session.trainer.save(session.scratch / "weights"), at::kFloat);
 }
 
@@ -216,9 +237,10 @@ TEST(Trainer, ValidationScoresEachWindowOnce) {
   Session session;
   std::vector<int64_t> windows(19);  // Two global batches and three more.
   std::iota(windows.begin(), windows.end(), 0);
+  models::LanguageModel model(session.inputs.config);
+  models::initialize_weights(model.config(), nn::allocate_parameters(model, at::kFloat), 0);
   EXPECT_NEAR(session.trainer.validation_loss(),
-              models::evaluate(session.trainer.model(), *session.inputs.validation, windows).loss,
-              1e-6);
+              models::evaluate(model, *session.inputs.validation, windows).loss, 1e-6);
 }
 
 TEST(Inputs, EveryRefusalNamesItsKey) {
@@ -227,14 +249,16 @@ TEST(Inputs, EveryRefusalNamesItsKey) {
       {"--parallelism.expert_parallel_degree=3", "cannot split num_experts = 8"},
       {"--parallelism.expert_parallel_degree=4", "needs a multiple of 4 ranks"},
       {"--parallelism.data_parallel_shard_degree=4", "data_parallel_shard_degree"},
-      {"--parallelism.tensor_parallel_degree=2", "tensor_parallel_degree = 2 is not supported yet"},
+      {"--parallelism={pipeline_parallel_degree: 2, pipeline_parallel_microbatch_size: 3}",
+       "pipeline_parallel_microbatch_size = 3"},
+      {"--moe.max_rows_per_round=1", "moe.max_rows_per_round must be at least 2"},
       {"--training.global_batch_size=7", "training.global_batch_size"},
       {"--training.local_batch_size=3", "training.local_batch_size"},
       {"--training.epochs=1", "training.epochs is not supported yet"},
       {"--checkpoint.interval=5", "checkpoint.interval is not supported yet"},
       {"--activation_checkpoint.selective_ac_option=0", "selective_ac_option must be op or"},
       {"--activation_checkpoint.memory_budget=1.5", "memory_budget must be at most 1"},
-      {"--moe.load_balance_coeff=0.1", "moe.load_balance_coeff"},
+      {"--moe.z_loss_coeff=0.1", "moe.z_loss_coeff"},
       {"--model.config.vocab_size=299", "vocab_size = 299"},
       {"--model.config.hiden_size=8", "the nearest is 'model.config.hidden_size'"},
       {"--model.config={hidden_size: 65536, moe_intermediate_size: 65536, num_experts: 4096}",

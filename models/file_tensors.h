@@ -1,0 +1,37 @@
+// Between the tensors of a Hugging Face file, which has one for each expert, and the pieces that
+// ranks hold of stacked, split and sharded parameters. Only one such tensor is whole at a time.
+#pragma once
+
+#include <span>
+
+#include "nn/flat_buffer.h"
+#include "parallel/group.h"
+
+namespace switchyard::models {
+
+using at::Tensor;
+using Pieces = std::span<const nn::Piece>;
+
+struct FileTensor {
+  std::string name;
+  std::vector<int64_t> sizes;
+  std::string parameter;
+  std::optional<int64_t> expert;
+};
+
+// The name under which a file holds one expert of a stacked parameter.
+std::string expert_tensor_name(const std::string& parameter, int64_t expert);
+
+// Those of the whole model, in order, whatever part of it this rank has.
+std::vector<FileTensor> file_tensors(nn::Module& model);
+
+// Copies into the pieces' values from the tensors that they overlap, and asks for no other.
+void fill_pieces(Pieces pieces, const std::function<Tensor(const FileTensor&)>& source);
+
+// Puts each tensor together from the `field` of all ranks' pieces, and shows it to the first rank.
+// All of `ranks` call it.
+void gather_pieces(nn::Module& model, Pieces pieces, Tensor nn::Piece::* field,
+                   const parallel::Group& ranks,
+                   const std::function<void(const FileTensor&, const Tensor&)>& visit);
+
+}  // namespace switchyard::models

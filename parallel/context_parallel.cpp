@@ -1,0 +1,47 @@
+#include "parallel/context_parallel.h"
+
+#include "kernels/attention.h"
+
+namespace switchyard::parallel {
+namespace {
+
+std::array<int64_t, 2> chunks_of(const Axis& context) {
+  return {context.rank(), 2 * context.size() - 1 - context.rank()};
+}
+
+Tensor attend(const Tensor& q_BSHd, const Tensor& k_BNGd, const Tensor& v_BNGd) {
+  return kernels::causal_attention(q_BSHd.transpose(1, 2), k_BNGd.transpose(1, 2),
+                                   v_BNGd.transpose(1, 2))
+      .transpose(1, 2);
+}
+
+}  // namespace
+
+Tensor own_chunks(const Tensor& x_BS, const Axis& context) {
+  if (context.size() == 1) return x_BS;
+  const Tensor chunks = x_BS.unflatten(1, {2 * context.size(), -1});
+  const auto [early, late] = chunks_of(context);
+  return at::cat({chunks.select(1, early), chunks.select(1, late)}, 1);
+}
+
+Tensor gather_chunks(const Tensor& x_Bs, const Axis& context) {
+  if (context.size() == 1) return x_Bs;
+  const Tensor by_rank = context.stack(x_Bs.unflatten(1, {2, -1})).transpose(0, 1);
+  return at::cat({by_rank.select(2, 0), by_rank.select(2, 1).flip(1)}, 1).flatten(1, 2);
+}
+
+Tensor causal_attention(const Tensor& q_BsHd, const Tensor& k_BsGd, const Tensor& v_BsGd,
+                        const Axis& context) {
+  if (context.size() == 1) return attend(q_BsHd, k_BsGd, v_BsGd);
+  const Tensor kv_BS2Gd = gather_chunks(at::stack({k_BsGd, v_BsGd}, 2), context);
+  const Tensor q_B2cHd = q_BsHd.unflatten(1, {2, -1});
+  std::vector<Tensor> results;
+  for (const int64_t chunk : chunks_of(context)) {
+    const Tensor seen = kv_BS2Gd.narrow_symint(1, 0, q_B2cHd.sym_size(2) * (chunk + 1));
+    results.push_back(
+        attend(q_B2cHd.select(1, std::ssize(results)), seen.select(2, 0), seen.select(2, 1)));
+  }
+  return at::cat(results, 1);
+}
+
+}  // namespace switchyard::parallel

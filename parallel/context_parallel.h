@@ -1,0 +1,18 @@
+// Context parallelism. A sequence is cut into twice as many chunks as there are ranks, and rank r
+// takes the r-th from the start and the r-th from the end. Its queries then see as many keys as any
+// other rank's. Keys and values are gathered, as in Llama 3 (arXiv:2407.21783, section 3.3.2).
+#pragma once
+
+#include "parallel/axis.h"
+
+namespace switchyard::parallel {
+
+// This rank's two chunks of dimension 1, and the inverse: all of it, in order, from every rank's.
+Tensor own_chunks(const Tensor& x_BS, const Axis& context);
+Tensor gather_chunks(const Tensor& x_Bs, const Axis& context);
+
+// Causal grouped-query attention, from and to this rank's chunks. Returns [B, s, H, d].
+Tensor causal_attention(const Tensor& q_BsHd, const Tensor& k_BsGd, const Tensor& v_BsGd,
+                        const Axis& context);
+
+}  // namespace switchyard::parallel

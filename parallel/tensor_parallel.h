@@ -1,0 +1,22 @@
+// Tensor parallelism with sequence parallelism (Korthikanti et al., arXiv:2205.05198). Ranks split
+// attention by heads, and the embedding and the output head by vocabulary. Everywhere else, experts
+// included, each works on its own run of the positions.
+#pragma once
+
+#include "nn/module.h"
+#include "parallel/axis.h"
+
+namespace switchyard::parallel {
+
+// Narrows every parameter that is sharded by input or output to this rank's part.
+void shard_matrices(nn::Module& model, const Axis& tensor);
+
+// The rows of `table` for `ids`, and zeros where another rank has the row.
+Tensor look_up(const nn::Parameter& table, const Tensor& ids, const Axis& tensor);
+
+// This rank's share of the cross-entropy, summed over the labels that are not `ignored`: the shares
+// add up to it. Each rank has the logits from `first_id` on, and sends two numbers per token.
+Tensor cross_entropy(const Tensor& logits_TV, const Tensor& labels_T, int64_t first_id,
+                     int64_t ignored, const Axis& tensor);
+
+}  // namespace switchyard::parallel
