@@ -31,15 +31,17 @@ switchyard_layer(compile USES nn LINKS ${CMAKE_DL_LIBS})
 set_source_files_properties(compile/kernel_cache.cpp PROPERTIES
   COMPILE_DEFINITIONS SWITCHYARD_HOST_CXX="${CMAKE_CXX_COMPILER}")
 switchyard_layer(parallel USES nn kernels LINKS external::mpi)
+set_source_files_properties(parallel/gloo_fabric.cpp PROPERTIES
+  INCLUDE_DIRECTORIES "${SWITCHYARD_EMPTY_GLOO_HEADERS}")
 switchyard_layer(data USES formats LINKS external::pcre2)
 switchyard_layer(models USES parallel compile data)
 switchyard_layer(quantize USES models)
 switchyard_layer(trainer USES quantize)
 
-add_executable(switchyard launch/main.cpp launch/commands.cpp launch/launcher.cpp)
-target_link_libraries(switchyard PRIVATE switchyard::trainer)
-target_compile_definitions(switchyard PRIVATE
-  SWITCHYARD_MPIRUN="${SWITCHYARD_MPIRUN}" SWITCHYARD_VERSION="${PROJECT_VERSION}")
+file(GLOB launch_sources CONFIGURE_DEPENDS launch/*.cpp)
+add_executable(switchyard ${launch_sources})
+target_link_libraries(switchyard PRIVATE switchyard::trainer "${pmix_LIBRARY}")
+target_compile_definitions(switchyard PRIVATE SWITCHYARD_VERSION="${PROJECT_VERSION}")
 switchyard_warnings(switchyard)
 switchyard_use_torch(switchyard)
 

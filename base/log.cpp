@@ -1,8 +1,11 @@
 #include "base/log.h"
 
+#include <fmt/ranges.h>
+
 #include <atomic>
 #include <cmath>
 #include <cstdio>
+#include <span>
 
 namespace switchyard::log {
 namespace {
@@ -26,6 +29,15 @@ std::string as_clock(double seconds) {
   const int64_t s = std::llround(seconds);
   if (s < 3600) return fmt::format("{}:{:02}", s / 60, s % 60);
   return fmt::format("{}:{:02}:{:02}", s / 3600, s / 60 % 60, s % 60);
+}
+
+std::string numbered(std::string_view noun, const std::vector<int64_t>& numbers) {
+  constexpr size_t kMost = 8;
+  if (numbers.size() == 1) return fmt::format("{} {}", noun, numbers[0]);
+  const size_t listed = std::min(numbers.size() - 1, kMost);
+  const size_t rest = numbers.size() - listed;
+  return fmt::format("{}s {} and {}", noun, fmt::join(std::span(numbers).first(listed), ", "),
+                     rest == 1 ? std::to_string(numbers.back()) : fmt::format("{} more", rest));
 }
 
 }  // namespace switchyard::log

@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 namespace switchyard::log {
 
@@ -28,6 +29,8 @@ void warn(fmt::format_string<Args...> message, Args&&... args) {
 
 std::string with_commas(int64_t number);  // 1,234,567
 std::string as_clock(double seconds);     // 4:05, or 1:04:05
+// "rank 3", or "ranks 1, 4 and 5". A long list is cut short.
+std::string numbered(std::string_view noun, const std::vector<int64_t>& numbers);
 
 class Stopwatch {
  public:

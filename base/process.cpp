@@ -3,14 +3,12 @@
 #include <fcntl.h>
 #include <sched.h>
 #include <spawn.h>
-#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <array>
 #include <cerrno>
-#include <csignal>
 #include <cstdlib>
 #include <system_error>
 
@@ -64,35 +62,6 @@ ProcessResult run_process(const std::vector<std::string>& command) {
   }
   result.status = to_exit_status(status);
   return result;
-}
-
-int supervise_process(const std::vector<std::string>& command) {
-  const std::vector<char*> argv = argv_of(command);
-  sigset_t watched;
-  sigset_t before;
-  sigemptyset(&watched);
-  for (const int number : {SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGUSR1}) sigaddset(&watched, number);
-  std::signal(SIGCHLD, SIG_DFL);  // If inherited as ignored, there would be no status to wait for.
-  pthread_sigmask(SIG_BLOCK, &watched, &before);
-  const pid_t child = fork();
-  if (child < 0)
-    throw std::system_error(errno, std::generic_category(), "cannot start " + command[0]);
-  if (child == 0) {
-    prctl(PR_SET_PDEATHSIG, SIGTERM);
-    pthread_sigmask(SIG_SETMASK, &before, nullptr);
-    execvp(argv[0], argv.data());
-    std::perror(argv[0]);
-    _exit(127);
-  }
-  int status = 0;
-  while (waitpid(child, &status, WNOHANG) == 0) {
-    siginfo_t signal{};
-    // The terminal's own signals have reached the child already.
-    if (sigwaitinfo(&watched, &signal) > 0 && signal.si_code == SI_USER)
-      kill(child, signal.si_signo);
-  }
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  return to_exit_status(status);
 }
 
 int available_cores() {

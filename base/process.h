@@ -17,10 +17,6 @@ struct ProcessResult {
 // Runs a program, found on PATH, and waits for it. No shell reads the arguments.
 ProcessResult run_process(const std::vector<std::string>& command);
 
-// Runs a program on this process's terminal and returns its status, as above. Signals sent to this
-// process are passed on, and the program is told to stop if this process dies.
-int supervise_process(const std::vector<std::string>& command);
-
 int available_cores();  // Those that this process may run on.
 double peak_rss_mb();
 

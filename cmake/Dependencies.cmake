@@ -24,6 +24,9 @@ switchyard_find_library(xxhash xxhash.h xxhash)
 switchyard_find_library(mpi mpi.h mpi PATH_SUFFIXES openmpi openmpi/include openmpi/lib)
 target_compile_definitions(external::mpi INTERFACE OMPI_SKIP_MPICXX)
 find_program(SWITCHYARD_MPIRUN mpirun REQUIRED)
+# The library through which Open MPI's ranks talk to their launcher. launch/pmix.h declares it.
+cmake_path(GET mpi_LIBRARY PARENT_PATH mpi_folder)
+find_library(pmix_LIBRARY NAMES pmix libpmix.so.2 NAMES_PER_DIR HINTS "${mpi_folder}" REQUIRED)
 
 # LibTorch, from a conda environment, an unpacked archive or a wheel's torch/ folder.
 set(SWITCHYARD_LIBTORCH "" CACHE PATH "A LibTorch folder, with include/ and lib/")
@@ -35,3 +38,10 @@ switchyard_find_library(torch ATen/ATen.h torch_cpu ${torch_search})
 target_link_libraries(external::torch INTERFACE external::c10 OpenMP::OpenMP_CXX)
 target_include_directories(external::torch SYSTEM INTERFACE
   "${torch_INCLUDE_DIR}/torch/csrc/api/include")
+
+# LibTorch's ProcessGroupGloo.hpp includes these, and does not ship them. parallel/gloo_fabric.cpp
+# declares the little that it needs of them.
+set(SWITCHYARD_EMPTY_GLOO_HEADERS "${PROJECT_BINARY_DIR}/empty_gloo")
+foreach(header algorithm common/error context rendezvous/store transport/device)
+  file(CONFIGURE OUTPUT "${SWITCHYARD_EMPTY_GLOO_HEADERS}/gloo/${header}.h" CONTENT "")
+endforeach()

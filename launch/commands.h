@@ -16,11 +16,11 @@ void train(Arguments arguments, parallel::World& world);
 void quantize(Arguments arguments, parallel::World& world);
 void eval(Arguments arguments, parallel::World& world);
 void generate(Arguments arguments, parallel::World& world);
-void launch(Arguments arguments, parallel::World& world);
 
-// mpirun buries the message of a rank that exits with an error under a banner of its own. So a rank
-// that `launch` started hands its status to `launch`. Returns the status to exit with.
-int leave_status_with_launcher(int status);
+// This one is no rank: it starts them. Returns the status to exit with.
+int launch(Arguments arguments);
+// comm.init_timeout_seconds, from a whole command line. Ranks need it before they run the command.
+double seconds_to_join(Arguments arguments);
 
 std::string train_options();
 std::string quantize_options();

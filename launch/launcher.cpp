@@ -1,24 +1,15 @@
-// `switchyard launch`: torchrun's flags, carried out by Open MPI's mpirun.
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
+// `switchyard launch`: torchrun's flags.
 #include "base/error.h"
 #include "base/options.h"
-#include "base/process.h"
 #include "launch/commands.h"
-#include "parallel/world.h"
+#include "launch/supervisor.h"
+#include "parallel/placement.h"
+#include "trainer/job.h"
 
 namespace switchyard::launch {
 namespace {
 
-constexpr const char* kMailbox = "SWITCHYARD_STATUS_FILE";
-
-struct LaunchFlags {
-  int64_t nproc_per_node = 1;
-  int64_t nnodes = 1;
-  int64_t node_rank = 0;
-  int64_t max_restarts = 0;
+struct LaunchFlags : NodeFlags {
   bool standalone = false;
 
   Options options() {
@@ -27,59 +18,71 @@ struct LaunchFlags {
         .add("nproc_per_node", nproc_per_node, "Ranks to start. They share this machine's cores.")
         .at_least(1)
         .at_most(1024);
-    options.add("nnodes", nnodes, "Machines. For several, use mpirun.").only_default();
-    options.add("node_rank", node_rank, "This machine's number.").only_default();
-    options.add("max_restarts", max_restarts, "Restarts after a failure.").only_default();
+    options.add("nnodes", nnodes, "Machines. Run the same command on each.")
+        .at_least(1)
+        .at_most(1 << 16);
+    options.add("node_rank", node_rank, "This machine's number, from 0.").at_least(0);
+    options.add("master_addr", master_addr, "Node 0's name or address, for several machines.")
+        .verbatim();
+    options.add("master_port", master_port, "A free port on node 0, for several machines.")
+        .at_least(1)
+        .at_most(65535);
+    options
+        .add("max_restarts", max_restarts,
+             "Times to start the job again after a failure; never after bad input or a signal.")
+        .at_least(0);
     options.add("standalone", standalone, "Run on this machine alone, as is the default.");
-    options.unbuilt({"master_addr", "master_port"});
     return options;
+  }
+
+  void check() const {
+    require(node_rank < nnodes, "--node-rank {} needs --nnodes of at least {}, not {}", node_rank,
+            node_rank + 1, nnodes);
+    require(!standalone || nnodes == 1, "--standalone means one machine; drop it or --nnodes {}",
+            nnodes);
+    require(!master_addr.empty(), "--master-addr is empty; give node 0's name or address");
+    // Under another launcher, each copy of this one would run the whole job into the same folder.
+    require(nnodes > 1 || parallel::find_placement().size == 1,
+            "launch starts the ranks itself; under mpirun, srun or torchrun, leave it out or start "
+            "one per machine with --nnodes");
   }
 };
 
-}  // namespace
-
-void launch(Arguments arguments, parallel::World& world) {
-  LaunchFlags flags;
-  size_t command = 0;
-  world.together([&] {
-    require(world.size() == 1, "launch starts the ranks itself; do not run it under mpirun");
-    while (command < arguments.size() && arguments[command].starts_with("--")) {
-      const std::string& flag = arguments[command];
-      command += flag == "--standalone" || flag.find('=') != std::string::npos ? 1 : 2;
-    }
-    flags.options().read_flags(arguments.first(std::min(command, arguments.size())));
-    require(command < arguments.size() &&
-                (arguments[command] == "train" || arguments[command] == "quantize"),
-            "launch needs train or quantize after its flags: switchyard launch --nproc-per-node 2 "
-            "train JOB.yaml");
-  });
-
-  // The mpirun of the library that we link: another installation's would not start our ranks.
-  std::vector<std::string> line{fs::exists(SWITCHYARD_MPIRUN) ? SWITCHYARD_MPIRUN : "mpirun"};
-  const auto add = [&](std::initializer_list<std::string> words) {
-    line.insert(line.end(), words);
-  };
-  add({"-n", std::to_string(flags.nproc_per_node), "--oversubscribe"});
-  add({"--bind-to", "none"});  // Bound to one core, a rank would get one thread.
-  const int mailbox = memfd_create("status", MFD_CLOEXEC);
-  if (mailbox >= 0) add({"-x", fmt::format("{}=/proc/{}/fd/{}", kMailbox, getpid(), mailbox)});
-  if (geteuid() == 0) add({"--allow-run-as-root"});
-  add({fs::read_symlink("/proc/self/exe")});
-  line.insert(line.end(), arguments.begin() + static_cast<ptrdiff_t>(command), arguments.end());
-  const int status = supervise_process(line);
-  unsigned char reported = 0;
-  const bool failed_together = status == 0 && pread(mailbox, &reported, 1, 0) == 1;
-  std::_Exit(failed_together ? reported : status);
+// The ranks read the job for themselves, and one of them says what is wrong with it.
+trainer::Job peek_at_job(Arguments arguments) {
+  if (arguments.size() < 2 || (arguments[0] != "train" && arguments[0] != "verify")) return {};
+  try {
+    return trainer::read_job(arguments[1], arguments.subspan(2));
+  } catch (const InputError&) {
+    return {};
+  }
 }
 
-int leave_status_with_launcher(int status) {
-  const auto mailbox = environment(kMailbox);
-  const int descriptor = mailbox ? open(mailbox->c_str(), O_WRONLY | O_CLOEXEC) : -1;
-  if (descriptor < 0) return status;
-  const auto byte = static_cast<unsigned char>(status);
-  const bool delivered = write(descriptor, &byte, 1) == 1;
-  close(descriptor);
-  return delivered ? 0 : status;
+}  // namespace
+
+double seconds_to_join(Arguments arguments) {
+  return peek_at_job(arguments).comm.init_timeout_seconds;
+}
+
+int launch(Arguments arguments) {
+  size_t command = 0;
+  while (command < arguments.size() && arguments[command].starts_with("--")) {
+    const std::string& flag = arguments[command];
+    command += flag == "--standalone" || flag.find('=') != std::string::npos ? 1 : 2;
+  }
+  LaunchFlags flags;
+  flags.options().read_flags(arguments.first(std::min(command, arguments.size())));
+  constexpr std::string_view kLaunched[] = {"train", "quantize", "verify"};
+  require(command < arguments.size() && std::ranges::count(kLaunched, arguments[command]) > 0,
+          "launch needs train, quantize or verify after its flags: switchyard launch "
+          "--nproc-per-node 2 train JOB.yaml");
+  flags.check();
+
+  const auto comm = peek_at_job(arguments.subspan(command)).comm;
+  // The ranks must be the first to run out of patience: they can tell which of them is at fault.
+  constexpr double kMargin = 5;
+  return supervise(arguments.subspan(command), flags,
+                   {comm.init_timeout_seconds, comm.train_timeout_seconds + kMargin});
 }
 
 std::string launch_options() { return LaunchFlags().options().help(); }

@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "kernels/allocator.h"
 #include "launch/commands.h"
+#include "parallel/placement.h"
 #include "parallel/world.h"
 
 namespace switchyard::launch {
@@ -14,15 +15,15 @@ struct Command {
   std::string_view name;
   std::string_view usage;
   std::string_view purpose;
-  void (*run)(Arguments, parallel::World&);
+  void (*run)(Arguments, parallel::World&);  // Null for launch, which joins no job.
   std::string (*options)();
 };
 
 constexpr Command kCommands[] = {
     {"train", "JOB.yaml [--section.key VALUE]...",
      "Train a model, and quantize it if the job says so.", train, train_options},
-    {"launch", "--nproc-per-node N train|quantize ...",
-     "Run a command on several ranks of this machine.", launch, launch_options},
+    {"launch", "--nproc-per-node N [torchrun's flags] train|quantize|verify ...",
+     "Run a command on several ranks, of this machine or of several.", nullptr, launch_options},
     {"quantize", "--model DIR --dataset FILE --output_dir DIR [flags]",
      "Quantize a model with AutoRound.", quantize, quantize_options},
     {"eval", "--model DIR --dataset FILE --seqlen N [--reference DIR] [--json]",
@@ -55,8 +56,9 @@ std::string overview() {
       kBadInputStatus);
 }
 
+bool is_help(const std::string& word) { return word == "--help" || word == "-h"; }
+
 void dispatch(Arguments arguments, parallel::World& world) {
-  const auto is_help = [](const std::string& word) { return word == "--help" || word == "-h"; };
   const auto show = [&](const std::string& text) {
     if (world.rank() == 0) fmt::print("{}", text);
   };
@@ -79,7 +81,12 @@ void dispatch(Arguments arguments, parallel::World& world) {
 }
 
 int run(Arguments arguments) {
-  parallel::World world;
+  if (!arguments.empty() && arguments[0] == "launch" && std::ranges::none_of(arguments, is_help)) {
+    return launch(arguments.subspan(1));
+  }
+  const parallel::Placement place = parallel::find_placement();
+  log::set_rank(place.speaks ? 0 : place.rank);  // Each node says whom it waits for.
+  parallel::World world(seconds_to_join(arguments));
   log::set_rank(world.rank());
   kernels::install_caching_allocator();
   try {
@@ -87,8 +94,8 @@ int run(Arguments arguments) {
     if (std::fflush(stdout) != 0) throw std::runtime_error("cannot write to standard output");
     return 0;
   } catch (const JobError& error) {
-    log::info("error: {}", error.what());
-    return leave_status_with_launcher(error.status());
+    if (place.speaks) fmt::print(stderr, "error: {}\n", error.what());
+    return error.status();
   } catch (const std::exception& error) {
     const std::string who = world.size() > 1 ? fmt::format(" on rank {}", world.rank()) : "";
     fmt::print(stderr, "error{}: {}\n", who, first_line(error));
@@ -102,8 +109,8 @@ int run(Arguments arguments) {
 int main(int argc, char** argv) {
   try {
     return switchyard::launch::run(std::vector<std::string>(argv + 1, argv + argc));
-  } catch (const std::exception& error) {  // This process could not join its job.
-    std::fprintf(stderr, "error: %s\n", error.what());
-    return switchyard::kBadInputStatus;
+  } catch (const std::exception& error) {  // This process could not start or join its job.
+    std::fprintf(stderr, "error: %s\n", switchyard::first_line(error).c_str());
+    return dynamic_cast<const switchyard::InputError*>(&error) ? switchyard::kBadInputStatus : 1;
   }
 }

@@ -1,15 +1,26 @@
 #include "parallel/channel.h"
 
+#include "parallel/watchdog.h"
+
 namespace switchyard::parallel {
 
-Channel::Channel(BackendPtr backend, Timeout timeout)
-    : backend_(std::move(backend)), timeout_(std::move(timeout)) {}
+Channel::Channel(BackendPtr backend, std::vector<int64_t> members,
+                 std::shared_ptr<Watchdog> watchdog, bool timed)
+    : backend_(std::move(backend)),
+      members_(std::move(members)),
+      watchdog_(std::move(watchdog)),
+      timed_(timed) {}
 
-Pending Channel::start(const char*, int64_t,
+Pending Channel::start(const char* name, int64_t peer,
                        const std::function<WorkPtr(c10d::Backend&)>& begin) const {
-  return [work = begin(*backend_), timeout = timeout_]() mutable {
-    work->wait(*timeout);
-    work.reset();
+  const std::span all(members_);
+  const auto awaited = peer == kEveryone ? all : all.subspan(peer, 1);
+  const auto work = std::make_shared<WorkPtr>();
+  watchdog_->watch(name, awaited, timed_, [&] { *work = begin(*backend_); });
+  return [self = shared_from_this(), name, awaited, work] {
+    const WorkPtr mine = std::move(*work);  // So that the tensors go when the wait returns.
+    TORCH_CHECK(mine, name, " was waited for twice");
+    self->watchdog_->watch(name, awaited, self->timed_, [&] { mine->wait(kForever); });
   };
 }
 

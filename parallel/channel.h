@@ -3,22 +3,22 @@
 
 #include <deque>
 #include <map>
-#include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "parallel/fabric.h"
 #include "parallel/group.h"
 
 namespace switchyard::parallel {
 
-using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
-using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+class Watchdog;
 
-class Channel {
+class Channel : public std::enable_shared_from_this<Channel> {
  public:
   static constexpr int64_t kEveryone = -1;
-  using Timeout = std::shared_ptr<const std::chrono::milliseconds>;
 
   Channel() = default;  // One rank.
-  Channel(BackendPtr backend, Timeout timeout);
+  // `members` are ranks of the job. The watchdog limits waits if they are `timed`.
+  Channel(BackendPtr backend, std::vector<int64_t> members, std::shared_ptr<Watchdog> watchdog,
+          bool timed);
 
   int64_t rank() const { return backend_ ? backend_->getRank() : 0; }
   int64_t size() const { return backend_ ? backend_->getSize() : 1; }
@@ -42,7 +42,9 @@ class Channel {
   };
 
   BackendPtr backend_;
-  Timeout timeout_;
+  std::vector<int64_t> members_;
+  std::shared_ptr<Watchdog> watchdog_;
+  bool timed_ = true;
   std::map<int, std::shared_ptr<Mailbox>> mailboxes_;
 };
 

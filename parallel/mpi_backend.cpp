@@ -2,6 +2,7 @@
 
 #include <c10/util/accumulate.h>
 
+#include <atomic>
 #include <thread>
 
 #include "base/log.h"
@@ -14,8 +15,8 @@ using at::Tensor;
 // Everything that MPI reads while a collective is in flight lives here until it is done.
 class MpiWork final : public c10d::Work {
  public:
-  MpiWork(const char* name, std::vector<Tensor> tensors)
-      : name_(name), tensors_(std::move(tensors)) {
+  MpiWork(const char* name, MpiBackend::Waiting waiting, std::vector<Tensor> tensors)
+      : waiting_(waiting), tensors_(std::move(tensors)) {
     for (const Tensor& tensor : tensors_) {
       TORCH_CHECK(tensor.is_cpu() && tensor.is_contiguous(), name, " needs contiguous CPU tensors");
     }
@@ -32,17 +33,16 @@ class MpiWork final : public c10d::Work {
     return done != 0;
   }
 
-  bool wait(std::chrono::milliseconds timeout) override {
-    const double limit = std::chrono::duration<double>(timeout).count();
-    // Open MPI makes progress only while it is being called.
+  bool wait(std::chrono::milliseconds) override {
     for (const log::Stopwatch watch; !isCompleted();) {
-      if (timeout != kNoTimeout && watch.seconds() > limit) {
-        throw std::runtime_error(fmt::format(
-            "waited {} s in {} for another rank; if it is only slow, raise the timeouts under comm",
-            limit, name_));
+      if (aborted_) {
+        for (MPI_Request& request : requests_) MPI_Cancel(&request);
+        MPI_Waitall(static_cast<int>(requests_.size()), requests_.data(), MPI_STATUSES_IGNORE);
+        return false;
       }
-      if (timeout == kNoTimeout && watch.seconds() > 1e-3) {
-        std::this_thread::sleep_for(std::chrono::milliseconds(5));
+      if (waiting_ == MpiBackend::Waiting::kAsleep && watch.seconds() > 1e-3) {
+        const double nap = std::min(watch.seconds() / 10, 0.02);
+        std::this_thread::sleep_for(std::chrono::duration<double>(nap));
       } else {
         std::this_thread::yield();  // The rank that we wait for may need this core.
       }
@@ -50,8 +50,11 @@ class MpiWork final : public c10d::Work {
     return true;
   }
 
+  void abort() override { aborted_ = true; }
+
  private:
-  const char* name_;
+  MpiBackend::Waiting waiting_;
+  std::atomic<bool> aborted_ = false;
   std::vector<Tensor> tensors_;
   std::vector<MPI_Request> requests_;
   std::vector<std::vector<int>> arrays_;
@@ -106,14 +109,15 @@ int ask(int (*query)(MPI_Comm, int*), MPI_Comm communicator) {
 
 }  // namespace
 
-MpiBackend::MpiBackend(MPI_Comm communicator)
+MpiBackend::MpiBackend(MPI_Comm communicator, Waiting waiting)
     : Backend(ask(MPI_Comm_rank, communicator), ask(MPI_Comm_size, communicator)),
-      communicator_(communicator) {}
+      communicator_(communicator),
+      waiting_(waiting) {}
 
 MpiBackend::WorkPtr MpiBackend::allreduce(std::vector<Tensor>& tensors,
                                           const c10d::AllreduceOptions& options) {
   TORCH_CHECK(options.reduceOp == c10d::ReduceOp::SUM, "all-reduce over MPI only sums");
-  auto work = c10::make_intrusive<MpiWork>("all-reduce", tensors);
+  auto work = c10::make_intrusive<MpiWork>("all-reduce", waiting_, tensors);
   for (const Tensor& piece : tensors.at(0).detach().view(-1).split(1 << 28)) {
     MPI_Iallreduce(MPI_IN_PLACE, piece.data_ptr(), rows_of(piece), number_type(piece.scalar_type()),
                    MPI_SUM, communicator_, work->new_request());
@@ -123,7 +127,7 @@ MpiBackend::WorkPtr MpiBackend::allreduce(std::vector<Tensor>& tensors,
 
 MpiBackend::WorkPtr MpiBackend::broadcast(std::vector<Tensor>& tensors,
                                           const c10d::BroadcastOptions& options) {
-  auto work = c10::make_intrusive<MpiWork>("broadcast", tensors);
+  auto work = c10::make_intrusive<MpiWork>("broadcast", waiting_, tensors);
   const Tensor& tensor = tensors.at(0);
   MPI_Ibcast(tensor.data_ptr(), 1, Bytes(tensor).get(), to_count(options.rootRank), communicator_,
              work->new_request());
@@ -134,7 +138,7 @@ MpiBackend::WorkPtr MpiBackend::_allgather_base(Tensor& output, Tensor& input,
                                                 const c10d::AllgatherOptions&) {
   TORCH_CHECK(output.nbytes() == input.nbytes() * getSize(), "all-gather cannot put ", getSize(),
               " of ", input.sizes(), " into ", output.sizes());
-  auto work = c10::make_intrusive<MpiWork>("all-gather", std::vector{output, input});
+  auto work = c10::make_intrusive<MpiWork>("all-gather", waiting_, std::vector{output, input});
   const Bytes part(input);
   const void* mine = static_cast<char*>(output.data_ptr()) + getRank() * input.nbytes();
   MPI_Iallgather(input.const_data_ptr() == mine ? MPI_IN_PLACE : input.const_data_ptr(), 1,
@@ -148,7 +152,7 @@ MpiBackend::WorkPtr MpiBackend::alltoall_base(Tensor& output, Tensor& input,
                                               const c10d::AllToAllOptions&) {
   TORCH_CHECK(output.dtype() == input.dtype() && output.sizes().slice(1) == input.sizes().slice(1),
               "all-to-all cannot move rows of ", input.sizes(), " into ", output.sizes());
-  auto work = c10::make_intrusive<MpiWork>("all-to-all", std::vector{output, input});
+  auto work = c10::make_intrusive<MpiWork>("all-to-all", waiting_, std::vector{output, input});
   const auto counts_and_starts = [&](const Tensor& tensor, std::vector<int64_t> rows) {
     if (rows.empty()) rows.assign(getSize(), tensor.size(0) / getSize());
     TORCH_CHECK(std::ssize(rows) == getSize() && c10::sum_integers(rows) == rows_of(tensor),
@@ -167,7 +171,7 @@ MpiBackend::WorkPtr MpiBackend::alltoall_base(Tensor& output, Tensor& input,
 }
 
 MpiBackend::WorkPtr MpiBackend::send(std::vector<Tensor>& tensors, int to, int tag) {
-  auto work = c10::make_intrusive<MpiWork>("send", tensors);
+  auto work = c10::make_intrusive<MpiWork>("send", waiting_, tensors);
   const Tensor& tensor = tensors.at(0);
   MPI_Isend(tensor.const_data_ptr(), 1, Bytes(tensor).get(), to, tag, communicator_,
             work->new_request());
@@ -175,11 +179,15 @@ MpiBackend::WorkPtr MpiBackend::send(std::vector<Tensor>& tensors, int to, int t
 }
 
 MpiBackend::WorkPtr MpiBackend::recv(std::vector<Tensor>& tensors, int from, int tag) {
-  auto work = c10::make_intrusive<MpiWork>("receive", tensors);
+  auto work = c10::make_intrusive<MpiWork>("receive", waiting_, tensors);
   const Tensor& tensor = tensors.at(0);
   MPI_Irecv(tensor.data_ptr(), 1, Bytes(tensor).get(), from, tag, communicator_,
             work->new_request());
   return work;
+}
+
+MpiBackend::WorkPtr MpiBackend::recvAnysource(std::vector<Tensor>& tensors, int tag) {
+  return recv(tensors, MPI_ANY_SOURCE, tag);
 }
 
 }  // namespace switchyard::parallel

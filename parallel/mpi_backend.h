@@ -7,14 +7,17 @@
 
 namespace switchyard::parallel {
 
-// Work::wait(timeout) throws if the timeout passes. With no timeout it sleeps between polls, since
-// such waits are long and the core is better spent elsewhere.
+// Work::wait ignores its timeout. Work::abort, from any thread, makes a receive's wait return
+// false.
 class MpiBackend final : public c10d::Backend {
  public:
   using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+  // Open MPI makes progress only while it is called, so a wait polls: at once, or between sleeps
+  // where waits are long and the core is better spent elsewhere.
+  enum class Waiting : uint8_t { kBusy, kAsleep };
 
   // Communicators are few and live as long as the job, so MPI_Finalize is left to free them.
-  explicit MpiBackend(MPI_Comm communicator);
+  MpiBackend(MPI_Comm communicator, Waiting waiting);
 
   // NOLINTNEXTLINE(readability-const-return-type): the base class declares it so.
   const std::string getBackendName() const override { return "mpi"; }
@@ -29,9 +32,11 @@ class MpiBackend final : public c10d::Backend {
                         std::vector<int64_t>& input_rows, const c10d::AllToAllOptions&) override;
   WorkPtr send(std::vector<at::Tensor>& tensors, int to, int tag) override;
   WorkPtr recv(std::vector<at::Tensor>& tensors, int from, int tag) override;
+  WorkPtr recvAnysource(std::vector<at::Tensor>& tensors, int tag) override;
 
  private:
   MPI_Comm communicator_;
+  Waiting waiting_;
 };
 
 }  // namespace switchyard::parallel

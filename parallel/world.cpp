@@ -1,92 +1,90 @@
 #include "parallel/world.h"
 
-#include <sched.h>
-
-#include <cmath>
+#include <numeric>
 
 #include "base/error.h"
 #include "base/process.h"
 #include "parallel/channel.h"
-#include "parallel/mpi_backend.h"
+#include "parallel/neighbours.h"
+#include "parallel/watchdog.h"
 
 namespace switchyard::parallel {
 namespace {
 
-using std::chrono::milliseconds;
-
-bool started_by_mpi() { return environment("OMPI_COMM_WORLD_SIZE") || environment("PMIX_RANK"); }
-
-// Ranks that cannot find each other would each run the whole job into the same folder.
-void refuse_other_launchers() {
-  const auto several = [](const char* name) { return environment(name).value_or("1") != "1"; };
-  const bool torchrun = several("WORLD_SIZE") && environment("LOCAL_RANK");
-  require(!torchrun && !several("PMI_SIZE") && !several("SLURM_STEP_NUM_TASKS"),
-          "this launcher is not supported yet; use Open MPI's mpirun or `switchyard launch`");
-}
-
-// On one machine, Open MPI would spend a second probing for networks and then listen on them.
-// This only fills in what the user has not chosen.
-void prefer_shared_memory() {
-  const auto ranks = environment("OMPI_COMM_WORLD_SIZE");
-  const bool chosen = environment("OMPI_MCA_pml") || environment("OMPI_MCA_btl");
-  if (chosen || !ranks || ranks != environment("OMPI_COMM_WORLD_LOCAL_SIZE")) return;
-  setenv("OMPI_MCA_pml", "ob1", 0);
-  setenv("OMPI_MCA_btl", "self,sm", 0);
-}
-
-// Ranks that a launcher pinned apart keep their cores; ranks that share cores divide them.
-int share_of_cores() {
-  MPI_Comm machine = MPI_COMM_NULL;
-  MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &machine);
-  int neighbours = 0;
-  MPI_Comm_size(machine, &neighbours);
-  cpu_set_t mine{};
-  sched_getaffinity(0, sizeof mine, &mine);
-  std::vector<cpu_set_t> theirs(neighbours);
-  MPI_Allgather(&mine, sizeof mine, MPI_BYTE, theirs.data(), sizeof mine, MPI_BYTE, machine);
-  MPI_Comm_free(&machine);
-  const auto sharers = std::ranges::count_if(theirs, [&](cpu_set_t other) {
-    CPU_AND(&other, &other, &mine);
-    return CPU_COUNT(&other) > 0;
-  });
-  return std::max(1, available_cores() / std::max(1, static_cast<int>(sharers)));
+// The choice of back end.
+std::unique_ptr<Fabric> join(const Placement& place, Deadline& deadline) {
+  if (place.meeting == Placement::Meeting::kPmix) return join_over_mpi(place);
+  return join_over_gloo(place, deadline);
 }
 
 }  // namespace
 
 struct World::Links {
-  std::shared_ptr<milliseconds> timeout = std::make_shared<milliseconds>();
+  std::unique_ptr<Fabric> fabric;
+  std::shared_ptr<Watchdog> watchdog;
+  std::vector<int64_t> everyone;
+
+  Group connect(const std::vector<int64_t>& members) const {
+    BackendPtr backend;
+    watchdog->watch("forming a group", everyone, true, [&] { backend = fabric->connect(members); });
+    return Group(std::make_shared<Channel>(backend, members, watchdog, true));
+  }
 };
 
 World::World(double join_seconds) : threads_(available_cores()) {
-  if (!started_by_mpi()) {
-    refuse_other_launchers();
-    return;
-  }
+  const Placement place = find_placement();
+  if (place.meeting == Placement::Meeting::kNone) return;
+  forget_torchruns_thread_count();
   links_ = std::make_unique<Links>();
-  set_timeout(join_seconds);
-  prefer_shared_memory();
-  int provided = 0;
-  MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided);
-  threads_ = share_of_cores();
-  const BackendPtr backend = c10::make_intrusive<MpiBackend>(MPI_COMM_WORLD);
-  all_ = Group(std::make_shared<Channel>(backend, links_->timeout));
-  untimed_ = Group(std::make_shared<Channel>(backend, std::make_shared<milliseconds>(0)));
+  auto& [fabric, watchdog, everyone] = *links_;
+  {
+    Deadline deadline(join_seconds, "the other ranks to start MPI",
+                      "start every rank, or raise comm.init_timeout_seconds");
+    fabric = join(place, deadline);
+    const Neighbours neighbours = find_neighbours(*fabric->control(), place);
+    threads_ = neighbours.share_of_cores;
+    watchdog = std::make_shared<Watchdog>(*fabric, neighbours.peers, join_seconds);
+  }
+  everyone.resize(fabric->control()->getSize());
+  std::iota(everyone.begin(), everyone.end(), 0);
+  untimed_ = Group(std::make_shared<Channel>(fabric->control(), everyone, watchdog, false));
+  all_ = links_->connect(everyone);
 }
 
 World::~World() {
-  if (links_) MPI_Finalize();
+  if (!links_) return;
+  // After the first round, all have said their last and need nothing more of the others. After the
+  // second, all know it. That one may fail, as those who are through close their connections.
+  try {
+    std::vector<Tensor> token{at::zeros({1}, at::TensorOptions(at::kCPU))};
+    untimed_.all_sum(token[0]);
+    Watchdog& watchdog = *links_->watchdog;
+    watchdog.expect_departures();
+    watchdog.watch("leaving the job", links_->everyone, false, [&] {
+      const WorkPtr work = links_->fabric->control()->allreduce(token);
+      try {
+        work->wait(kForever);
+      } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): see above.
+      }
+    });
+    watchdog.stop();
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "error: cannot leave the job: %s\n", error.what());
+    abort(1);
+  }
 }
 
 Group World::split(int64_t colour) const {
-  if (!links_) return {};
-  MPI_Comm part = MPI_COMM_NULL;
-  MPI_Comm_split(MPI_COMM_WORLD, static_cast<int>(colour), static_cast<int>(rank()), &part);
-  return Group(std::make_shared<Channel>(c10::make_intrusive<MpiBackend>(part), links_->timeout));
+  if (size() == 1) return {};
+  const Tensor colours =
+      all_.all_gather(at::full({1}, colour, at::TensorOptions(at::kCPU).dtype(at::kLong)));
+  std::vector<int64_t> members = links_->everyone;
+  std::erase_if(members, [&](int64_t rank) { return colours[rank].item<int64_t>() != colour; });
+  return links_->connect(members);
 }
 
 void World::set_timeout(double seconds) {
-  if (links_) *links_->timeout = milliseconds(std::llround(std::ceil(seconds * 1000)));
+  if (links_) links_->watchdog->set_timeout(seconds);
 }
 
 void World::together(const std::function<void()>& task) const {
@@ -111,7 +109,7 @@ void World::together(const std::function<void()>& task) const {
 }
 
 void World::abort(int status) const {
-  if (links_) MPI_Abort(MPI_COMM_WORLD, status);
+  if (links_) links_->watchdog->abort(status);
   std::_Exit(status);
 }
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 UNTRACKED = {"build", "outputs"}
-SHELL_SCRIPTS = ["run", ".ci/run"]
+SHELL_SCRIPTS = ["run", ".ci/run", "launch/slurm.sbatch"]
 PROJECT_INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
 
 

@@ -152,7 +152,7 @@ TEST_F(Command, BadInputIsOneLineOnAnyNumberOfRanksAndLeavesOutputWhole) {
   for (const auto& [flags, message] : cases) expect_refusal(train(2, flags), message);
   expect_refusal(train(1, {"--training.step=3"}), "training.step");
   expect_refusal(switchyard({"trian"}), "the nearest is 'train'");
-  expect_refusal(switchyard({"launch", "--nnodes", "2", "train", job}), "nnodes");
+  expect_refusal(switchyard({"launch", "--node-rank", "2", "train", job}), "--nnodes");
   EXPECT_EQ(contents("out"), before);
 }
 

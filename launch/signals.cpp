@@ -1,0 +1,40 @@
+#include "launch/signals.h"
+
+#include <fmt/format.h>
+
+#include <cmath>
+#include <map>
+
+namespace switchyard::launch {
+
+std::string signal_name(int number) {
+  static const std::map<int, const char*> names = {
+      {SIGHUP, "SIGHUP"},   {SIGINT, "SIGINT"},   {SIGQUIT, "SIGQUIT"}, {SIGILL, "SIGILL"},
+      {SIGABRT, "SIGABRT"}, {SIGBUS, "SIGBUS"},   {SIGFPE, "SIGFPE"},   {SIGKILL, "SIGKILL"},
+      {SIGUSR1, "SIGUSR1"}, {SIGSEGV, "SIGSEGV"}, {SIGUSR2, "SIGUSR2"}, {SIGPIPE, "SIGPIPE"},
+      {SIGTERM, "SIGTERM"}};
+  return names.contains(number) ? names.at(number) : fmt::format("signal {}", number);
+}
+
+Signals::Signals() {
+  sigemptyset(&watched_);
+  for (const int number : {SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2}) {
+    // nohup is respected. The others a shell or a parent may have ignored without being asked.
+    if (std::signal(number, SIG_DFL) == SIG_IGN && number == SIGHUP) {
+      std::signal(number, SIG_IGN);
+    } else {
+      sigaddset(&watched_, number);
+    }
+  }
+  pthread_sigmask(SIG_BLOCK, &watched_, nullptr);
+}
+
+int Signals::wait(double seconds) const {
+  const timespec limit{static_cast<time_t>(seconds), std::lround(std::fmod(seconds, 1) * 1e9)};
+  const int number = sigtimedwait(&watched_, nullptr, &limit);
+  return number < 0 || number == SIGCHLD ? 0 : number;
+}
+
+void Signals::restore() const { pthread_sigmask(SIG_UNBLOCK, &watched_, nullptr); }
+
+}  // namespace switchyard::launch

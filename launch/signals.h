@@ -1,0 +1,25 @@
+#pragma once
+
+#include <csignal>
+#include <string>
+
+namespace switchyard::launch {
+
+std::string signal_name(int number);  // "SIGTERM"
+
+// The signals that a launcher answers to. They stay blocked for good, so that they arrive only
+// through wait(): make this before any thread.
+class Signals {
+ public:
+  Signals();
+
+  // Returns a signal that has arrived, or 0 once a child has changed or the time is up.
+  int wait(double seconds) const;
+  // Undoes the blocking, between fork and exec.
+  void restore() const;
+
+ private:
+  sigset_t watched_{};
+};
+
+}  // namespace switchyard::launch

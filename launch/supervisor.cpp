@@ -1,0 +1,132 @@
+#include "launch/supervisor.h"
+
+#include "base/error.h"
+#include "base/log.h"
+#include "launch/pmix_server.h"
+
+namespace switchyard::launch {
+namespace {
+
+constexpr int kSavedStatus = 75;
+constexpr double kPollSeconds = 0.05;
+// After a failure, ranks on several nodes tell each other which rank it was, and then end.
+constexpr double kSecondsForLastWords = 1;
+
+class Supervisor {
+ public:
+  Supervisor(std::span<const std::string> arguments, NodeFlags flags)
+      : arguments_(arguments), flags_(std::move(flags)) {}
+
+  int run(Patience patience) {
+    // MPI is several times faster than Gloo on one machine, but cannot join separate launchers.
+    if (flags_.nnodes == 1) pmix_.emplace();
+    try {
+      if (!pmix_) nodes_ = std::make_unique<Nodes>(flags_, patience, [this] { pause(); });
+      for (int64_t restarts = 0;; ++restarts) {
+        const int status = attempt();
+        const bool settled = status == 0 || status == kBadInputStatus || status == kSavedStatus;
+        if (settled || stop_ || restarts == flags_.max_restarts || !regroup()) return status;
+        log::info("restarting the job ({} of {})", restarts + 1, flags_.max_restarts);
+      }
+    } catch (const Stop& stop) {
+      return 128 + stop.signal;
+    }
+  }
+
+ private:
+  int attempt() {
+    Ranks ranks(arguments_, pmix_ ? pmix_->add_job(flags_.nproc_per_node) : nodes_->variables(),
+                flags_.node_rank * flags_.nproc_per_node, signals_);
+    std::optional<Failure> failure;
+    for (log::Stopwatch since_trouble; ranks.running();) {
+      const bool trouble = failure || (nodes_ && nodes_->cut_off());
+      if (!trouble) since_trouble = {};
+      if (trouble && (!nodes_ || since_trouble.seconds() > kSecondsForLastWords)) break;
+      heed_signals(&ranks);
+      const std::optional<Failure> own = ranks.collect();
+      if (!failure) failure = nodes_ ? nodes_->first_failure(own) : own;
+    }
+    if (stop_ && !failure && ranks.running()) return 128 + stop_->signal;
+    if (!stop_) explain(failure, ranks);
+    return failure ? failure->status : static_cast<int>(ranks.running());
+  }
+
+  // A rank that exits has said why, and so have the others of a job on several nodes, if they
+  // could.
+  void explain(const std::optional<Failure>& failure, const Ranks& ranks) const {
+    if (nodes_ && nodes_->cut_off() && (failure || ranks.running())) {
+      log::info("error: node 0's launcher has gone");
+    }
+    if (!failure) return;
+    const int64_t node = failure->rank / flags_.nproc_per_node;
+    const std::string where = nodes_ ? fmt::format(" on node {}", node) : "";
+    if (failure->signal != 0) {
+      log::info("error: rank {}{} was killed by {}{}", failure->rank, where,
+                signal_name(failure->signal),
+                failure->signal == SIGKILL ? "; memory may have run out" : "");
+    } else if (node != flags_.node_rank && ranks.running() && failure->status != kBadInputStatus) {
+      const std::vector<int64_t> suspended = ranks.suspended();
+      log::info("error: {}", suspended.empty()
+                                 ? fmt::format("the job failed{}, whose output says why", where)
+                                 : log::numbered("rank", suspended) + " stalled (suspended)");
+    } else if (node != flags_.node_rank && ranks.running()) {
+      log::info("error: the job was refused{}, whose output says why", where);
+    }
+  }
+
+  bool regroup() {
+    if (!nodes_) return true;
+    const std::vector<int64_t> missing = nodes_->regroup([this] { pause(); });
+    if (missing.empty()) return true;
+    log::info("error: cannot restart without {}", log::numbered("node", missing));
+    return false;
+  }
+
+  // Waits a moment. The first signal goes to the ranks of every node; a second kills this node's.
+  void heed_signals(const Ranks* ranks) {
+    const auto send = [&](int signal) {
+      if (ranks != nullptr) ranks->send(signal);
+    };
+    const int signal = signals_.wait(kPollSeconds);
+    if (signal == SIGTSTP) {
+      send(SIGSTOP);
+      raise(SIGSTOP);
+      return send(SIGCONT);
+    }
+    if (stop_) {
+      // A scheduler may signal every node, and then this is only the first again.
+      if (signal != 0 && std::exchange(signalled_, true)) send(SIGKILL);
+      return;
+    }
+    signalled_ = signal != 0;
+    if (signalled_) stop_ = {signal, flags_.node_rank};
+    if (nodes_) stop_ = nodes_->first_stop(stop_);
+    if (!stop_) return;
+    log::info("stopping the job on {}{}", signal_name(stop_->signal),
+              stop_->node == flags_.node_rank ? "" : fmt::format(" to node {}", stop_->node));
+    send(stop_->signal);
+    send(SIGCONT);  // A suspended rank would not act on it.
+  }
+
+  // While there are no ranks.
+  void pause() {
+    heed_signals(nullptr);
+    if (stop_) throw Stop(*stop_);
+  }
+
+  std::span<const std::string> arguments_;
+  NodeFlags flags_;
+  Signals signals_;
+  std::optional<PmixServer> pmix_;
+  std::unique_ptr<Nodes> nodes_;
+  std::optional<Stop> stop_;
+  bool signalled_ = false;
+};
+
+}  // namespace
+
+int supervise(std::span<const std::string> arguments, const NodeFlags& flags, Patience patience) {
+  return Supervisor(arguments, flags).run(patience);
+}
+
+}  // namespace switchyard::launch
