@@ -121,6 +121,7 @@ class ShardedWeights::Bucket {
   void finish_sum() { wait(summing_); }
 
   const Tensor& gradients() const { return gradients_; }
+  bool scatters_in_background() const { return shards_.works_in_background(); }
   bool is_first_copy() const { return replicas_.rank() == 0; }
 
  private:
@@ -210,7 +211,7 @@ void ShardedWeights::begin_backward(const std::vector<size_t>& units) {
   }
 }
 
-// A unit's gradients travel while the next unit computes.
+// Where the back end can, a unit's gradients travel while the next unit computes.
 void ShardedWeights::end_backward(bool of_tied_units) {
   finish_scatters();
   for (size_t unit = 0; unit < units_.size(); ++unit) {
@@ -224,6 +225,7 @@ void ShardedWeights::end_backward(bool of_tied_units) {
       // The other end of a pipeline is not done with a tied unit until the step ends.
       bucket->start_scatter(/*then_sum_replicas=*/is_last_backward_ && !is_tied);
       scattering_.push_back(bucket);
+      if (!bucket->scatters_in_background()) finish_scatters();  // It would only hold memory.
     }
   }
 }

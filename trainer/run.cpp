@@ -104,6 +104,7 @@ std::unique_ptr<Trainer> start_trainer(const Inputs& inputs, const parallel::Wor
   const parallel::Mesh mesh(world, inputs.job.parallelism);
   std::unique_ptr<Trainer> trainer;
   world.together([&] { trainer = std::make_unique<Trainer>(inputs, mesh); });
+  kernels::release_cached_memory();  // What initialising left would fit nothing of a step.
   introduce(inputs, world);
   return trainer;
 }
