@@ -18,14 +18,32 @@ FlatBuffer::FlatBuffer(std::vector<NamedParameter> parameters, const at::TensorO
   for (size_t i = 0; i < parameters_.size(); ++i) parameters_[i].slot->bind(part(values_, i));
 }
 
-void FlatBuffer::allocate_gradients() {
-  gradients_ = at::zeros_like(values_, at::kFloat);
-  for (size_t i = 0; i < parameters_.size(); ++i) {
-    const Tensor& value = **parameters_[i].slot;
-    value.set_requires_grad(true);
-    value.set_grad_dtype(at::kFloat);
-    value.mutable_grad() = part(gradients_, i);
+void FlatBuffer::make_trainable() const {
+  for (const auto& [name, slot] : parameters_) {
+    (*slot)->set_requires_grad(true);
+    (*slot)->set_grad_dtype(at::kFloat);
   }
+}
+
+void FlatBuffer::allocate_gradients() {
+  make_trainable();
+  gradients_ = at::zeros_like(values_, at::kFloat);
+  for (size_t i = 0; i < parameters_.size(); ++i)
+    (*parameters_[i].slot)->mutable_grad() = part(gradients_, i);
+}
+
+Tensor FlatBuffer::take_gradients() const {
+  Tensor flat = at::empty(values_.sizes(), values_.options().dtype(at::kFloat));
+  int64_t filled = 0;
+  for (size_t i = 0; i < parameters_.size(); ++i) {
+    const Tensor gradient = std::exchange((*parameters_[i].slot)->mutable_grad(), Tensor());
+    if (!gradient.defined()) continue;
+    flat.slice(0, filled, offsets_[i]).zero_();
+    part(flat, i).copy_(gradient);
+    filled = offsets_[i] + gradient.numel();
+  }
+  flat.slice(0, filled).zero_();
+  return flat;
 }
 
 Tensor FlatBuffer::part(const Tensor& flat, size_t index) const {

@@ -14,9 +14,12 @@ class FlatBuffer {
   FlatBuffer(std::vector<NamedParameter> parameters, const at::TensorOptions& options,
              int64_t parts = 1);
 
-  // Makes the parameters trainable. Backward passes then add into gradients(), which is float32
-  // whatever the parameters are.
+  // Makes the parameters trainable. Their gradients are float32, whatever they are.
+  void make_trainable() const;
+  // Backward passes then add into gradients().
   void allocate_gradients();
+  // Or else this moves the gradients that the parameters have into a new buffer.
+  Tensor take_gradients() const;
 
   const std::vector<NamedParameter>& parameters() const { return parameters_; }
   int64_t offset(size_t index) const { return offsets_[index]; }

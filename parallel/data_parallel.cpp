@@ -63,11 +63,12 @@ class ShardedWeights::Bucket {
       : shards_(std::move(shards)),
         replicas_(std::move(replicas)),
         whole_(std::move(parameters), options, shards_.size()) {
-    whole_.allocate_gradients();
     const int64_t size = whole_.values().numel() / shards_.size();
     if (is_sharded()) {
+      whole_.make_trainable();
       kernels::free_storage(whole_.values());
-      kernels::free_storage(whole_.gradients());
+    } else {
+      whole_.allocate_gradients();
     }
     const auto zeros = [&] { return at::zeros({size}, options.dtype(at::kFloat)); };
     values_ = is_sharded() || options.dtype() != at::kFloat ? zeros() : whole_.values();
@@ -100,20 +101,15 @@ class ShardedWeights::Bucket {
     if (is_sharded() || outdated) is_gathered_ = false;
   }
 
-  void make_room_for_gradients() {
-    if (whole_.gradients().storage().nbytes() > 0) return;
-    kernels::allocate_storage(whole_.gradients());
-    whole_.gradients().zero_();
-  }
-
   void start_scatter(bool then_sum_replicas) {
-    if (is_sharded()) scattering_ = shards_.start_add_scattered(gradients_, whole_.gradients());
+    if (is_sharded())
+      scattering_ = shards_.start_add_scattered(gradients_, whole_.take_gradients());
     then_sum_replicas_ = then_sum_replicas;
   }
 
   void finish_scatter() {
     wait(scattering_);
-    if (is_sharded()) kernels::free_storage(whole_.gradients());
+
     if (then_sum_replicas_) start_sum();
   }
 
@@ -149,11 +145,11 @@ ShardedWeights::ShardedWeights(const std::vector<Unit>& units, const Mesh& mesh,
           parameter.slot->is_always_float32() ? at::kFloat : compute_in.dtype().toScalarType();
       alike[{&shards_of(*parameter.slot, mesh), dtype}].push_back(parameter);
     }
-    UnitState& state = units_.emplace_back(unit.kind);
+    UnitState& state = units_.emplace_back(unit.is_lookup, unit.is_tied);
     for (const auto& [key, parameters] : alike) {
-      buckets_.push_back(std::make_unique<Bucket>(
-          parameters, compute_in.dtype(key.second), *key.first,
-          unit.kind == Unit::Kind::kTied ? mesh.tied_replicas : mesh.replicas));
+      buckets_.push_back(
+          std::make_unique<Bucket>(parameters, compute_in.dtype(key.second), *key.first,
+                                   unit.is_tied ? mesh.tied_replicas : mesh.replicas));
       buckets_.back()->list_pieces(pieces_);
       state.buckets.push_back(buckets_.back().get());
     }
@@ -171,7 +167,7 @@ void ShardedWeights::await(size_t unit) {
 }
 
 void ShardedWeights::release(size_t unit) {
-  if (!reshard_ || units_[unit].kind == Unit::Kind::kTied) return;
+  if (!reshard_) return;
   for (Bucket* bucket : units_[unit].buckets) bucket->release(/*outdated=*/false);
 }
 
@@ -187,43 +183,53 @@ std::vector<Tensor> ShardedWeights::run(const std::vector<size_t>& units,
     for (const size_t unit : units) release(unit);
   }
   if (!at::GradMode::is_enabled()) return results;
-  return BeforeBackward::apply(
+  results = BeforeBackward::apply(
       at::TensorList(results),
       c10::make_intrusive<BeforeBackward::Call>([this, units] { begin_backward(units); }));
+  return units_[units.back()].is_tied ? postpone_backward(results) : results;
+}
+
+// Within one graph, autograd would hold a tied unit's gradient from the model's far end until this
+// end had added its own. So this end gets a backward of its own, after the rest.
+std::vector<Tensor> ShardedWeights::postpone_backward(const std::vector<Tensor>& results) {
+  std::vector<Tensor> leaves;
+  for (const Tensor& result : results) {
+    leaves.push_back(result.detach().requires_grad_());
+    leaves.back().register_hook([this, result](const Tensor& gradient) {
+      postponed_roots_.push_back(result);
+      postponed_gradients_.push_back(gradient);
+    });
+  }
+  return leaves;
 }
 
 // Of the nodes that are ready, autograd runs the one made last. So when it gets to a unit's
 // results, it has finished all that ran after that unit, and has accumulated their parameters'
 // gradients.
 void ShardedWeights::begin_backward(const std::vector<size_t>& units) {
-  end_backward(/*of_tied_units=*/false);
-  const auto fetch_if_read = [&](size_t unit) {
-    if (units_[unit].kind != Unit::Kind::kLookup) fetch(unit);
-  };
-  std::ranges::for_each(units, fetch_if_read);
-  if (units.back() > 0) fetch_if_read(units.back() - 1);
+  end_backward();
+  const size_t turn = units.back();
+  for (const size_t unit : units) {
+    if (unit != turn || !units_[unit].is_lookup) fetch(unit);
+  }
+  if (turn > 0 && !units_[turn - 1].is_lookup) fetch(turn - 1);
   for (const size_t unit : units) {
     units_[unit].in_backward = true;
-    for (Bucket* bucket : units_[unit].buckets) {
-      bucket->make_room_for_gradients();
-    }
     await(unit);
   }
 }
 
 // Where the back end can, a unit's gradients travel while the next unit computes.
-void ShardedWeights::end_backward(bool of_tied_units) {
+void ShardedWeights::end_backward() {
   finish_scatters();
   for (size_t unit = 0; unit < units_.size(); ++unit) {
     UnitState& state = units_[unit];
-    const bool is_tied = state.kind == Unit::Kind::kTied;
-    if (!state.in_backward || (is_tied && !of_tied_units)) continue;
-    state.in_backward = false;
+    if (!std::exchange(state.in_backward, false)) continue;
     release(unit);
     if (!reshard_ && !is_last_backward_) continue;
     for (Bucket* bucket : state.buckets) {
-      // The other end of a pipeline is not done with a tied unit until the step ends.
-      bucket->start_scatter(/*then_sum_replicas=*/is_last_backward_ && !is_tied);
+      // A tied unit's gradient is not complete until the step ends.
+      bucket->start_scatter(/*then_sum_replicas=*/is_last_backward_ && !state.is_tied);
       scattering_.push_back(bucket);
       if (!bucket->scatters_in_background()) finish_scatters();  // It would only hold memory.
     }
@@ -246,14 +252,17 @@ void ShardedWeights::backward(const std::vector<Tensor>& roots,
       c10::make_scope_exit([outer = state] { c10::AutogradState::set_tls_state(outer); });
   state.set_multithreading_enabled(false);  // One queue, so one order.
   torch::autograd::backward(roots, gradients);
-  end_backward(/*of_tied_units=*/true);
+  if (!postponed_roots_.empty())
+    torch::autograd::backward(std::exchange(postponed_roots_, {}),
+                              std::exchange(postponed_gradients_, {}));
+  end_backward();
 }
 
 void ShardedWeights::finish_step() {
   finish_scatters();
   for (const UnitState& unit : units_) {
     for (Bucket* bucket : unit.buckets) {
-      if (unit.kind == Unit::Kind::kTied) bucket->start_sum();
+      if (unit.is_tied) bucket->start_sum();
       bucket->finish_sum();
       bucket->release(/*outdated=*/true);
     }

@@ -13,14 +13,9 @@ namespace switchyard::parallel {
 
 // Parameters that are gathered together: a block's, say.
 struct Unit {
-  enum class Kind : uint8_t {
-    kLayer,
-    kLookup,  // Its backward does not read its weights.
-    kTied,    // Both ends of the model use it.
-  };
-
   std::vector<nn::NamedParameter> parameters;
-  Kind kind = Kind::kLayer;
+  bool is_lookup = false;  // In its own turn, the backward does not read its weights.
+  bool is_tied = false;    // The model's other end uses it too.
 };
 
 // Every collective starts at a fixed point of the program, so all ranks issue them in one order.
@@ -36,8 +31,9 @@ class ShardedWeights {
 
   const std::vector<nn::Piece>& pieces() const { return pieces_; }
 
-  // Runs code that reads the given units, and fetches the one after the last of them meanwhile. The
-  // backward does the same in reverse, so every result that needs a gradient must be returned.
+  // Runs code that reads the given units. It is the turn of the last of them, and the one after
+  // that is fetched meanwhile. The backward does the same in reverse, so every result that needs a
+  // gradient must be returned.
   std::vector<Tensor> run(const std::vector<size_t>& units,
                           c10::function_ref<std::vector<Tensor>()> forward);
 
@@ -54,7 +50,8 @@ class ShardedWeights {
  private:
   class Bucket;
   struct UnitState {
-    Unit::Kind kind;
+    bool is_lookup;
+    bool is_tied;
     std::vector<Bucket*> buckets;
     bool in_backward = false;
   };
@@ -63,7 +60,8 @@ class ShardedWeights {
   void await(size_t unit);
   void release(size_t unit);
   void begin_backward(const std::vector<size_t>& units);
-  void end_backward(bool of_tied_units);
+  void end_backward();
+  std::vector<Tensor> postpone_backward(const std::vector<Tensor>& results);
   void finish_scatters();
 
   bool reshard_;
@@ -71,6 +69,8 @@ class ShardedWeights {
   std::vector<std::unique_ptr<Bucket>> buckets_;
   std::vector<UnitState> units_;
   std::vector<Bucket*> scattering_;
+  std::vector<Tensor> postponed_roots_;
+  std::vector<Tensor> postponed_gradients_;
   std::vector<nn::Piece> pieces_;
 };
 

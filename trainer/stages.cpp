@@ -78,8 +78,7 @@ std::vector<Unit> Stages::list_units() {
   const bool tied = inputs_.config.tie_embeddings;
   std::vector<Unit> units;
   if (pipeline.rank() == 0 || (has_head && tied))
-    units.push_back(
-        {model_.embedding_parameters(), tied ? Unit::Kind::kTied : Unit::Kind::kLookup});
+    units.push_back({model_.embedding_parameters(), /*is_lookup=*/true, tied});
   for (int64_t stage = pipeline.rank(); stage < schedule_.num_stages(); stage += pipeline.size()) {
     for (auto [layer, end] = layers_of(stage); layer < end; ++layer) {
       block_units_[layer] = units.size();

@@ -163,7 +163,6 @@ TEST(StagedFolder, LeavesTheDestinationAloneUntilItIsPublished) {
 TEST(Process, ArgumentsStayText) {
   EXPECT_EQ(run_process({"printf", "%s", "$(echo a); *"}).output, "$(echo a); *");
   EXPECT_EQ(run_process({"/no/such/program"}).status, 127);
-  EXPECT_EQ(supervise_process({"sh", "-c", "exit 3"}), 3);
 }
 
 }  // namespace

@@ -37,5 +37,18 @@ TEST(FlatBuffer, ParametersAndGradientsLiveInOneBufferEach) {
   EXPECT_TRUE(buffer.part(buffer.gradients(), 1).equal(at::full({3}, 6.0)));
 }
 
+TEST(FlatBuffer, TakenGradientsHaveZerosInTheGapsAndWhereThereWasNone) {
+  nn::Module root;
+  root.add_child<Scale>("unused");
+  const auto& used = root.add_child<Scale>("used");
+  const nn::FlatBuffer buffer(root.named_parameters(), at::kBFloat16, /*parts=*/3);
+  buffer.make_trainable();
+  used(at::ones({3}, at::kBFloat16)).sum().backward();
+  const Tensor want = at::zeros({3 * 64});
+  buffer.part(want, 1).fill_(1);
+  EXPECT_TRUE(close(buffer.take_gradients(), want, 0));
+  EXPECT_FALSE(buffer.take_gradients().any().item<bool>());
+}
+
 }  // namespace
 }  // namespace switchyard::test

@@ -208,8 +208,8 @@ TEST(Ranks, NoneHoldsMoreThanItsShardAndAFewBlocks) {
   training.trainer.validation_loss();
   training.trainer.save(training.scratch / "weights");
   const int64_t weights = training.inputs.config.num_parameters() * 4;
-  // Two gathered blocks, one's gradients, and those that autograd is about to add to them.
-  EXPECT_LT(kernels::take_peak_bytes() - before, 4 * weights / world().size() + 5 * weights / 24);
+  // Two gathered blocks, one's gradients, and less than another for everything else.
+  EXPECT_LT(kernels::take_peak_bytes() - before, 4 * weights / world().size() + 4 * weights / 24);
 }
 
 TEST(Ranks, ANonFiniteGradientOnOneRankStopsAllBeforeTheUpdate) {
