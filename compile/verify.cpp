@@ -107,6 +107,12 @@ struct Outcome {
   Tensors gradients;
 };
 
+bool is_read(const JointGraph& joint, size_t input) {
+  const auto reads = [&](const Node& node) { return contains(node.reads(), joint.inputs[input]); };
+  return std::ranges::any_of(joint.graph.nodes, reads) ||
+         contains(joint.results(), joint.inputs[input]);
+}
+
 Outcome run_on_copies(const Compiled& compiled, const CallInputs& inputs,
                       const std::function<Tensors(const Tensors&)>& function) {
   Tensors leaves;
@@ -116,6 +122,12 @@ Outcome run_on_copies(const Compiled& compiled, const CallInputs& inputs,
   for (size_t i = 0; i < inputs.tensors.size(); ++i) {
     const size_t first = compiled.trace.signature[i].first_alias;
     Tensor copy = inputs[i];
+    // A parameter that the code does not read may have no memory: it could be sharded.
+    if (first == i && i >= inputs.num_arguments && !is_read(compiled.trace.joint, i)) {
+      leaves.emplace_back();
+      copies.push_back(copy);
+      continue;
+    }
     if (copy.defined() && i < inputs.first_capture())
       copy = copy.detach().clone().set_requires_grad(is_trained(copy));
     leaves.push_back(first == i && is_trained(copy) ? copy : Tensor());

@@ -94,11 +94,12 @@ void each_layout(Degrees d, int64_t ranks, std::span<int64_t Degrees::* const> o
 }
 
 // Flags that make the layout fit, those that change it least first.
-std::vector<std::string> remedies(const Degrees& asked, const Extents& extents, int64_t ranks) {
+std::vector<std::string> remedies(const Degrees& asked, const Extents& extents, int64_t ranks,
+                                  const Degrees::Filter& accepts) {
   constexpr size_t kShown = 3;
   std::vector<std::pair<double, std::string>> found;
   const auto consider = [&](Degrees d) {
-    if (!misfit(d, extents, ranks).empty()) return;
+    if (!misfit(d, extents, ranks).empty() || !accepts(d, ranks)) return;
     if (d.data(ranks) == d.replicate * asked.shard) d.shard = asked.shard;
     double distance = 0;
     std::vector<std::string> flags;
@@ -153,15 +154,15 @@ void Degrees::declare(Options& options) {
       .at_most(1 << 10);
 }
 
-void Degrees::check(int64_t ranks, const Extents& extents) const {
+void Degrees::check(int64_t ranks, const Extents& extents, const Filter& accepts) const {
   require(shard != 0, "parallelism.data_parallel_shard_degree must be -1 or at least 1, not 0");
   const std::string why = misfit(*this, extents, ranks);
   if (why.empty()) return;
-  const std::vector<std::string> flags = remedies(*this, extents, ranks);
+  const std::vector<std::string> flags = remedies(*this, extents, ranks, accepts);
   std::string advice = flags.empty()
                            ? "no layout fits this number of ranks"
                            : fmt::format("these layouts would work: {}", fmt::join(flags, " or "));
-  if (misfit(*this, extents, fewest_ranks()).empty()) {
+  if (misfit(*this, extents, fewest_ranks()).empty() && accepts(*this, fewest_ranks())) {
     advice += fmt::format("; this one runs under `switchyard launch --nproc-per-node {}`",
                           fewest_ranks());
   }

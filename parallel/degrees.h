@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "base/options.h"
 
 namespace switchyard::parallel {
@@ -29,8 +31,10 @@ struct Degrees {
   int64_t pipeline_stages_per_rank = 2;
 
   void declare(Options& options);
-  // Rejects a layout that does not fit, and lists the nearest that do.
-  void check(int64_t ranks, const Extents& extents) const;
+  // Rejects a layout that does not fit, and lists the nearest that do and that the caller
+  // `accepts`.
+  using Filter = std::function<bool(const Degrees&, int64_t ranks)>;
+  void check(int64_t ranks, const Extents& extents, const Filter& accepts) const;
 
   int64_t fewest_ranks() const;
   // How many ways `ranks` split the batch.

@@ -112,7 +112,8 @@ Route TokenDispatcher::route(const Tensor& choice_TK) const {
   route.offsets_L = at::searchsorted(sorted, at::arange(local_experts_, choice_TK.options()),
                                      /*out_int32=*/true, /*right=*/true);
   const bool all_stay = group_.size() == 1 && !limits_.capacity_factor;
-  route.pairs_R = all_stay ? order : order.narrow(0, 0, route.offsets_L[-1].item<int64_t>());
+  route.pairs_R =
+      all_stay ? order : order.narrow(0, 0, route.offsets_L[-1].item<int64_t>()).clone();
   route.rows_R = route.pairs_R.div(choice_TK.size(1), "trunc");
   return route;
 }

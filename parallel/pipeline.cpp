@@ -10,9 +10,7 @@ namespace {
 class Links {
  public:
   Links(const PipelineSchedule& schedule, const Group& group)
-      : group_(group),
-        num_stages_(schedule.num_stages()),
-        window_(schedule.depth(0) + group.size()) {}
+      : group_(group), num_stages_(schedule.num_stages()), window_(schedule.send_window()) {}
 
   // The function returns the pass's input, which is undefined at the end that it starts from.
   std::function<Tensor()> start_receive(const Pass& pass, const StageWork& work) const {
@@ -25,8 +23,8 @@ class Links {
     };
   }
 
-  // Sends do not wait, or two neighbours could wait for each other. Only one so old that the
-  // receiver no longer needs anything from here to get to it is waited for, to free its tensor.
+  // It does not wait, or two neighbours could wait for each other. Old sends are waited for, to
+  // free their tensors.
   void send(const Pass& pass, const Tensor& x) {
     const int64_t to = pass.stage + step(pass);
     if (to < 0 || to == num_stages_) return;

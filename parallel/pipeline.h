@@ -23,6 +23,9 @@ class PipelineSchedule {
   std::vector<Pass> passes(int64_t rank, int64_t microbatches) const;
   // The most forwards whose activations a rank holds at once.
   int64_t depth(int64_t rank) const;
+  // A rank may wait for a send once it has made this many more in that direction: the receiver then
+  // needs nothing further from it to get there.
+  int64_t send_window() const { return depth(0) + ranks_; }
 
  private:
   int64_t ranks_;
@@ -46,6 +49,7 @@ struct StageWork {
   std::function<Tensor()> make_buffer;  // An empty tensor like those between stages.
 };
 
+// A receive is posted one pass early, so the group's back end must not hold up sends behind it.
 void run_pipeline(const PipelineSchedule& schedule, const Group& group, int64_t microbatches,
                   const StageWork& work);
 

@@ -8,9 +8,12 @@
 namespace switchyard::trainer {
 namespace {
 
-// A multiple of `unit` that divides a rank's share of the batch.
-int64_t choose_local_batch_size(const Job& job, int64_t ranks, int64_t unit) {
+// A multiple of a pipeline's microbatch that divides a rank's share of the batch.
+int64_t choose_local_batch_size(const Job& job, const parallel::Degrees& layout,
+                                int64_t all_ranks) {
   const auto& training = job.training;
+  const int64_t unit = layout.pipeline > 1 ? layout.pipeline_microbatch_size : 1;
+  const int64_t ranks = layout.data(all_ranks);
   const int64_t share = training.global_batch_size / ranks;
   const auto require_divisor = [&](const char* key, int64_t size) {
     require(share % size == 0,
@@ -30,12 +33,30 @@ int64_t choose_local_batch_size(const Job& job, int64_t ranks, int64_t unit) {
   return size;
 }
 
-void check_row_cap(const Job& job, const models::ModelConfig& config) {
-  const int64_t least = job.parallelism.expert * config.top_k;
+void check_row_cap(const Job& job, const parallel::Degrees& layout,
+                   const models::ModelConfig& config) {
+  const int64_t least = layout.expert * config.top_k;
   require(job.moe.max_rows_per_round.value_or(least) >= least,
           "moe.max_rows_per_round must be at least {}, the rows of one token from each "
           "expert-parallel rank",
           least);
+}
+
+void check_layout(const Job& job, const models::ModelConfig& config, int64_t ranks) {
+  const auto fits_the_rest = [&](const parallel::Degrees& layout, int64_t on_ranks) {
+    try {
+      choose_local_batch_size(job, layout, on_ranks);
+      check_row_cap(job, layout, config);
+      return true;
+    } catch (const InputError&) {
+      return false;
+    }
+  };
+  job.parallelism.check(ranks,
+                        {config.num_experts, config.num_kv_heads, config.num_layers,
+                         config.vocab_size, job.training.seq_len, job.training.global_batch_size},
+                        fits_the_rest);
+  check_row_cap(job, job.parallelism, config);
 }
 
 bool has_text(const Job& job) {
@@ -96,14 +117,15 @@ models::ModelConfig describe_model(const Job& job, models::Companions& companion
 }
 
 // The system would grant the memory, and kill the process once it was used.
-void check_memory(const models::ModelConfig& config, int64_t ranks_per_copy) {
+void check_memory(const models::ModelConfig& config, int64_t ranks_per_copy, int64_t ranks_here) {
   constexpr double kBytesPerParameter = 16;  // The weight, its gradient and two moments.
   const double needed = kBytesPerParameter * static_cast<double>(config.num_parameters()) /
                         static_cast<double>(ranks_per_copy);
-  const auto present = static_cast<double>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+  const auto present = static_cast<double>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)) /
+                       static_cast<double>(ranks_here);
   require(needed <= present,
           "training this model of {} parameters takes {:.1f} GiB per rank, but the machine has "
-          "{:.1f}; shrink model.config, or shard it over more machines",
+          "{:.1f} for each; shrink model.config, or shard it over more machines",
           log::with_commas(config.num_parameters()), needed / 0x1p30, present / 0x1p30);
 }
 
@@ -126,8 +148,25 @@ Inputs::Stage plan_stage(const Inputs& inputs) {
   return {plan, {plan, std::move(tuning), held_out}};
 }
 
+void warn_of_idle_keys(const parallel::Degrees& layout) {
+  const parallel::Degrees usual;
+  const auto warn_if = [](bool is_idle, const char* key, const char* without) {
+    if (is_idle) log::warn("parallelism.{} has no effect without {}", key, without);
+  };
+  warn_if(layout.expert == 1 && layout.expert_chunks > 1, "expert_parallel_chunks",
+          "expert parallelism");
+  warn_if(layout.pipeline == 1 && layout.pipeline_schedule != usual.pipeline_schedule,
+          "pipeline_parallel_schedule", "a pipeline");
+  warn_if(layout.pipeline == 1 && layout.pipeline_microbatch_size != usual.pipeline_microbatch_size,
+          "pipeline_parallel_microbatch_size", "a pipeline");
+  warn_if(layout.stages_per_rank() == 1 &&
+              layout.pipeline_stages_per_rank != usual.pipeline_stages_per_rank,
+          "pipeline_parallel_stages_per_rank", "an interleaved pipeline");
+}
+
 void warn_of_likely_mistakes(const Inputs& inputs) {
   const Job& job = inputs.job;
+  warn_of_idle_keys(job.parallelism);
   if (job.training.seq_len > inputs.config.max_positions) {
     log::warn("training.seq_len = {} exceeds the model's max_position_embeddings = {}",
               job.training.seq_len, inputs.config.max_positions);
@@ -161,19 +200,16 @@ void warn_of_likely_mistakes(const Inputs& inputs) {
 
 }  // namespace
 
-Inputs::Inputs(Job given, int64_t ranks)
+Inputs::Inputs(Job given, int64_t ranks, int64_t ranks_here)
     : job(std::move(given)),
       compute_dtype(job.training.mixed_precision_param == "bfloat16" ? at::kBFloat16 : at::kFloat),
       config(describe_model(job, companions)),
       train(job.data.train, companions.vocabulary(config), job.training.seq_len, "data.train") {
   const parallel::Degrees& layout = job.parallelism;
-  layout.check(ranks, {config.num_experts, config.num_kv_heads, config.num_layers,
-                       config.vocab_size, job.training.seq_len, job.training.global_batch_size});
-  const int64_t unit = layout.pipeline > 1 ? layout.pipeline_microbatch_size : 1;
-  local_batch_size = choose_local_batch_size(job, layout.data(ranks), unit);
-  microbatch_size = layout.pipeline > 1 ? unit : local_batch_size;
-  check_row_cap(job, config);
-  check_memory(config, ranks / layout.replicate);
+  check_layout(job, config, ranks);
+  local_batch_size = choose_local_batch_size(job, layout, ranks);
+  microbatch_size = layout.pipeline > 1 ? layout.pipeline_microbatch_size : local_batch_size;
+  check_memory(config, ranks / layout.replicate, ranks_here);
   models::LanguageModel shapes(config);
   job.optimizer.check(shapes);
 

@@ -8,7 +8,8 @@ namespace switchyard::trainer {
 // All that a job names, opened and checked against each other. Constructing it is where bad input
 // is found: it writes nothing and does not communicate.
 struct Inputs {
-  Inputs(Job given, int64_t ranks);
+  // At least `ranks_here` of the ranks share this machine.
+  Inputs(Job given, int64_t ranks, int64_t ranks_here = 1);
 
   Job job;  // With the defaults that depend on the model filled in.
   int64_t local_batch_size;

@@ -7,6 +7,7 @@
 #include "base/process.h"
 #include "kernels/allocator.h"
 #include "kernels/simd.h"
+#include "parallel/placement.h"
 #include "trainer/agreement.h"
 #include "trainer/metrics.h"
 
@@ -95,7 +96,8 @@ std::unique_ptr<Inputs> open_inputs(const Job& job, parallel::World& world) {
   world.set_timeout(job.comm.init_timeout_seconds);
   require_agreement(settings_without_paths(job), world);
   std::unique_ptr<Inputs> inputs;
-  world.together([&] { inputs = std::make_unique<Inputs>(job, world.size()); });
+  const int64_t ranks_here = parallel::find_placement().one_node ? world.size() : 1;
+  world.together([&] { inputs = std::make_unique<Inputs>(job, world.size(), ranks_here); });
   require_agreement(contents(*inputs), world);
   return inputs;
 }

@@ -11,10 +11,11 @@ using at::Tensor;
 // Of the first step, which both runs start from the same weights. Later ones may drift.
 struct Bounds {
   double loss;
+  double norm;
   double gradient;
 };
-constexpr Bounds kFloat32Bounds{1e-5, 1e-3};
-constexpr Bounds kBFloat16Bounds{1e-2, 0.5};
+constexpr Bounds kFloat32Bounds{1e-5, 1e-4, 1e-3};
+constexpr Bounds kBFloat16Bounds{5e-3, 2e-2, 0.25};
 
 Job on_one_eager_process(Job job) {
   job.parallelism = {};
@@ -70,10 +71,14 @@ bool print_verdict(const StepStats& got, const StepStats& want, const std::vecto
                    const Bounds& bounds) {
   const double loss = std::abs(got.loss / want.loss - 1);
   const Gap worst = std::ranges::max(gradients, {}, &Gap::relative);
-  const bool agree = loss <= bounds.loss && worst.relative() <= bounds.gradient;
-  fmt::print("\n{} at step 1: loss {:.1e} (bound {:.0e}), gradients {:.1e} (bound {:.0e}) in {}\n",
-             agree ? "They agree" : "They DIFFER", loss, bounds.loss, worst.relative(),
-             bounds.gradient, worst.parameter);
+  const double norm = std::abs(got.grad_norm / want.grad_norm - 1);
+  const bool agree =
+      loss <= bounds.loss && norm <= bounds.norm && worst.relative() <= bounds.gradient;
+  fmt::print("\nThey {} at step 1:\n", agree ? "agree" : "DIFFER");
+  fmt::print("  loss           {:.1e} (bound {:.1e})\n", loss, bounds.loss);
+  fmt::print("  gradient norm  {:.1e} (bound {:.1e})\n", norm, bounds.norm);
+  fmt::print("  gradients      {:.1e} (bound {:.1e}) in {}\n", worst.relative(), bounds.gradient,
+             worst.parameter);
   if (const auto moved = (got.load_LE - want.load_LE).abs().sum().item<int64_t>() / 2; moved > 0) {
     fmt::print(
         "At least {} of {} choices went to another expert. Rounding can flip a near-tie, which "
@@ -88,7 +93,7 @@ bool print_verdict(const StepStats& got, const StepStats& want, const std::vecto
 void verify_job(Job job, int64_t steps, parallel::World& world) {
   job.quantize_enable = false;
   job.data.validation.clear();
-  steps = std::min(steps, job.training.steps);
+  steps = std::clamp<int64_t>(steps, 1, job.training.steps);
   const std::unique_ptr<Inputs> inputs = open_inputs(job, world);
   std::unique_ptr<Inputs> reference_inputs;
   std::unique_ptr<Trainer> reference;

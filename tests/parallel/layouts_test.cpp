@@ -124,6 +124,12 @@ TEST(Layouts, EveryCheckpointingModeWorksCompiledAndEager) {
   expect_like_one_process({}, layouts, 2);
 }
 
+TEST(Layouts, RegionsCanBeDynamicAndVerified) {
+  expect_like_one_process(
+      {"--compile={verify: true, shapes: dynamic}"},
+      on_these_ranks({{2, {"shard=2", "pipeline=2 microbatch=8", "tensor=2", "context=2"}}}), 1);
+}
+
 TEST(Layouts, TiedEmbeddingsStayOneTensor) {
   expect_like_one_process(
       joined(kModel, {"--model.config.tie_word_embeddings", "--compile.enable=false"}),

@@ -8,40 +8,64 @@ namespace {
 using parallel::Pass;
 
 // Runs every rank's passes as soon as their inputs exist, a forward in 1 unit and a backward in 2.
-// Returns when the last one ends, or 0 if they deadlock.
-int64_t simulate(const parallel::PipelineSchedule& schedule, int64_t ranks, int64_t microbatches) {
-  std::map<std::tuple<bool, int64_t, int64_t>, int64_t> ends;
-  std::vector<size_t> next(ranks);
-  std::vector<int64_t> clocks(ranks);
-  std::vector<int64_t> held(ranks);
-  for (bool moved = true; std::exchange(moved, false);) {
-    for (int64_t rank = 0; rank < ranks; ++rank) {
-      const std::vector<Pass> passes = schedule.passes(rank, microbatches);
-      for (; next[rank] < passes.size(); ++next[rank], moved = true) {
-        const auto [is_backward, stage, microbatch] = passes[next[rank]];
-        std::tuple input(is_backward, stage + (is_backward ? 1 : -1), microbatch);
-        if (is_backward && stage == schedule.num_stages() - 1) input = {false, stage, microbatch};
-        if ((is_backward || stage > 0) && !ends.contains(input)) break;
-        const int64_t start = std::max(clocks[rank], ends.contains(input) ? ends[input] : 0);
-        ends[{is_backward, stage, microbatch}] = clocks[rank] = start + (is_backward ? 2 : 1);
-        held[rank] += is_backward ? -1 : 1;
-        EXPECT_LE(held[rank], schedule.depth(rank));
-      }
-    }
+// A send ends only once its receiver has run. Returns when the last pass ends, or 0 on a deadlock.
+int64_t simulate(const parallel::PipelineSchedule& schedule, int64_t ranks, int64_t microbatches,
+                 bool with_backwards) {
+  using Key = std::tuple<bool, int64_t, int64_t>;
+  struct Rank {
+    std::vector<Pass> passes;
+    size_t next = 0;
+    int64_t clock = 0;
+    int64_t held = 0;
+    std::array<std::vector<Key>, 2> receivers;
+  };
+  std::vector<Rank> all;
+  for (int64_t r = 0; r < ranks; ++r) {
+    all.push_back({schedule.passes(r, microbatches)});
+    std::erase_if(all[r].passes, [&](const Pass& p) { return p.is_backward && !with_backwards; });
   }
-  return std::ssize(ends) == 2 * schedule.num_stages() * microbatches ? std::ranges::max(clocks)
-                                                                      : 0;
+  std::map<Key, int64_t> ends;
+  const auto is_stage = [&](int64_t stage) { return stage >= 0 && stage < schedule.num_stages(); };
+  const auto advance = [&](Rank& rank, int64_t depth) {
+    for (const std::vector<Key>& sent : rank.receivers) {
+      const int64_t overdue = std::ssize(sent) - 1 - schedule.send_window();
+      if (overdue >= 0 && !ends.contains(sent[overdue])) return false;
+    }
+    if (rank.next == rank.passes.size()) return false;
+    const auto [is_backward, stage, microbatch] = rank.passes[rank.next];
+    const int64_t step = is_backward ? -1 : 1;
+    if (is_stage(stage - step)) {
+      const auto input = ends.find({is_backward, stage - step, microbatch});
+      if (input == ends.end()) return false;
+      rank.clock = std::max(rank.clock, input->second);
+    }
+    EXPECT_EQ(ends.contains({false, stage, microbatch}), is_backward);
+    ends[{is_backward, stage, microbatch}] = rank.clock += is_backward ? 2 : 1;
+    if (is_stage(stage + step))
+      rank.receivers[is_backward].emplace_back(is_backward, stage + step, microbatch);
+    EXPECT_LE(rank.held += with_backwards ? step : 0, depth);
+    ++rank.next;
+    return true;
+  };
+  for (bool moved = true; std::exchange(moved, false);) {
+    for (int64_t r = 0; r < ranks; ++r) moved |= advance(all[r], schedule.depth(r));
+  }
+  const bool finished =
+      std::ssize(ends) == (1 + with_backwards) * schedule.num_stages() * microbatches;
+  return finished ? std::ranges::max_element(all, {}, &Rank::clock)->clock : 0;
 }
 
 TEST(PipelineSchedule, EveryOneFinishesWithTheBubbleOfItsPaper) {
   for (const char* kind : {"GPipe", "1F1B", "Interleaved1F1B"}) {
     for (int64_t ranks = 1; ranks <= 5; ++ranks) {
-      for (int64_t microbatches = 1; microbatches <= 12; ++microbatches) {
+      for (int64_t microbatches = 1; microbatches <= 33; ++microbatches) {
         SCOPED_TRACE(fmt::format("{} on {} ranks, {} microbatches", kind, ranks, microbatches));
         const parallel::Degrees degrees{
             .pipeline = ranks, .pipeline_schedule = kind, .pipeline_stages_per_rank = 3};
-        const int64_t time = simulate({degrees, microbatches}, ranks, microbatches);
+        const int64_t time = simulate({degrees, microbatches}, ranks, microbatches, true);
         EXPECT_GT(time, 0);
+        EXPECT_GT(simulate({degrees, 2}, ranks, microbatches, true), 0);
+        EXPECT_GT(simulate({degrees, 2}, ranks, microbatches, false), 0);
         if (degrees.stages_per_rank() == 1 || microbatches % ranks == 0) {
           EXPECT_EQ(time, 3 * (microbatches * degrees.stages_per_rank() + ranks - 1));
         }
@@ -53,6 +77,8 @@ TEST(PipelineSchedule, EveryOneFinishesWithTheBubbleOfItsPaper) {
 TEST(Degrees, AnImpossibleLayoutNamesItsKeyAndEveryRemedyWorks) {
   const std::tuple<int64_t, const char*, const char*> cases[] = {
       {4, "tensor=4", "tensor_parallel_degree = 4 cannot split num_key_value_heads = 2"},
+      {4, "tensor=4 --training.local_batch_size=8", "tensor_parallel_degree = 4"},
+      {4, "expert=3 --moe.max_rows_per_round=4", "expert_parallel_degree = 3"},
       {3, "expert=3", "expert_parallel_degree = 3 cannot split num_experts = 8"},
       {3, "", "training.global_batch_size = 8"},
       {3, "context=3", "context_parallel_degree = 3 cannot split training.seq_len = 16"},
