@@ -2,20 +2,13 @@
 #include "base/process.h"
 #include "base/text.h"
 #include "formats/safetensors.h"
-#include "tests/support.h"
+#include "tests/launch/jobs.h"
 
 namespace switchyard::test {
 namespace {
 
-using Words = std::vector<std::string>;
 using nlohmann::json;
 
-Words operator+(Words a, const Words& b) {
-  a.insert(a.end(), b.begin(), b.end());
-  return a;
-}
-
-std::string program() { return fs::read_symlink("/proc/self/exe").parent_path() / "switchyard"; }
 ProcessResult switchyard(const Words& arguments) {
   return run_process(Words{program()} + arguments);
 }
@@ -72,10 +65,8 @@ const Words kExpertParallel{"--parallelism.expert_parallel_degree=2",
 TEST_F(Command, EveryLauncherAndLayoutGivesTheSameRun) {
   ASSERT_SUCCEEDS(train(1, {folder_flag("one"), "--compile.enable=false"}));
   ASSERT_SUCCEEDS(train(4, kExpertParallel + Words{folder_flag("four")}));
-  const Words mpirun{environment("SWITCHYARD_MPIRUN").value_or("mpirun"), "-n", "2",
-                     "--oversubscribe", "--allow-run-as-root"};
-  ASSERT_SUCCEEDS(
-      run_process(mpirun + Words{program(), "train", job, folder_flag("two")} + kExpertParallel));
+  ASSERT_SUCCEEDS(run_process(
+      mpirun() + Words{"-n", "2", program(), "train", job, folder_flag("two")} + kExpertParallel));
 
   const auto want = read_json_lines(scratch / "one/metrics.jsonl");
   const auto weights = formats::read_safetensors(scratch / "one/model/model.safetensors");

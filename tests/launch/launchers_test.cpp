@@ -1,0 +1,327 @@
+// Starting, joining, stopping and restarting a job, under each launcher.
+#include <csignal>
+
+#include "base/log.h"
+#include "parallel/placement.h"
+#include "parallel/store.h"
+#include "tests/launch/jobs.h"
+
+namespace switchyard::test {
+namespace {
+
+using ::testing::ContainsRegex;
+using ::testing::Each;
+using ::testing::Not;
+
+constexpr const char* kFirstStep = " 1/100000 ";
+// Far more than it takes, and far less than any limit that would end the job by other means.
+constexpr double kPromptly = 20;
+
+class Launchers : public ::testing::Test {
+ protected:
+  Words arguments(const std::string& folder = "out") const {
+    return {"train", job, "--compile.enable=false", "--parallelism.expert_parallel_degree=2",
+            "--job.dump_folder=" + (scratch / folder).string()};
+  }
+  Words train(const std::string& folder = "out") const {
+    return Words{program()} + arguments(folder);
+  }
+  Words train_for_long() const { return train() + Words{"--training.steps=100000"}; }
+
+  Words node(int rank, const Words& flags = {}, const Words& settings = {}) const {
+    return Words{program(), "launch", "--nnodes=2", fmt::format("--node-rank={}", rank),
+                 fmt::format("--master-port={}", port)} +
+           flags + arguments() + settings;
+  }
+
+  void expect_the_same_losses(const std::string& folder, const std::string& other) const {
+    const auto want = read_json_lines(scratch / folder / "metrics.jsonl");
+    const auto got = read_json_lines(scratch / other / "metrics.jsonl");
+    ASSERT_EQ(got.size(), 4);
+    for (size_t i = 0; i < got.size(); ++i) EXPECT_NEAR(got[i]["loss"], want.at(i)["loss"], 1e-6);
+  }
+
+  Scratch scratch;
+  std::string job = write_tiny_job(scratch);
+  int port = free_port();
+};
+
+TEST_F(Launchers, EveryGroupOperationWorksOverGloo) {
+  Job ranks(Launcher::kSrun, 4, {own_program(), "--gtest_filter=Ranks.Groups*:Ranks.World*"});
+  EXPECT_THAT(ranks.wait(), Each(0)) << ranks.output();
+  EXPECT_EQ(occurrences(ranks.output(), "OK ] Ranks.GroupsSum"), 4);
+}
+
+TEST_F(Launchers, MpiAndGlooGiveTheSameLossesDivideTheCoresAndEndQuietly) {
+  for (const auto& [launcher, folder] :
+       {std::pair(Launcher::kLaunch, "mpi"), {Launcher::kSrun, "gloo"}}) {
+    Job run(launcher, 2, train(folder));
+    ASSERT_THAT(run.wait(), Each(0)) << run.output();
+    EXPECT_THAT(run.output(), HasSubstr(fmt::format("threads per rank: {} ",
+                                                    std::max(1, available_cores() / 2))));
+    EXPECT_THAT(run.output(), ::testing::EndsWith((scratch / folder / "model\n").string()));
+    EXPECT_TRUE(run.leaves_nothing());
+  }
+  expect_the_same_losses("mpi", "gloo");
+}
+
+TEST_F(Launchers, AJobOnOneNodeListensOnLoopbackOnly) {
+  if (run_process({"ss", "-V"}).status != 0) GTEST_SKIP() << "ss, from iproute2, is not installed";
+  for (const Launcher launcher : {Launcher::kLaunch, Launcher::kSrun}) {
+    const Job run(launcher, 2, train_for_long());
+    ASSERT_TRUE(run.prints(kFirstStep));
+    const std::vector<pid_t> ours = run.processes();
+    std::istringstream sockets(run_process({"ss", "-Hltunp"}).output);
+    int listeners = 0;
+    for (std::string line; std::getline(sockets, line);) {
+      const auto owns = [&](pid_t pid) { return occurrences(line, fmt::format("pid={},", pid)); };
+      if (std::ranges::none_of(ours, owns)) continue;
+      EXPECT_THAT(line, HasSubstr(" 127.0.0.1:"));
+      ++listeners;
+    }
+    EXPECT_EQ(listeners, launcher == Launcher::kLaunch ? 1 : 3) << "PMIx, or a store and two ranks";
+  }
+}
+
+TEST_F(Launchers, ADeathEndsTheJobAndEveryNodeNamesTheRank) {
+  struct Case {
+    Launcher launcher;
+    int ranks;
+    int victim;
+    const char* message;
+  };
+  for (const auto& [launcher, ranks, victim, message] :
+       {Case{Launcher::kLaunch, 2, 1, "error: rank 1 was killed by SIGKILL"},
+        {Launcher::kMpirun, 2, 1, "rank 1 with PID"},
+        {Launcher::kSrun, 2, 0, "error: rank 0 died"},
+        {Launcher::kTwoNodes, 4, 3, "error: rank 3 on node 1 was killed by SIGKILL"}}) {
+    SCOPED_TRACE(message);
+    Job run(launcher, ranks, train_for_long());
+    ASSERT_TRUE(run.prints(kFirstStep));
+    kill(run.rank(victim), SIGKILL);
+    const log::Stopwatch watch;
+    EXPECT_THAT(run.wait(), Each(::testing::Gt(0)));
+    EXPECT_LT(watch.seconds(), kPromptly);
+    EXPECT_EQ(occurrences(run.output(), message), launcher == Launcher::kTwoNodes ? 2 : 1)
+        << run.output();
+    EXPECT_THAT(run.output(), Not(ContainsRegex(fmt::format("rank [^{}]", victim))));
+    EXPECT_TRUE(run.leaves_nothing());
+  }
+}
+
+TEST_F(Launchers, ASuspendedRankEndsTheJobAfterTheTimeoutAndIsNamed) {
+  // Under srun rank 0 serves the store; on two nodes, rank 1 is alone on its node.
+  for (const auto& [launcher, victim] :
+       {std::pair(Launcher::kLaunch, 1), {Launcher::kSrun, 0}, {Launcher::kTwoNodes, 1}}) {
+    Job run(launcher, 2, train_for_long() + Words{"--comm.train_timeout_seconds=1.5"});
+    ASSERT_TRUE(run.prints(" 3/100000 "));
+    kill(run.rank(victim), SIGSTOP);
+    const log::Stopwatch watch;
+    EXPECT_THAT(run.wait(), Each(::testing::Gt(0)));
+    EXPECT_THAT(watch.seconds(), AllOf(::testing::Gt(1.5), ::testing::Lt(kPromptly)));
+    EXPECT_THAT(run.output(),
+                ContainsRegex(fmt::format("error: rank {} stalled .* 1.5 s in [a-z-]+;", victim)));
+    if (launcher == Launcher::kTwoNodes) {
+      EXPECT_THAT(run.output(1), HasSubstr("rank 1 stalled"));
+    }
+    EXPECT_TRUE(run.leaves_nothing());
+  }
+}
+
+TEST_F(Launchers, ASignalStopsEveryNodeEvenASuspendedRankAndIsNotRestarted) {
+  Job run(Launcher::kTwoNodes, 2, train_for_long(), {"--max-restarts=1"});
+  ASSERT_TRUE(run.prints(kFirstStep));
+  kill(run.rank(1), SIGSTOP);
+  kill(run.command(1), SIGTERM);
+  EXPECT_THAT(run.wait(), Each(128 + SIGTERM)) << run.output();
+  EXPECT_THAT(run.output(0), HasSubstr("stopping the job on SIGTERM to node 1\n"));
+  EXPECT_THAT(run.output(1), HasSubstr("stopping the job on SIGTERM\n"));
+  EXPECT_THAT(run.output(), Not(HasSubstr("restarting")));
+  EXPECT_TRUE(run.leaves_nothing());
+}
+
+TEST_F(Launchers, AKilledLauncherLeavesNoProcessAndNoSharedMemory) {
+  Job run(Launcher::kLaunch, 2, train_for_long());
+  ASSERT_TRUE(run.prints(kFirstStep));
+  const std::string maps = run_process({"cat", fmt::format("/proc/{}/maps", run.rank(0))}).output;
+  const size_t end = maps.find("/sm_segment");
+  ASSERT_NE(end, std::string::npos);
+  const size_t start = maps.rfind(" /", end) + 1;
+  const fs::path memory = maps.substr(start, end - start);
+  ASSERT_TRUE(fs::exists(memory));
+
+  kill(run.rank(1), SIGSTOP);
+  kill(run.command(0), SIGKILL);
+  EXPECT_TRUE(run.leaves_nothing());
+  EXPECT_FALSE(fs::exists(memory));
+}
+
+TEST_F(Launchers, ANodeEndsWhenAnothersLauncherIsKilled) {
+  Job run(Launcher::kTwoNodes, 2, train_for_long(), {"--max-restarts=1"});
+  ASSERT_TRUE(run.prints(kFirstStep));
+  kill(run.command(0), SIGKILL);
+  EXPECT_THAT(run.wait(), ElementsAre(128 + SIGKILL, 1));
+  EXPECT_THAT(run.output(1), AllOf(HasSubstr("rank 0 died"), HasSubstr("launcher has gone")));
+  EXPECT_TRUE(run.leaves_nothing());
+}
+
+TEST_F(Launchers, AFailedJobStartsAgainAsOftenAsAllowed) {
+  for (const Launcher launcher : {Launcher::kLaunch, Launcher::kTwoNodes}) {
+    Job run(launcher, 2, train_for_long(), {"--max-restarts=1"});
+    for (const int attempt : {1, 2}) {
+      ASSERT_TRUE(run.prints(kFirstStep, attempt));
+      kill(run.rank(attempt % 2), SIGKILL);
+    }
+    const std::vector<int> statuses = run.wait();
+    EXPECT_THAT(statuses, Each(::testing::Gt(0)));
+    EXPECT_EQ(occurrences(run.output(), "restarting the job (1 of 1)"), statuses.size());
+    EXPECT_EQ(occurrences(run.output(), kFirstStep), 2);
+    EXPECT_TRUE(run.leaves_nothing());
+  }
+}
+
+TEST_F(Launchers, BadInputIsOneLinePerLauncherAndIsNotRestarted) {
+  for (const Launcher launcher : {Launcher::kLaunch, Launcher::kTwoNodes, Launcher::kSrun}) {
+    Job run(launcher, 2, train() + Words{"--optimizer.lr=fast"}, {"--max-restarts=3"});
+    EXPECT_THAT(run.wait(), Each(2));
+    const int lines = launcher == Launcher::kTwoNodes ? 2 : 1;
+    EXPECT_EQ(occurrences(run.output(), "optimizer.lr must be"), lines);
+    EXPECT_EQ(occurrences(run.output(), "\n"), lines) << run.output();
+  }
+}
+
+TEST_F(Launchers, NodesThatDisagreeAreAllRefused) {
+  const auto refused = [](const std::vector<Words>& commands, const std::string& message) {
+    Job nodes;
+    for (const Words& command : commands) nodes.start(command);
+    EXPECT_THAT(nodes.wait(), Each(2)) << nodes.output();
+    for (size_t i = 0; i < commands.size(); ++i) EXPECT_THAT(nodes.output(i), HasSubstr(message));
+  };
+  refused({node(0), node(1, {"--nnodes=3"})}, "has --nnodes");
+  refused({node(0), node(1, {"--nproc-per-node=2"})}, "has --nproc-per-node");
+  const Words three{"--nnodes=3"};
+  refused({node(0, three), node(1, three), node(1, three)}, "two nodes have --node-rank 1");
+  const auto occupant = parallel::Store::serve(port, true, "");
+  refused({node(0)}, fmt::format("cannot listen on port {}: Address already in use", port));
+}
+
+TEST_F(Launchers, JoiningHasTheJobsTimeLimitAndSaysWhoIsMissing) {
+  const Words hasty{"--comm.init_timeout_seconds=1"};
+  const std::string elsewhere = std::to_string(free_port());
+  Job lonely;
+  lonely.start(node(0, {"--nnodes=3"}, hasty));
+  lonely.start(node(1, {"--master-port", elsewhere}, hasty));
+  lonely.start(Words{"RANK=0", "LOCAL_RANK=0", "WORLD_SIZE=2", "MASTER_ADDR=localhost",
+                     fmt::format("MASTER_PORT={}", free_port())} +
+               train() + hasty);
+  EXPECT_THAT(lonely.wait(), Each(1));
+  EXPECT_THAT(lonely.output(0), HasSubstr("waited 1 s for nodes 1 and 2 to join"));
+  EXPECT_THAT(lonely.output(1), HasSubstr("waited 1 s for node 0 at 127.0.0.1:" + elsewhere));
+  EXPECT_THAT(lonely.output(2), HasSubstr("waited 1 s for rank 1 to join"));
+}
+
+// Two network namespaces, joined by a cable and to nothing else. Each is named by its address.
+class Network {
+ public:
+  static constexpr const char* kSubnet = "10.77.0.0/24";
+  static constexpr const char* kHosts[] = {"10.77.0.1", "10.77.0.2"};
+
+  Network() {
+    for (const char* host : kHosts) ip({"netns", "add", prefix + host});
+    ip({"-n", prefix + kHosts[0], "link", "add", "cable", "type", "veth", "peer", "name", "cable",
+        "netns", prefix + kHosts[1]});
+    for (const std::string host : kHosts) {
+      ip({"-n", prefix + host, "address", "add", host + "/24", "dev", "cable"});
+      for (const char* link : {"lo", "cable"}) ip({"-n", prefix + host, "link", "set", link, "up"});
+    }
+  }
+  Network(const Network&) = delete;
+  Network& operator=(const Network&) = delete;
+  ~Network() {
+    for (const char* host : kHosts) run_process({"ip", "netns", "delete", prefix + host});
+  }
+
+  Words on(int node) const { return {"ip", "netns", "exec", prefix + kHosts[node]}; }
+
+  std::string prefix = fmt::format("switchyard-{}-{}-", getpid(), free_port());
+  std::string trouble;
+
+ private:
+  void ip(const Words& words) {
+    if (!trouble.empty()) return;
+    const ProcessResult result = run_process(Words{"ip"} + words);
+    if (result.status != 0) trouble = "cannot make network namespaces: " + result.output;
+  }
+};
+
+TEST_F(Launchers, AJobTrainsAcrossTwoNetworkNamespaces) {
+  const Network network;
+  if (!network.trouble.empty()) GTEST_SKIP() << network.trouble;
+
+  Job launched;
+  // On node 0 the master's address leads to loopback, as a machine's own name often does.
+  launched.start(network.on(0) + node(0, {"--master-addr=0.0.0.0"}));
+  launched.start(network.on(1) + node(1, {"--master-addr", Network::kHosts[0]}));
+  ASSERT_THAT(launched.wait(), Each(0)) << launched.output();
+  EXPECT_EQ(launched.output(1), "");
+
+  // In place of ssh. mpirun splits this setting at spaces, so the script is found through PATH.
+  const fs::path shell = scratch.write("bin/remote-shell", R"(#!/bin/sh
+host=$1
+shift
+exec ip netns exec "$NAMESPACES$host" unshare --uts sh -c "hostname other-node; $*"
+)");
+  fs::permissions(shell, fs::perms::owner_all);
+  Job mpi;
+  mpi.start(Words{"NAMESPACES=" + network.prefix,
+                  fmt::format("PATH={}:{}", shell.parent_path().string(), *environment("PATH"))} +
+            network.on(0) + mpirun() +
+            Words{"--host", fmt::format("{}", fmt::join(Network::kHosts, ",")), "--prtemca",
+                  "plm_ssh_agent", "remote-shell", "--prtemca", "prte_if_include", Network::kSubnet,
+                  "--mca", "pml", "ob1", "--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include",
+                  Network::kSubnet, "-n", "2"} +
+            train("mpi"));
+  ASSERT_THAT(mpi.wait(), Each(0)) << mpi.output();
+  expect_the_same_losses("mpi", "out");
+}
+
+TEST(Placement, TheFirstHostOfASlurmList) {
+  EXPECT_EQ(parallel::first_host("head"), "head");
+  EXPECT_EQ(parallel::first_host("cpu-1,gpu[1-4]"), "cpu-1");
+  EXPECT_EQ(parallel::first_host("gpu[07-09,12],cpu1"), "gpu07");
+  EXPECT_EQ(parallel::first_host("rack[2,4]-n[10-11].lab"), "rack2-n10.lab");
+}
+
+TEST(Placement, TheInnermostLauncherCountsAndBadVariablesAreNamed) {
+  using Meeting = parallel::Placement::Meeting;
+  Words names;
+  const auto with = [&](const std::map<std::string, std::string>& variables) {
+    for (const auto& [name, value] : variables) {
+      setenv(names.emplace_back(name).c_str(), value.c_str(), 1);
+    }
+    return parallel::find_placement();
+  };
+  EXPECT_THAT(rejection([&] { with({{"PMI_SIZE", "4"}}); }), HasSubstr("not Open MPI's"));
+  auto place = with({{"SLURM_PROCID", "3"},
+                     {"SLURM_STEP_NUM_TASKS", "4"},
+                     {"SLURM_STEP_NUM_NODES", "2"},
+                     {"SLURM_STEP_NODELIST", "n[3-4]"},
+                     {"SLURM_STEP_ID", "0"}});
+  EXPECT_EQ(std::tuple(place.meeting, place.rank, place.size, place.master_addr),
+            std::tuple(Meeting::kStore, 3, 4, "n3"));
+  EXPECT_NE(with({{"SLURM_STEP_ID", "1"}}).master_port, place.master_port);
+  EXPECT_EQ(with({{"PMIX_RANK", "3"}}).meeting, Meeting::kPmix);
+  place = with({{"RANK", "5"},
+                {"LOCAL_RANK", "1"},
+                {"WORLD_SIZE", "8"},
+                {"MASTER_ADDR", "head"},
+                {"MASTER_PORT", "29500"}});
+  EXPECT_EQ(std::tuple(place.meeting, place.rank, place.size, place.master_addr),
+            std::tuple(Meeting::kStore, 5, 8, "head"));
+  EXPECT_THAT(rejection([&] { with({{"RANK", "8"}}); }),
+              HasSubstr("RANK must be a number from 0 to 7"));
+  for (const std::string& name : names) unsetenv(name.c_str());
+}
+
+}  // namespace
+}  // namespace switchyard::test
