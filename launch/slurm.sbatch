@@ -13,8 +13,9 @@
 set -euo pipefail
 
 # With PMIx the ranks use MPI. Without it they meet at the first node, and use Gloo.
+# `srun --mpi=list` names the plugin even where its library is missing, so try it.
 mpi=none
-if [[ $(srun --mpi=list 2>&1) == *pmix* ]]; then
+if srun --mpi=pmix --nodes=1 --ntasks=1 true 2>/dev/null; then
   mpi=pmix
 fi
 

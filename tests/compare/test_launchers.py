@@ -53,16 +53,14 @@ def torchrun(binary, train, tmp_path):
     """Starts a job of two ranks that trains into tmp_path/out and logs to tmp_path/log."""
 
     @contextmanager
-    def start(flags=(), settings=(), variables=()):
+    def start(flags=(), settings=()):
         command = [sys.executable, "-m", "torch.distributed.run", "--no-python"]
         command += ["--nproc-per-node=2", f"--master-port={free_port()}", *flags, binary, *train]
         command += ["--parallelism.expert_parallel_degree=2", *settings]
         command += [f"--job.dump_folder={tmp_path / 'out'}"]
         environment = {k: v for k, v in os.environ.items() if k != "OMP_NUM_THREADS"}
         with (tmp_path / "log").open("w") as log:
-            process = subprocess.Popen(
-                command, stdout=log, stderr=log, env=environment | dict(variables)
-            )
+            process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
         try:
             yield process
         finally:
@@ -82,18 +80,9 @@ def test_torchrun_gives_the_losses_of_one_process(torchrun, switchyard, train, t
     switchyard(*train, f"--job.dump_folder={tmp_path / 'alone'}")
     want = [row["loss"] for row in rows(tmp_path / "alone")]
     assert want
+    threads = max(1, len(os.sched_getaffinity(0)) // 2)
+    assert f"threads per rank: {threads} " in (tmp_path / "log").read_text()
     assert [row["loss"] for row in rows(tmp_path / "out")] == pytest.approx(want, rel=1e-5)
-
-
-@pytest.mark.parametrize("chosen", [False, True])
-def test_only_the_users_own_thread_count_is_kept(torchrun, tmp_path, chosen):
-    cores = len(os.sched_getaffinity(0))
-    if cores < 4:
-        pytest.skip("with fewer than four cores, each of two ranks has one thread either way")
-    variables = {"OMP_NUM_THREADS": "1"} if chosen else {}
-    with torchrun(settings=["--training.steps=1"], variables=variables) as process:
-        assert process.wait(120) == 0
-    assert f"threads per rank: {1 if chosen else cores // 2} " in (tmp_path / "log").read_text()
 
 
 def test_torchrun_restarts_a_job_whose_rank_died(torchrun, tmp_path):

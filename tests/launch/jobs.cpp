@@ -35,6 +35,12 @@ Words operator+(Words a, const Words& b) {
 std::string own_program() { return fs::read_symlink("/proc/self/exe"); }
 std::string program() { return fs::path(own_program()).replace_filename("switchyard"); }
 
+Words this_test() {
+  const auto* test = ::testing::UnitTest::GetInstance()->current_test_info();
+  return {own_program(),
+          fmt::format("--gtest_filter={}.{}", test->test_suite_name(), test->name())};
+}
+
 Words mpirun() {
   return {environment("SWITCHYARD_MPIRUN").value_or("mpirun"), "--oversubscribe", "--bind-to",
           "none", "--allow-run-as-root"};

@@ -11,6 +11,7 @@ Words operator+(Words a, const Words& b);
 
 std::string program();  // `switchyard`, beside the tests' own program.
 std::string own_program();
+Words this_test();  // The command that runs the current test alone.
 Words mpirun();
 int free_port();
 

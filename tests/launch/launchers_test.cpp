@@ -292,6 +292,21 @@ TEST(Placement, TheFirstHostOfASlurmList) {
   EXPECT_EQ(parallel::first_host("rack[2,4]-n[10-11].lab"), "rack2-n10.lab");
 }
 
+TEST(Placement, TorchrunsThreadCountIsDroppedAndTheUsersKept) {
+  if (environment("TORCHELASTIC_RUN_ID")) {
+    parallel::forget_torchruns_thread_count();
+    return fmt::print("threads: {}\n", environment("OMP_NUM_THREADS").value_or("unset"));
+  }
+  const Words torchrun{"sh", "-c", R"(export OMP_NUM_THREADS=1 TORCHELASTIC_RUN_ID=x; "$@"; exit)",
+                       "sh"};
+  Job runs;
+  runs.start(torchrun + this_test());
+  runs.start(Words{"OMP_NUM_THREADS=1"} + torchrun + this_test());
+  runs.wait();
+  EXPECT_THAT(runs.output(0), HasSubstr("threads: unset"));
+  EXPECT_THAT(runs.output(1), HasSubstr("threads: 1"));
+}
+
 TEST(Placement, TheInnermostLauncherCountsAndBadVariablesAreNamed) {
   using Meeting = parallel::Placement::Meeting;
   Words names;

@@ -14,12 +14,6 @@ using ::testing::StartsWith;
 
 bool is_a_rank() { return world().size() > 1; }
 
-Words this_test() {
-  const auto* test = ::testing::UnitTest::GetInstance()->current_test_info();
-  return {own_program(),
-          fmt::format("--gtest_filter={}.{}", test->test_suite_name(), test->name())};
-}
-
 TEST(Watchdog, FollowsWaitsThroughSubgroupsToTheRankThatIsStuck) {
   if (is_a_rank()) {
     // Rank 0 waits for 1 in a sum, and 1 for a message from 2, which is rank 1 of their group.
