@@ -101,7 +101,11 @@ Job::Job(Launcher launcher, int ranks, const Words& command, const Words& flags)
 }
 
 Job::~Job() {
-  for (const pid_t process : processes()) kill(process, SIGKILL);
+  for (const pid_t process : processes()) {
+    // A launcher's shell removes its shared memory, and then ends by itself.
+    const std::string name = contents(fmt::format("/proc/{}/comm", process));
+    if (name != "sh\n" && name != "rm\n") kill(process, SIGKILL);
+  }
   wait();
 }
 
