@@ -1,6 +1,8 @@
 // Jobs that run in the background, under each launcher, for a test to watch and to disturb.
 #pragma once
 
+#include <fmt/ranges.h>
+
 #include "base/process.h"
 #include "tests/support.h"
 

@@ -19,6 +19,7 @@ TEST(Watchdog, FollowsWaitsThroughSubgroupsToTheRankThatIsStuck) {
     // Rank 0 waits for 1 in a sum, and 1 for a message from 2, which is rank 1 of their group.
     const parallel::Group front = world().split(world().rank() / 2);
     const parallel::Group back = world().split((world().rank() + 1) / 2);
+    world().together([] {});
     if (world().rank() == 2) std::this_thread::sleep_for(std::chrono::hours(1));
     if (world().rank() == 1) back.start_receive(at::ones({1}), 1, 0)();
     world().set_timeout(1);
@@ -38,6 +39,7 @@ TEST(Watchdog, FollowsWaitsThroughSubgroupsToTheRankThatIsStuck) {
 TEST(Watchdog, FindsARankThatIsSuspendedInUntimedWork) {
   if (is_a_rank()) {
     world().set_timeout(1);
+    world().together([] {});  // Joining, which has a limit of its own, is then over for all.
     return world().together([] {
       if (world().rank() == 0) raise(SIGSTOP);
     });
