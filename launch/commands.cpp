@@ -8,6 +8,7 @@
 #include "models/inference.h"
 #include "quantize/autoround.h"
 #include "trainer/run.h"
+#include "trainer/verify.h"
 
 namespace switchyard::launch {
 namespace {
@@ -80,16 +81,24 @@ data::Corpus read_dataset(const models::LoadedModel& loaded,
   return {dataset, loaded.companions.vocabulary(loaded.model.config()), seqlen, "--dataset"};
 }
 
-}  // namespace
-
-void train(Arguments arguments, parallel::World& world) {
+trainer::Job read_job(const char* command, Arguments arguments, const parallel::World& world) {
   trainer::Job job;
   world.together([&] {
     require(!arguments.empty() && !arguments[0].starts_with("--"),
-            "train needs a job first: switchyard train JOB.yaml [--section.key VALUE]...");
+            "{0} needs a job first: switchyard {0} JOB.yaml [--section.key VALUE]...", command);
     job = trainer::read_job(arguments[0], arguments.subspan(1));
   });
-  trainer::run_job(job, world);
+  return job;
+}
+
+}  // namespace
+
+void train(Arguments arguments, parallel::World& world) {
+  trainer::run_job(read_job("train", arguments, world), world);
+}
+
+void verify(Arguments arguments, parallel::World& world) {
+  trainer::verify_job(read_job("verify", arguments, world), world);
 }
 
 void quantize(Arguments arguments, parallel::World& world) {

@@ -3,6 +3,7 @@
 
 #include <span>
 #include <string>
+#include <vector>
 
 namespace switchyard::parallel {
 class World;
@@ -13,6 +14,7 @@ namespace switchyard::launch {
 using Arguments = std::span<const std::string>;
 
 void train(Arguments arguments, parallel::World& world);
+void verify(Arguments arguments, parallel::World& world);
 void quantize(Arguments arguments, parallel::World& world);
 void eval(Arguments arguments, parallel::World& world);
 void generate(Arguments arguments, parallel::World& world);
@@ -21,6 +23,9 @@ void generate(Arguments arguments, parallel::World& world);
 int launch(Arguments arguments);
 // comm.init_timeout_seconds, from a whole command line. Ranks need it before they run the command.
 double seconds_to_join(Arguments arguments);
+// A whole command line, which has `launch` put before it if it is a `verify` that needs more ranks
+// than this one process.
+std::vector<std::string> with_enough_ranks(std::vector<std::string> arguments);
 
 std::string train_options();
 std::string quantize_options();

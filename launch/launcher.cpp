@@ -64,6 +64,18 @@ double seconds_to_join(Arguments arguments) {
   return peek_at_job(arguments).comm.init_timeout_seconds;
 }
 
+std::vector<std::string> with_enough_ranks(std::vector<std::string> arguments) {
+  if (arguments.empty() || arguments[0] != "verify" ||
+      parallel::find_placement().meeting != parallel::Placement::Meeting::kNone)
+    return arguments;
+  // A layout for a whole cluster is refused instead, with the number of ranks that it needs.
+  constexpr int64_t kMostRanks = 16;
+  const int64_t ranks = peek_at_job(arguments).parallelism.fewest_ranks();
+  if (ranks > 1 && ranks <= kMostRanks)
+    arguments.insert(arguments.begin(), {"launch", "--nproc-per-node", std::to_string(ranks)});
+  return arguments;
+}
+
 int launch(Arguments arguments) {
   size_t command = 0;
   while (command < arguments.size() && arguments[command].starts_with("--")) {

@@ -24,6 +24,8 @@ constexpr Command kCommands[] = {
      "Train a model, and quantize it if the job says so.", train, train_options},
     {"launch", "--nproc-per-node N [torchrun's flags] train|quantize|verify ...",
      "Run a command on several ranks, of this machine or of several.", nullptr, launch_options},
+    {"verify", "JOB.yaml [--section.key VALUE]...",
+     "Compare a few steps on the job's layout with one eager process.", verify, train_options},
     {"quantize", "--model DIR --dataset FILE --output_dir DIR [flags]",
      "Quantize a model with AutoRound.", quantize, quantize_options},
     {"eval", "--model DIR --dataset FILE --seqlen N [--reference DIR] [--json]",
@@ -31,8 +33,7 @@ constexpr Command kCommands[] = {
     {"generate", "--model DIR --prompt TEXT [--max-new-tokens N] [--temperature T]",
      "Continue a text.", generate, generate_options},
 };
-constexpr std::string_view kUnbuiltCommands[] = {"export", "plan",     "prepare",
-                                                 "report", "tokenize", "verify"};
+constexpr std::string_view kUnbuiltCommands[] = {"export", "plan", "prepare", "report", "tokenize"};
 
 std::string overview() {
   std::string text = "Switchyard trains and quantizes mixture-of-experts language models.\n\n";
@@ -108,7 +109,8 @@ int run(Arguments arguments) {
 
 int main(int argc, char** argv) {
   try {
-    return switchyard::launch::run(std::vector<std::string>(argv + 1, argv + argc));
+    using namespace switchyard::launch;
+    return run(with_enough_ranks({argv + 1, argv + argc}));
   } catch (const std::exception& error) {  // This process could not start or join its job.
     std::fprintf(stderr, "error: %s\n", switchyard::first_line(error).c_str());
     return dynamic_cast<const switchyard::InputError*>(&error) ? switchyard::kBadInputStatus : 1;

@@ -28,7 +28,7 @@ std::vector<nn::NamedParameter> LanguageModel::embedding_parameters() {
 }
 
 std::vector<nn::NamedParameter> LanguageModel::block_parameters(int64_t layer) {
-  return blocks_.at(layer)->named_parameters(fmt::format("model.layers.{}.", layer));
+  return blocks_.at(layer)->named_parameters("model.layers." + std::to_string(layer) + ".");
 }
 
 std::vector<nn::NamedParameter> LanguageModel::head_parameters() {

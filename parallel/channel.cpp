@@ -1,5 +1,7 @@
 #include "parallel/channel.h"
 
+#include <ATen/record_function.h>
+
 #include "parallel/watchdog.h"
 
 namespace switchyard::parallel {
@@ -13,6 +15,7 @@ Channel::Channel(BackendPtr backend, std::vector<int64_t> members,
 
 Pending Channel::start(const char* name, int64_t peer,
                        const std::function<WorkPtr(c10d::Backend&)>& begin) const {
+  RECORD_USER_SCOPE(name);  // For profilers.
   const std::span all(members_);
   const auto awaited = peer == kEveryone ? all : all.subspan(peer, 1);
   const auto work = std::make_shared<WorkPtr>();

@@ -1,7 +1,5 @@
 #include "parallel/group.h"
 
-#include <ATen/record_function.h>
-
 #include <c10/util/accumulate.h>
 
 #include "parallel/channel.h"
@@ -110,7 +108,7 @@ Pending Group::start_all_to_all(const Tensor& out, const Tensor& x, std::vector<
     output.copy_(input);
     return done;
   }
-  RECORD_USER_SCOPE("all_to_all");  // For profilers.
+
   return channel_->start(kName, kEveryone, [&](auto& on) {
     return on.alltoall_base(output, input, receive_rows, send_rows);
   });

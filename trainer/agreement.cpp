@@ -26,8 +26,9 @@ json describe_model(const Inputs& inputs) {
 json identity(const Inputs& inputs) {
   const Json all = inputs.job.values();
   json kept;
-  for (const char* section : {"training", "optimizer", "lr_scheduler", "debug"})
+  for (const char* section : {"training", "optimizer", "lr_scheduler"})
     kept[section] = all[section];
+  kept["debug"]["seed"] = inputs.job.debug.seed;
   kept["training"].erase("local_batch_size");
   kept["training"]["mixed_precision_param"] = c10::getDtypeNames(inputs.compute_dtype).first;
   for (const char* key : {"aux_loss_coeff", "load_balance_coeff", "capacity_factor"})

@@ -115,6 +115,8 @@ void declare_execution(Job& job, Options& options) {
   options.section("debug");
   options.add("seed", job.debug.seed, "Decides the initial weights and the order of the data.")
       .at_least(0);
+  options.add("verify_steps", job.debug.verify_steps, "Steps that `switchyard verify` compares.")
+      .at_least(1);
 }
 
 void declare_outputs(Job& job, Options& options) {

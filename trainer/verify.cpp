@@ -90,10 +90,10 @@ bool print_verdict(const StepStats& got, const StepStats& want, const std::vecto
 
 }  // namespace
 
-void verify_job(Job job, int64_t steps, parallel::World& world) {
+void verify_job(Job job, parallel::World& world) {
   job.quantize_enable = false;
   job.data.validation.clear();
-  steps = std::clamp<int64_t>(steps, 1, job.training.steps);
+  const int64_t steps = std::min(job.debug.verify_steps, job.training.steps);
   const std::unique_ptr<Inputs> inputs = open_inputs(job, world);
   std::unique_ptr<Inputs> reference_inputs;
   std::unique_ptr<Trainer> reference;

@@ -210,6 +210,28 @@ TEST_F(Command, LearnsTextThenQuantizesEvaluatesAndContinuesIt) {
       "uick brown\n");
 }
 
+TEST_F(Command, VerifyStartsTheLayoutsRanksComparesEachTensorAndWritesNothing) {
+  const ProcessResult result = switchyard(
+      {"verify", job, "--parallelism={tensor_parallel_degree: 2, expert_parallel_degree: 2}"});
+  ASSERT_EQ(result.status, 0) << result.output;
+  EXPECT_THAT(result.output,
+              AllOf(HasSubstr("ranks: 2 (expert 2, tensor 2)"), HasSubstr("They agree"),
+                    HasSubstr("after step 3"),
+                    ::testing::ContainsRegex(
+                        "model.layers.1.mlp.experts.up_proj.weight +[1-9].[0-9]e-0[678] ")));
+  EXPECT_FALSE(fs::exists(scratch / "out"));
+}
+
+// In a deep model with large weights, one rounding flips a choice and that flips many more.
+TEST_F(Command, VerifyFailsWhereTheTwoRunsPart) {
+  const ProcessResult result = switchyard(
+      {"verify", job, "--parallelism.tensor_parallel_degree=2", "--compile.enable=false",
+       "--training.mixed_precision_param=bfloat16",
+       "--model.config={initializer_range: 1, num_hidden_layers: 16}", "--debug.verify_steps=1"});
+  EXPECT_EQ(result.status, 1) << result.output;
+  EXPECT_THAT(result.output, AllOf(HasSubstr("They DIFFER"), HasSubstr("went to another expert")));
+}
+
 TEST_F(Command, HelpListsOptionsWithTheirDefaults) {
   EXPECT_THAT(switchyard({"train", "--help"}).output,
               HasSubstr("--training.seq_len  (default 2048)"));

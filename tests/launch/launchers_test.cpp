@@ -52,6 +52,16 @@ TEST_F(Launchers, EveryGroupOperationWorksOverGloo) {
   EXPECT_EQ(occurrences(ranks.output(), "OK ] Ranks.GroupsSum"), 4);
 }
 
+// Gloo works in the background, so tokens travel in chunks and gradients while others are computed.
+TEST_F(Launchers, LayoutsMatchOneProcessOverGloo) {
+  for (const char* tests :
+       {"Layouts.Tied*", "Layouts.Pipelines*:Layouts.ACapacity*", "Ranks.ARankThat*"}) {
+    Job ranks(Launcher::kSrun, 4, {own_program(), fmt::format("--gtest_filter={}", tests)});
+    EXPECT_THAT(ranks.wait(), Each(0)) << ranks.output();
+    EXPECT_GE(occurrences(ranks.output(), "  OK ] "), 4);
+  }
+}
+
 TEST_F(Launchers, MpiAndGlooGiveTheSameLossesDivideTheCoresAndEndQuietly) {
   for (const auto& [launcher, folder] :
        {std::pair(Launcher::kLaunch, "mpi"), {Launcher::kSrun, "gloo"}}) {

@@ -113,7 +113,7 @@ TEST(Ranks, OnlyAWholeBlocksCheckpointRepeatsAnExchange) {
   const auto exchanges = [](const char* compile, const char* mode) {
     Training training(kOnAllRanks, joined(all_split_experts(compile), {mode}));
     int count = 0;
-    watch([&](const auto& call) { count += std::string_view(call.name()) == "all_to_all"; },
+    watch([&](const auto& call) { count += std::string_view(call.name()) == "all-to-all"; },
           [&] { training.trainer.step(); });
     return count;
   };
@@ -137,13 +137,14 @@ TEST(Ranks, AllIssueCollectivesInOneOrderWhenTheyDriftAndOneRunsEagerly) {
       [&](const at::RecordFunction& call) {
         if (call.scope() != at::RecordScope::USER_SCOPE) return;
         order += call.name();
-        if (random() % 20 == 0)
+        if (random() % 40 == 0)
           std::this_thread::sleep_for(std::chrono::microseconds(random() % 1000));
       },
       [&] {
         for (int step = 0; step < 200; ++step) training.trainer.step();
       });
-  for (const char* name : {"all_to_all"}) EXPECT_NE(order.find(name), std::string::npos) << name;
+  for (const char* name : {"all-to-all", "all-gather", "reduce-scatter", "all-reduce"})
+    EXPECT_NE(order.find(name), std::string::npos) << name;
   const Tensor hashes = world().all().all_gather(
       at::full({1}, static_cast<int64_t>(std::hash<std::string>()(order))));
   EXPECT_TRUE(hashes.eq(hashes[0]).all().item<bool>());
@@ -242,7 +243,7 @@ TEST(Ranks, ExpertsWorkOnOneChunkWhileTheOtherTravelsForwardAndBackward) {
   watch(
       [&](const at::RecordFunction& call) {
         const std::string_view name = call.name();
-        if (name == "all_to_all") order += '>';
+        if (name == "all-to-all") order += '>';
         if (name == "switchyard::grouped_mm" && !order.ends_with('E')) order += 'E';
       },
       [&] { training.trainer.step(); });
