@@ -17,6 +17,9 @@ struct ProcessResult {
 // Runs a program, found on PATH, and waits for it. No shell reads the arguments.
 ProcessResult run_process(const std::vector<std::string>& command);
 
+// The usual soft limit is too low for the sockets of a few hundred ranks.
+void allow_most_open_files();
+
 int available_cores();  // Those that this process may run on.
 double peak_rss_mb();
 

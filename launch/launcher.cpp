@@ -1,6 +1,7 @@
 // `switchyard launch`: torchrun's flags.
 #include "base/error.h"
 #include "base/options.h"
+#include "base/process.h"
 #include "launch/commands.h"
 #include "launch/supervisor.h"
 #include "parallel/placement.h"
@@ -15,7 +16,8 @@ struct LaunchFlags : NodeFlags {
   Options options() {
     Options options;
     options
-        .add("nproc_per_node", nproc_per_node, "Ranks to start. They share this machine's cores.")
+        .add("nproc_per_node", nproc_per_node,
+             "Ranks to start, or auto for one per core. They share this machine's cores.")
         .at_least(1)
         .at_most(1024);
     options.add("nnodes", nnodes, "Machines. Run the same command on each.")
@@ -48,6 +50,35 @@ struct LaunchFlags : NodeFlags {
   }
 };
 
+// Takes the flags off the front of `arguments`, and puts torchrun's other spellings into ours.
+std::vector<std::string> take_flags(Arguments& arguments) {
+  const auto take = [&] { return std::exchange(arguments, arguments.subspan(1))[0]; };
+  std::vector<std::string> flags;
+  while (!arguments.empty() && arguments[0].starts_with("--")) {
+    const std::string flag = take();
+    const size_t equals = flag.find('=');
+    std::string name = flag.substr(0, equals);
+    std::ranges::replace(name, '_', '-');
+    require(!name.starts_with("--rdzv-"),
+            "launch has no {}; nodes meet by --master-addr, --master-port and --node-rank", name);
+    if (name == "--no-python") continue;
+    if (equals == std::string::npos && (name == "--standalone" || arguments.empty())) {
+      flags.push_back(name);
+      continue;
+    }
+    std::string value = equals == std::string::npos ? take() : flag.substr(equals + 1);
+    if (name == "--nproc-per-node" && (value == "auto" || value == "cpu"))
+      value = std::to_string(available_cores());
+    if (const size_t colon = value.find(':'); name == "--nnodes" && colon != std::string::npos) {
+      require(value.substr(0, colon) == value.substr(colon + 1),
+              "--nnodes {} is a range, but a job keeps its size; give one number", value);
+      value.resize(colon);
+    }
+    flags.push_back(name + "=" + value);
+  }
+  return flags;
+}
+
 // The ranks read the job for themselves, and one of them says what is wrong with it.
 trainer::Job peek_at_job(Arguments arguments) {
   if (arguments.size() < 2 || (arguments[0] != "train" && arguments[0] != "verify")) return {};
@@ -77,23 +108,18 @@ std::vector<std::string> with_enough_ranks(std::vector<std::string> arguments) {
 }
 
 int launch(Arguments arguments) {
-  size_t command = 0;
-  while (command < arguments.size() && arguments[command].starts_with("--")) {
-    const std::string& flag = arguments[command];
-    command += flag == "--standalone" || flag.find('=') != std::string::npos ? 1 : 2;
-  }
   LaunchFlags flags;
-  flags.options().read_flags(arguments.first(std::min(command, arguments.size())));
+  flags.options().read_flags(take_flags(arguments));
   constexpr std::string_view kLaunched[] = {"train", "quantize", "verify"};
-  require(command < arguments.size() && std::ranges::count(kLaunched, arguments[command]) > 0,
+  require(!arguments.empty() && std::ranges::count(kLaunched, arguments[0]) > 0,
           "launch needs train, quantize or verify after its flags: switchyard launch "
           "--nproc-per-node 2 train JOB.yaml");
   flags.check();
 
-  const auto comm = peek_at_job(arguments.subspan(command)).comm;
+  const auto comm = peek_at_job(arguments).comm;
   // The ranks must be the first to run out of patience: they can tell which of them is at fault.
   constexpr double kMargin = 5;
-  return supervise(arguments.subspan(command), flags,
+  return supervise(arguments, flags,
                    {comm.init_timeout_seconds, comm.train_timeout_seconds + kMargin});
 }
 

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/process.h"
 #include "base/text.h"
 #include "kernels/allocator.h"
 #include "launch/commands.h"
@@ -82,6 +83,7 @@ void dispatch(Arguments arguments, parallel::World& world) {
 }
 
 int run(Arguments arguments) {
+  allow_most_open_files();
   if (!arguments.empty() && arguments[0] == "launch" && std::ranges::none_of(arguments, is_help)) {
     return launch(arguments.subspan(1));
   }

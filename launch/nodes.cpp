@@ -1,5 +1,7 @@
 #include "launch/nodes.h"
 
+#include <c10/util/Exception.h>
+
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
@@ -37,12 +39,12 @@ Nodes::Nodes(NodeFlags flags, Patience patience, const Pause& pause) : flags_(st
 void Nodes::join(const Pause& pause) {
   const auto port = static_cast<int>(flags_.master_port);
   if (flags_.node_rank == 0) {
-    server_.emplace(Store::serve(port, parallel::is_loopback(flags_.master_addr),
+    server_.emplace(Store::serve(flags_.master_addr, port,
                                  "--master-port, and give --node-rank 0 to one node only"));
   }
   // Node 0 too goes by the master's address: if that is another machine, it is a second node 0.
   deadline_->await(fmt::format("node 0 at {}:{}", flags_.master_addr, port));
-  store_.emplace(Store::connect(flags_.master_addr, port, pause));
+  while (!connect(pause)) pause();
   check_in();
   for (;; pause()) {
     const std::vector<int64_t> missing = absent("joined");
@@ -53,6 +55,20 @@ void Nodes::join(const Pause& pause) {
     if (cut_off_) throw std::runtime_error("node 0's launcher left before every node had joined");
     deadline_->await(log::numbered("node", missing) + " to join");
   }
+}
+
+// No job can have begun without this node, so one that has is an earlier job on the same port.
+bool Nodes::connect(const Pause& pause) {
+  try {
+    store_.emplace(Store::connect(flags_.master_addr, static_cast<int>(flags_.master_port), pause));
+    if (store_->find("launch/start") != "yes") return true;
+    require(!server_, "two nodes have --node-rank 0; number them from 0 to {}", flags_.nnodes - 1);
+    deadline_->await(fmt::format("the job that has a node {} already to end", flags_.node_rank));
+  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): that job has just ended.
+  }
+  store_.reset();
+  nap(0.5);
+  return false;
 }
 
 void Nodes::check_in() {
@@ -80,6 +96,10 @@ void Nodes::check_in() {
 // Node 0 goes last, since the others may yet need its store to learn how the job ended.
 Nodes::~Nodes() {
   gather("left", server_ ? kSecondsToLeave : 0, [] { nap(0.02); });
+}
+
+void Nodes::see_off(double seconds, const Pause& pause) {
+  if (server_) gather("left", seconds, pause);
 }
 
 std::vector<Variables> Nodes::variables() const {

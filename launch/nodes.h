@@ -51,9 +51,12 @@ class Nodes {
   std::optional<Stop> first_stop(const std::optional<Stop>& own);
   // Waits for the others to be ready for another attempt, and returns those that are not.
   std::vector<int64_t> regroup(const Pause& pause);
+  // On node 0, waits for the others to finish: they would take its leaving for a failure.
+  void see_off(double seconds, const Pause& pause);
 
  private:
   void join(const Pause& pause);
+  bool connect(const Pause& pause);
   void check_in();
   std::optional<std::string> first(const std::string& key, const std::optional<std::string>& own);
   std::vector<int64_t> absent(const std::string& stage);

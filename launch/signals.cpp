@@ -16,6 +16,14 @@ std::string signal_name(int number) {
   return names.contains(number) ? names.at(number) : fmt::format("signal {}", number);
 }
 
+void die_of(int number) {
+  sigset_t only;
+  sigemptyset(&only);
+  sigaddset(&only, number);
+  pthread_sigmask(SIG_UNBLOCK, &only, nullptr);
+  std::raise(number);
+}
+
 Signals::Signals() {
   sigemptyset(&watched_);
   for (const int number : {SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2}) {

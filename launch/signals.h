@@ -7,6 +7,8 @@ namespace switchyard::launch {
 
 std::string signal_name(int number);  // "SIGTERM"
 
+void die_of(int number);  // Blocked or not.
+
 // The signals that a launcher answers to. They stay blocked for good, so that they arrive only
 // through wait(): make this before any thread.
 class Signals {

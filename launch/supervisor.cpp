@@ -24,6 +24,8 @@ class Supervisor {
       if (!pmix_) nodes_ = std::make_unique<Nodes>(flags_, patience, [this] { pause(); });
       for (int64_t restarts = 0;; ++restarts) {
         const int status = attempt();
+        if (status == 0 && nodes_ && !stop_)
+          nodes_->see_off(patience.to_answer, [this] { pause(); });
         const bool settled = status == 0 || status == kBadInputStatus || status == kSavedStatus;
         if (settled || stop_ || restarts == flags_.max_restarts || !regroup()) return status;
         log::info("restarting the job ({} of {})", restarts + 1, flags_.max_restarts);
@@ -126,7 +128,10 @@ class Supervisor {
 }  // namespace
 
 int supervise(std::span<const std::string> arguments, const NodeFlags& flags, Patience patience) {
-  return Supervisor(arguments, flags).run(patience);
+  const int status = Supervisor(arguments, flags).run(patience);
+  // A shell leaves its loop or script only if Ctrl-C itself ends the command.
+  if (status == 128 + SIGINT) die_of(SIGINT);
+  return status;
 }
 
 }  // namespace switchyard::launch

@@ -17,9 +17,9 @@ class Links {
     const int64_t from = pass.stage - step(pass);
     if (from < 0 || from == num_stages_) return [] { return Tensor(); };
     const Tensor x = work.make_buffer();
-    return [x, wait = group_.start_receive(x, from % group_.size(), pass.is_backward)] {
+    return [buffer = x, wait = group_.start_receive(x, from % group_.size(), pass.is_backward)] {
       wait();
-      return x;
+      return buffer;
     };
   }
 

@@ -41,7 +41,8 @@ Placement from_torchrun() {
   if (place.size == 1) return {};
   place.rank = number("RANK", 0, place.size - 1);
   place.one_node = number_or("LOCAL_WORLD_SIZE", 1) == place.size;
-  place.console = place.rank - number("LOCAL_RANK", 0, place.rank);
+  place.console =
+      place.rank - (environment("LOCAL_RANK") ? number("LOCAL_RANK", 0, place.rank) : 0);
   place.speaks = place.rank == place.console;
   place.master_addr = text("MASTER_ADDR");
   place.master_port = static_cast<int>(number("MASTER_PORT", 1, kLastPort));
@@ -96,6 +97,8 @@ Placement find_placement() {
     place = from_pmix();
   } else if (number_or("SLURM_STEP_NUM_TASKS", 1) > 1) {
     place = from_slurm();
+  } else if (environment("RANK") && environment("WORLD_SIZE")) {  // PyTorch's env:// by hand.
+    place = from_torchrun();
   } else {
     // Ranks that cannot find each other would each run the whole job into the same folder.
     require(number_or("PMI_SIZE", 1) == 1,

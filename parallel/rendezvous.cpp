@@ -67,7 +67,7 @@ std::string attend(const Store& store, const Placement& place, Deadline& deadlin
 Rendezvous meet(const Placement& place, Deadline& deadline) {
   std::optional<Store> server;
   if (place.serves_store) {
-    server.emplace(Store::serve(place.master_port, is_loopback(place.master_addr), "MASTER_PORT"));
+    server.emplace(Store::serve(place.master_addr, place.master_port, "MASTER_PORT"));
   }
   deadline.await(fmt::format("rank 0's node at {}:{}", place.master_addr, place.master_port));
   const Store store = Store::connect(place.master_addr, place.master_port, pause);

@@ -11,7 +11,7 @@ namespace {
 
 constexpr const char* kRemedy =
     "if it is only slow, raise comm.train_timeout_seconds, or comm.init_timeout_seconds for the "
-    "first step";
+    "first step and the final save";
 
 struct Suspects {
   std::vector<int64_t> ranks;

@@ -97,8 +97,11 @@ Store::Store(const Store&) = default;
 Store::~Store() = default;
 
 // TCPStore would bind every interface, so it gets a socket that is bound already.
-Store Store::serve(int port, bool loopback, std::string_view setting) {
-  const std::string self = "127.0.0.1";
+Store Store::serve(const std::string& host, int port, std::string_view setting) {
+  const bool loopback = is_loopback(host);
+  std::vector<Address> own = resolve(loopback ? host : "127.0.0.1", port);
+  require(!own.empty(), "{} is not an address", host);
+  const std::string self = own[0].text();
   int listener = listen_at(resolve(loopback ? self : "::", port).at(0));
   if (listener < 0 && !loopback && errno != EADDRINUSE) {
     listener = listen_at(resolve("0.0.0.0", port).at(0));  // A machine without IPv6.

@@ -16,9 +16,9 @@ namespace switchyard::parallel {
 // Every call throws once the server has gone, and hangs while it is frozen: keep a Deadline.
 class Store {
  public:
-  // Serves on loopback, or else on every interface. Rejects a port that cannot be had, and names
-  // `setting` as the remedy.
-  static Store serve(int port, bool loopback, std::string_view setting);
+  // Serves at `host` if that is loopback, and otherwise on every interface. Rejects a port that
+  // cannot be had, and names `setting` as the remedy.
+  static Store serve(const std::string& host, int port, std::string_view setting);
   // Tries until the server is there, and calls `pause` between tries.
   static Store connect(const std::string& host, int port, const std::function<void()>& pause);
 

@@ -89,23 +89,28 @@ void World::set_timeout(double seconds) {
 
 void World::together(const std::function<void()>& task) const {
   std::string message;
+  int64_t status = 0;
   try {
     task();
   } catch (const InputError& error) {
     message = error.what();
+    status = kBadInputStatus;
+  } catch (const JobError& error) {
+    message = error.what();
+    status = error.status();
   }
   const auto host = at::TensorOptions(at::kCPU);
-  const Tensor lengths =
-      untimed_.all_gather(at::full({1}, std::ssize(message), host.dtype(at::kLong)));
-  const Tensor failed = lengths.nonzero();
+  const Tensor outcomes = untimed_.all_gather(
+      at::tensor({status, std::ssize(message)}, host.dtype(at::kLong)).unsqueeze(0));
+  const Tensor failed = outcomes.select(1, 0).nonzero();
   if (failed.numel() == 0) return;
 
   const auto first = failed[0].item<int64_t>();
-  const auto length = lengths[first].item<int64_t>();
+  const auto length = outcomes[first][1].item<int64_t>();
   message.resize(length);
   untimed_.broadcast(at::from_blob(message.data(), {length}, host.dtype(at::kByte)), first);
   if (first != 0) message += fmt::format(" (on rank {})", first);
-  throw JobError(message, kBadInputStatus);
+  throw JobError(message, outcomes[first][0].item<int>());
 }
 
 void World::abort(int status) const {

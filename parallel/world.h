@@ -31,7 +31,8 @@ class World {
   void set_timeout(double seconds);
 
   // Runs `task`, which must not communicate, and then sleeps until every rank has finished its
-  // own, however long that takes. If any threw an InputError, all throw the same JobError.
+  // own, however long that takes. If any threw an InputError or a JobError, all throw the same
+  // JobError.
   void together(const std::function<void()>& task) const;
 
   // Ends every rank. For a failure that the others know nothing of.

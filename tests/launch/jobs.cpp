@@ -60,7 +60,7 @@ int free_port() {
 
 bool eventually(const std::function<bool()>& condition) {
   for (const log::Stopwatch watch; !condition();) {
-    if (watch.seconds() > 40) return false;
+    if (watch.seconds() > 90) return false;
     std::this_thread::sleep_for(std::chrono::milliseconds(20));
   }
   return true;

@@ -1,4 +1,6 @@
 // Starting, joining, stopping and restarting a job, under each launcher.
+#include <sys/wait.h>
+
 #include <csignal>
 
 #include "base/log.h"
@@ -211,8 +213,46 @@ TEST_F(Launchers, NodesThatDisagreeAreAllRefused) {
   refused({node(0), node(1, {"--nproc-per-node=2"})}, "has --nproc-per-node");
   const Words three{"--nnodes=3"};
   refused({node(0, three), node(1, three), node(1, three)}, "two nodes have --node-rank 1");
-  const auto occupant = parallel::Store::serve(port, true, "");
+  const auto occupant = parallel::Store::serve("localhost", port, "");
   refused({node(0)}, fmt::format("cannot listen on port {}: Address already in use", port));
+}
+
+TEST_F(Launchers, ANodeThatIsEarlyForTheNextJobOnAPortWaitsForIt) {
+  const Words flags{"--master-addr=127.0.1.1"};
+  Job first;
+  for (const int rank : {0, 1}) first.start(node(rank, flags, {"--training.steps=100000"}));
+  ASSERT_TRUE(first.prints(kFirstStep));
+  Job second;
+  second.start(node(1, flags));
+  ASSERT_TRUE(second.prints("the job that has a node 1 already to end"));
+  kill(first.command(0), SIGTERM);
+  first.wait();
+  second.start(node(0, flags));
+  EXPECT_THAT(second.wait(), Each(0)) << second.output();
+}
+
+TEST_F(Launchers, TakesTorchrunsSpellingsAndMoreFilesThanTheSoftLimit) {
+  const auto launch = [&](const Words& flags) {
+    return Words{program(), "launch"} + flags + arguments();
+  };
+  const ProcessResult done =
+      run_process(Words{"sh", "-c", R"(ulimit -Sn 10 && exec "$@")", "sh"} +
+                  launch({"--no-python", "--nnodes", "1:1", "--nproc_per_node=2"}));
+  EXPECT_EQ(done.status, 0) << done.output;
+  EXPECT_THAT(run_process(launch({"--nproc-per-node", "auto", "--nnodes=1:4"})).output,
+              HasSubstr("is a range"));
+  EXPECT_THAT(run_process(launch({"--rdzv_backend", "c10d"})).output,
+              HasSubstr("nodes meet by --master-addr"));
+}
+
+TEST_F(Launchers, AnInterruptEndsTheLauncherAsItWouldARank) {
+  const Job run(Launcher::kLaunch, 2, train_for_long());
+  ASSERT_TRUE(run.prints(kFirstStep));
+  kill(run.command(0), SIGINT);
+  siginfo_t end{};
+  ASSERT_EQ(waitid(P_PID, run.command(0), &end, WEXITED | WNOWAIT), 0);
+  EXPECT_EQ(std::pair(end.si_code, end.si_status), std::pair(int{CLD_KILLED}, SIGINT));
+  EXPECT_TRUE(run.leaves_nothing());
 }
 
 TEST_F(Launchers, JoiningHasTheJobsTimeLimitAndSaysWhoIsMissing) {
@@ -221,7 +261,7 @@ TEST_F(Launchers, JoiningHasTheJobsTimeLimitAndSaysWhoIsMissing) {
   Job lonely;
   lonely.start(node(0, {"--nnodes=3"}, hasty));
   lonely.start(node(1, {"--master-port", elsewhere}, hasty));
-  lonely.start(Words{"RANK=0", "LOCAL_RANK=0", "WORLD_SIZE=2", "MASTER_ADDR=localhost",
+  lonely.start(Words{"RANK=0", "WORLD_SIZE=2", "MASTER_ADDR=localhost",
                      fmt::format("MASTER_PORT={}", free_port())} +
                train() + hasty);
   EXPECT_THAT(lonely.wait(), Each(1));

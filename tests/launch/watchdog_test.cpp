@@ -49,6 +49,18 @@ TEST(Watchdog, FindsARankThatIsSuspendedInUntimedWork) {
   EXPECT_THAT(run.output(1), HasSubstr("error: rank 0 stalled (not answering)"));
 }
 
+TEST(Watchdog, LeavesAloneARankWhoseUntimedWorkOutlastsEveryLimit) {
+  if (is_a_rank()) {
+    world().set_timeout(1);
+    return world().together([] {
+      if (world().rank() == 0) std::this_thread::sleep_for(std::chrono::seconds(7));
+    });
+  }
+  Job over_gloo(Launcher::kSrun, 2, this_test());
+  Job over_mpi(Launcher::kMpirun, 2, this_test());
+  for (Job* run : {&over_gloo, &over_mpi}) EXPECT_THAT(run->wait(), Each(0)) << run->output();
+}
+
 TEST(Watchdog, EndsARankAtItsOwnWorkWhenAnotherFails) {
   if (is_a_rank()) {
     if (world().rank() == 1) world().abort(3);

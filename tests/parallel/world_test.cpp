@@ -171,6 +171,11 @@ TEST(Ranks, WorldTellsAllOfOneRanksBadInput) {
     world().together([] { require(world().rank() != 1, "no such file"); });
   };
   EXPECT_THAT(attempt, ThrowsMessage<JobError>(::testing::StrEq("no such file (on rank 1)")));
+  const auto fail = [] {
+    if (world().rank() == 1) throw JobError("diverged", 3);
+  };
+  EXPECT_THAT([&] { world().together(fail); },
+              ::testing::Throws<JobError>(::testing::Property(&JobError::status, 3)));
 }
 
 TEST(Ranks, WorldWaitsForOneRanksWorkAsleepAndUntimed) {
