@@ -103,7 +103,8 @@ void fill_pieces(Pieces pieces, const std::function<Tensor(const FileTensor&)>& 
 void gather_pieces(nn::Module& model, Pieces pieces, Tensor nn::Piece::* field,
                    const parallel::Group& ranks,
                    const std::function<void(const FileTensor&, const Tensor&)>& visit) {
-  const Tensor nothing = (pieces.front().*field).narrow(0, 0, 0);
+  // A rank may hold nothing but padding.
+  const Tensor nothing = at::empty({0}, pieces.empty() ? at::kFloat : pieces[0].values.options());
   for (const nn::NamedParameter& parameter : model.named_parameters()) {
     const auto piece = std::ranges::find_if(pieces, [&](const nn::Piece& candidate) {
       return candidate.parameter.slot == parameter.slot && candidate.is_first_copy;

@@ -109,7 +109,6 @@ class ShardedWeights::Bucket {
 
   void finish_scatter() {
     wait(scattering_);
-
     if (then_sum_replicas_) start_sum();
   }
 

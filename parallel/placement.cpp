@@ -91,14 +91,15 @@ Placement from_slurm() {
 // Launchers nest, as torchrun and mpirun do in a Slurm job, and the innermost one counts.
 Placement find_placement() {
   Placement place;
-  if (environment("LOCAL_RANK") && environment("WORLD_SIZE")) {
+  const bool by_pmix = environment("OMPI_COMM_WORLD_SIZE") || environment("PMIX_RANK");
+  const bool by_srun = number_or("SLURM_STEP_NUM_TASKS", 1) > 1;
+  const bool by_hand = environment("RANK") && !by_pmix && !by_srun;  // PyTorch's env://
+  if (environment("WORLD_SIZE") && (environment("LOCAL_RANK") || by_hand)) {
     place = from_torchrun();
-  } else if (environment("OMPI_COMM_WORLD_SIZE") || environment("PMIX_RANK")) {
+  } else if (by_pmix) {
     place = from_pmix();
-  } else if (number_or("SLURM_STEP_NUM_TASKS", 1) > 1) {
+  } else if (by_srun) {
     place = from_slurm();
-  } else if (environment("RANK") && environment("WORLD_SIZE")) {  // PyTorch's env:// by hand.
-    place = from_torchrun();
   } else {
     // Ranks that cannot find each other would each run the whole job into the same folder.
     require(number_or("PMI_SIZE", 1) == 1,
