@@ -9,6 +9,9 @@ namespace switchyard {
 // An environment variable that is set and not empty.
 std::optional<std::string> environment(const char* name);
 
+// The words as exec and spawn take them. It points into `command`.
+std::vector<char*> argv_of(const std::vector<std::string>& command);
+
 struct ProcessResult {
   int status = 0;      // The exit status; 128 + N after signal N; 127 if it could not start.
   std::string output;  // Standard output and standard error together.

@@ -7,18 +7,11 @@
 #include <system_error>
 
 #include "base/files.h"
+#include "base/process.h"
 #include "parallel/placement.h"
 
 namespace switchyard::launch {
 namespace {
-
-std::vector<char*> pointers_to(std::vector<std::string>& words) {
-  std::vector<char*> pointers;
-  pointers.reserve(words.size() + 1);
-  for (std::string& word : words) pointers.push_back(word.data());
-  pointers.push_back(nullptr);
-  return pointers;
-}
 
 std::vector<std::string> environment_with(Variables variables) {
   variables[parallel::kSupervisedVariable] = "1";
@@ -33,10 +26,10 @@ std::vector<std::string> environment_with(Variables variables) {
 }
 
 // Joins the process group `group`, or founds one if that is 0.
-pid_t spawn(std::vector<std::string> command, std::vector<std::string> entries, pid_t group,
-            const Signals& signals) {
-  const std::vector<char*> argv = pointers_to(command);
-  const std::vector<char*> envp = pointers_to(entries);
+pid_t spawn(const std::vector<std::string>& command, const std::vector<std::string>& entries,
+            pid_t group, const Signals& signals) {
+  const std::vector<char*> argv = argv_of(command);
+  const std::vector<char*> envp = argv_of(entries);
   const pid_t parent = getpid();
   const pid_t child = fork();
   if (child < 0) throw std::system_error(errno, std::generic_category(), "cannot start a rank");

@@ -110,10 +110,8 @@ Job::~Job() {
 }
 
 void Job::start(const Words& command) {
-  Words words = Words{"env", "-u", "OMP_NUM_THREADS", mark_} + command;
-  std::vector<char*> argv;
-  for (std::string& word : words) argv.push_back(word.data());
-  argv.push_back(nullptr);
+  const Words words = Words{"env", "-u", "OMP_NUM_THREADS", mark_} + command;
+  const std::vector<char*> argv = argv_of(words);
   const fs::path log = logs_ / std::to_string(commands_.size());
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
