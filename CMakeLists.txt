@@ -22,12 +22,12 @@ include(cmake/Layers.cmake)
 
 switchyard_layer(base NO_TORCH LINKS yaml-cpp::yaml-cpp external::utf8proc external::xxhash)
 switchyard_layer(nn USES base)
-switchyard_layer(kernels USES base LINKS hwy::hwy)
+switchyard_layer(kernels USES base LINKS hwy::hwy ${CMAKE_DL_LIBS})
 switchyard_layer(formats USES base)
 
 set_source_files_properties(kernels/simd_gemm.cpp kernels/simd_streams.cpp PROPERTIES
   SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -O3)
-switchyard_layer(compile USES nn LINKS ${CMAKE_DL_LIBS})
+switchyard_layer(compile USES nn kernels LINKS ${CMAKE_DL_LIBS})
 set_source_files_properties(compile/kernel_cache.cpp PROPERTIES
   COMPILE_DEFINITIONS SWITCHYARD_HOST_CXX="${CMAKE_CXX_COMPILER}")
 switchyard_layer(parallel USES nn kernels LINKS external::mpi)

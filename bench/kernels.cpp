@@ -85,7 +85,7 @@ void norm_and_adamw(State& state, decltype(kernels::sum_of_squares)* norm,
   const Tensors t = at::rand({4, kExperts * 3 * kWidth * kHidden}).unbind();
   repeat(state, [&] {
     norm(t[1]);
-    update(t[0], t[1], t[2], t[3], 1, 1e-3, 0.9, 0.95, 1e-8, 0.1, 1);
+    update(t[0], t[1], t[2], t[3], 1, 1e-3, 0.9, 0.95, 1e-8, 0.1, at::ones({}));
   });
 }
 

@@ -1,14 +1,11 @@
 #include "compile/executable.h"
 
-#include <ATen/Parallel.h>
 #include <fmt/format.h>
 
 #include "nn/module.h"
 
 namespace switchyard::compile {
 namespace {
-
-constexpr int64_t kElementsPerThread = 1 << 14;
 
 // Every later use was compiled for the traced layout, so a result that differs is copied into it.
 Tensor conform(Tensor result, const Value& value, Bindings symbols, const Node& node) {
@@ -32,7 +29,7 @@ Executable::Executable(Graph graph, const std::vector<ValueId>& results, size_t 
                        const std::string& name)
     : graph_(std::move(graph)),
       steps_(schedule(graph_, results, num_symbols, name)),
-      functions_(steps_.size()) {}
+      launchers_(steps_.size()) {}
 
 std::string Executable::source() const {
   std::string all;
@@ -40,20 +37,23 @@ std::string Executable::source() const {
   return all;
 }
 
-void Executable::link(const KernelLibrary& library) {
-  library_ = library;
-  for (size_t i = 0; i < steps_.size(); ++i) {
-    if (steps_[i].kernel)
-      functions_[i] = reinterpret_cast<KernelFunction>(library.find(steps_[i].kernel->name));
-  }
-}
-
 void link_together(std::initializer_list<Executable*> executables) {
-  std::string source;
-  for (const Executable* executable : executables) source += executable->source();
-  if (source.empty()) return;
-  const KernelLibrary library(std::string(cpu_prelude()) + source);
-  for (Executable* executable : executables) executable->link(library);
+  std::unordered_map<at::Device, std::pair<std::vector<const Kernel*>, std::vector<Launcher*>>>
+      by_device;
+  for (Executable* executable : executables) {
+    for (size_t i = 0; i < executable->steps_.size(); ++i) {
+      const std::optional<Kernel>& kernel = executable->steps_[i].kernel;
+      if (!kernel) continue;
+      by_device[kernel->device].first.push_back(&*kernel);
+      by_device[kernel->device].second.push_back(&executable->launchers_[i]);
+    }
+  }
+  for (const auto& [device, entry] : by_device) {
+    const auto& [kernels, slots] = entry;
+    std::vector<Launcher> built =
+        (device.is_cpu() ? build_cpu_kernels : build_cuda_kernels)(kernels);
+    for (size_t i = 0; i < slots.size(); ++i) *slots[i] = std::move(built[i]);
+  }
 }
 
 std::vector<std::string> Executable::step_names() const {
@@ -84,7 +84,7 @@ void Executable::run(Invocation& call) const {
     const Step& step = steps_[i];
     const Node& node = graph_.nodes[step.nodes[0]];
     if (step.kernel) {
-      call_kernel(step, functions_[i], call);
+      call_kernel(step, launchers_[i], call);
     } else if (node.hooks) {
       const Tensors seen = arguments_of(node, call).back().toTensorVector();
       const c10::impl::ForceDispatchKeyGuard as_in_eager_code(callers);
@@ -166,7 +166,7 @@ void Executable::call_write(const Step& step, Invocation& call) const {
   node.op.callBoxed(stack);
 }
 
-void Executable::call_kernel(const Step& step, KernelFunction function, Invocation& call) const {
+void Executable::call_kernel(const Step& step, const Launcher& launch, Invocation& call) const {
   const Kernel& kernel = *step.kernel;
   c10::SmallVector<void*, 16> pointers;
   for (const ValueId id : kernel.reads) {
@@ -177,11 +177,7 @@ void Executable::call_kernel(const Step& step, KernelFunction function, Invocati
     if (!buffer.defined()) buffer = graph_.values[id].allocate(call.symbols);
     pointers.push_back(buffer.data_ptr());
   }
-  const int64_t grain =
-      kElementsPerThread / std::max<int64_t>(kernel.elements_per_item.eval(call.symbols), 1);
-  at::parallel_for(0, kernel.items.eval(call.symbols), grain, [&](int64_t begin, int64_t end) {
-    function(pointers.data(), call.symbols.data(), begin, end);
-  });
+  launch(pointers, call.symbols);
 }
 
 }  // namespace switchyard::compile

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "compile/kernel_cache.h"
 #include "compile/schedule.h"
 
 namespace switchyard::compile {
@@ -15,11 +14,14 @@ struct Invocation {
 // Runs a graph's schedule.
 class Executable {
  public:
-  // Its kernels are named after `name`. Build source() and call link() before running it.
+  // Its kernels are named after `name`. Pass it to link_together() before running it.
   Executable(Graph graph, const std::vector<ValueId>& results, size_t num_symbols,
              const std::string& name);
+  Executable(const Executable&) = delete;
+  Executable& operator=(const Executable&) = delete;
   std::string source() const;
-  void link(const KernelLibrary& library);
+  // Builds the kernels of all as one library per device. Throws BuildError.
+  friend void link_together(std::initializer_list<Executable*> executables);
 
   void run(Invocation& call) const;
   Tensor look(const View& view, const Invocation& call) const;
@@ -33,15 +35,13 @@ class Executable {
   torch::jit::Stack arguments_of(const Node& node, const Invocation& call) const;
   void call_operator(const Node& node, Invocation& call) const;
   void call_write(const Step& step, Invocation& call) const;
-  void call_kernel(const Step& step, KernelFunction function, Invocation& call) const;
+  void call_kernel(const Step& step, const Launcher& launch, Invocation& call) const;
 
   Graph graph_;
   std::vector<Step> steps_;
-  std::vector<KernelFunction> functions_;  // Per step.
-  std::optional<KernelLibrary> library_;
+  std::vector<Launcher> launchers_;  // Per step.
 };
 
-// Builds the kernels of all as one library. Throws HostCompilerError.
 void link_together(std::initializer_list<Executable*> executables);
 
 }  // namespace switchyard::compile

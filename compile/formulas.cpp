@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "compile/operators.h"
+#include "kernels/gpu.h"
 
 namespace switchyard::compile {
 namespace {
@@ -174,7 +175,8 @@ class Scalarizer {
 
   bool choose_type() {
     type_ = result_.dtype;
-    if (!result_.device.is_cpu() || register_type(type_).empty()) return false;
+    if (!result_.device.is_cpu() && kernels::find_gpu(result_.device) == nullptr) return false;
+    if (register_type(type_).empty()) return false;
     if (formula_.typing == kArithmetic) return at::isFloatingType(type_);
     if (formula_.typing == kMove) return true;
     if (type_ != at::kBool || !std::holds_alternative<View>(node_.arguments[0].content))
@@ -207,14 +209,14 @@ class Scalarizer {
     if (number.isIntegral(/*includeBool=*/true)) return fmt::format("i64({}ULL)", number.toLong());
     if (!number.isFloatingPoint() || !at::isFloatingType(type_)) return std::nullopt;
     const double real = number.toDouble();
-    if (std::isnan(real)) return "__builtin_nan(\"\")";
-    if (std::isinf(real)) return real < 0 ? "-__builtin_inf()" : "__builtin_inf()";
+    if (std::isnan(real)) return "not_a_number()";
+    if (std::isinf(real)) return real < 0 ? "-infinity()" : "infinity()";
     return fmt::format("{:a}", real);
   }
 
   std::optional<std::string> element(const View& view) {
     const Value& value = graph_.values[view.value];
-    if (!value.device.is_cpu() || !converts(value.dtype)) return std::nullopt;
+    if (value.device != result_.device || !converts(value.dtype)) return std::nullopt;
     // A tensor that holds one number throughout need not exist.
     if (const int producer = producers_[view.value]; producer >= 0) {
       const auto& source = graph_.nodes[producer].scalarized;

@@ -63,8 +63,8 @@ class Fuser {
         !graph_.nodes[groups_[b][0]].scalarized) {
       return false;
     }
-    if (!share_a_loop(a, b) || !reads_in_step(a, b) || !reads_in_step(b, a) ||
-        waits_indirectly(a, b) || waits_indirectly(b, a)) {
+    if (device(a) != device(b) || !share_a_loop(a, b) || !reads_in_step(a, b) ||
+        !reads_in_step(b, a) || waits_indirectly(a, b) || waits_indirectly(b, a)) {
       return false;
     }
     for (const int n : groups_[b]) group_of_[n] = a;
@@ -72,6 +72,10 @@ class Fuser {
     groups_[b].clear();
     std::ranges::sort(groups_[a]);
     return true;
+  }
+
+  at::Device device(int group) const {
+    return graph_.values[graph_.nodes[groups_[group][0]].outputs[0]].device;
   }
 
   Sizes loop(int group) const {

@@ -1,23 +1,19 @@
-// Builds generated source with the host's C++ compiler, through a cache on disk.
+// Builds generated source with the host's C++ compiler, through the cache on disk.
 //
-//   SWITCHYARD_CXX    the compiler; by default the one that built this library, else `c++`
-//   SWITCHYARD_CACHE  kernels go into its kernels/; by default ~/.cache/switchyard
+//   SWITCHYARD_CXX  the compiler; by default the one that built this library, else `c++`
 #pragma once
 
 #include <memory>
-#include <stdexcept>
-#include <string>
+
+#include "base/build_cache.h"
 
 namespace switchyard::compile {
 
-class HostCompilerError : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
-};
-
 class KernelLibrary {
  public:
-  explicit KernelLibrary(const std::string& source);
+  // Throws BuildError.
+  explicit KernelLibrary(const std::string& source,
+                         const std::vector<std::string>& more_flags = {});
 
   void* find(const std::string& name) const;
 

@@ -8,7 +8,7 @@ namespace switchyard::compile {
 // One trace of a region, compiled. To autograd, a call of it is a single node.
 class Program : public std::enable_shared_from_this<Program> {
  public:
-  // With `fuse`, may throw HostCompilerError. Its graphs and source are appended to `log`, if there
+  // With `fuse`, may throw BuildError. Its graphs and source are appended to `log`, if there
   // is one.
   Program(const Trace& trace, size_t num_arguments, const Recompute& recompute, bool fuse,
           std::string* log);

@@ -5,6 +5,7 @@
 #include <ranges>
 #include <unordered_set>
 
+#include "base/build_cache.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/process.h"
@@ -259,7 +260,7 @@ Region::EntryPtr Region::compile(Cache& cache, nn::Module& module, const CallInp
   };
   try {
     entry->program = build(true);
-  } catch (const HostCompilerError& error) {
+  } catch (const BuildError& error) {
     entry->shortfall = fmt::format("runs without fused kernels: {}", error.what());
     entry->program = build(false);
   }

@@ -65,8 +65,10 @@ std::vector<Step> schedule(const Graph& graph, const std::vector<ValueId>& resul
     if (!graph.nodes[steps[i].nodes[0]].scalarized) continue;
     std::vector<bool> escapes(graph.values.size(), true);
     for (const ValueId id : steps[i].last_uses) escapes[id] = false;
-    steps[i].kernel = generate_cpu_kernel(fmt::format("{}_{}", name, i), graph, steps[i].nodes,
-                                          escapes, num_symbols);
+    const at::Device device = graph.values[graph.nodes[steps[i].nodes[0]].outputs[0]].device;
+    const auto generate = device.is_cpu() ? generate_cpu_kernel : generate_cuda_kernel;
+    steps[i].kernel =
+        generate(fmt::format("{}_{}", name, i), graph, steps[i].nodes, escapes, num_symbols);
   }
   reuse_buffers(graph, steps);
   check_schedule(graph, steps, "reuse_buffers");

@@ -1,7 +1,7 @@
 // A graph as a list of steps: which nodes share a kernel, and what happens to each buffer.
 #pragma once
 
-#include "compile/cpu_codegen.h"
+#include "compile/codegen.h"
 
 namespace switchyard::compile {
 

@@ -7,8 +7,8 @@
 #include <atomic>
 
 #include "base/log.h"
+#include "kernels/on_gpu.h"
 #include "kernels/registry.h"
-#include "kernels/simd.h"
 
 namespace switchyard::kernels {
 namespace {
@@ -141,6 +141,19 @@ Tensor grouped_outer_cpu(const Tensor& a, const Tensor& b, const Tensor& offsets
   return c;
 }
 
+Tensor grouped_mm_elsewhere(const Tensor& x, const Tensor& w, const Tensor& offsets) {
+  const int64_t columns = grouped_mm_result(x, w, offsets).size(1);
+  return on_gpu::has_grouped_gemm(x, columns, w.size(0)) ? on_gpu::grouped_mm(x, w, offsets)
+                                                         : reference::grouped_mm(x, w, offsets);
+}
+
+Tensor grouped_outer_elsewhere(const Tensor& a, const Tensor& b, const Tensor& offsets) {
+  const int64_t columns = grouped_outer_result(a, b, offsets).size(2);
+  return on_gpu::has_grouped_gemm(a, columns, offsets.size(0))
+             ? on_gpu::grouped_outer(a, b, offsets)
+             : reference::grouped_outer(a, b, offsets);
+}
+
 // The right operand is nearly always a transposed weight, so both backwards form its gradient
 // transposed: it then arrives in the weight's own layout.
 
@@ -194,14 +207,14 @@ TORCH_LIBRARY_FRAGMENT(switchyard, library) {
 
   library.def("grouped_mm(Tensor x, Tensor w, Tensor offsets) -> Tensor", {kPure});
   library.impl("grouped_mm",
-               dispatch(DispatchKey::CompositeExplicitAutograd, reference::grouped_mm));
+               dispatch(DispatchKey::CompositeExplicitAutograd, grouped_mm_elsewhere));
   library.impl("grouped_mm", dispatch(DispatchKey::CPU, grouped_mm_cpu));
   library.impl("grouped_mm", dispatch(DispatchKey::Meta, grouped_mm_result));
   library.impl("grouped_mm", dispatch(DispatchKey::Autograd, grouped_mm_autograd));
 
   library.def("grouped_outer(Tensor a, Tensor b, Tensor offsets) -> Tensor", {kPure});
   library.impl("grouped_outer",
-               dispatch(DispatchKey::CompositeExplicitAutograd, reference::grouped_outer));
+               dispatch(DispatchKey::CompositeExplicitAutograd, grouped_outer_elsewhere));
   library.impl("grouped_outer", dispatch(DispatchKey::CPU, grouped_outer_cpu));
   library.impl("grouped_outer", dispatch(DispatchKey::Meta, grouped_outer_result));
 }

@@ -19,7 +19,8 @@ Tensor grouped_outer(const Tensor& a_RM, const Tensor& b_RN, const Tensor& offse
 // x transpose(w), over any leading dimensions of x.
 Tensor linear(const Tensor& x, const Tensor& w_NK);
 
-// Plain ATen: what the tests compare with, and what runs for other types and devices.
+// Plain ATen: what the tests compare with, and what runs for other types and devices. It reads the
+// offsets on the host.
 namespace reference {
 Tensor grouped_mm(const Tensor& x_RK, const Tensor& w_EKN, const Tensor& offsets_E);
 Tensor grouped_outer(const Tensor& a_RM, const Tensor& b_RN, const Tensor& offsets_E);

@@ -7,10 +7,11 @@ namespace switchyard::kernels {
 
 using at::Tensor;
 
-// One AdamW update in place, from gradient * gradient_scale. `step` counts from 1.
+// One AdamW update in place, from gradient * gradient_scale. `step` counts from 1. The scale is a
+// float32 scalar on the same device; if it is NaN, nothing changes.
 void adamw(const Tensor& weight, const Tensor& gradient, const Tensor& mean, const Tensor& variance,
            int64_t step, double lr, double beta1, double beta2, double eps, double weight_decay,
-           double gradient_scale);
+           const Tensor& gradient_scale);
 
 // A float64 scalar whose bits do not depend on the number of threads.
 Tensor sum_of_squares(const Tensor& x);

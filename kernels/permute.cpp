@@ -5,8 +5,8 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
+#include "kernels/on_gpu.h"
 #include "kernels/registry.h"
-#include "kernels/simd.h"
 
 namespace switchyard::kernels {
 namespace {
@@ -72,6 +72,24 @@ Tensor sum_rows_cpu(const Tensor& x, const Tensor& index, c10::SymInt count) {
   return out;
 }
 
+bool suits_gpu(const Tensor& x, const Tensor& index) {
+  return suits_gpu_kernels(x) && index.scalar_type() == at::kLong;
+}
+
+Tensor gather_rows_elsewhere(const Tensor& x, const Tensor& index) {
+  if (!suits_gpu(x, index)) return reference::gather_rows(x, index);
+  Tensor out = gather_rows_result(x, index);
+  on_gpu::gather_rows(out, x.contiguous(), index.contiguous());
+  return out;
+}
+
+Tensor sum_rows_elsewhere(const Tensor& x, const Tensor& index, c10::SymInt count) {
+  if (!suits_gpu(x, index)) return reference::sum_rows(x, index, std::move(count));
+  Tensor out = sum_rows_result(x, index, std::move(count));
+  on_gpu::sum_rows(out, x.contiguous(), index.contiguous());
+  return out;
+}
+
 struct GatherRows : torch::autograd::Function<GatherRows> {
   static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& index) {
     context->save_for_backward({index});
@@ -114,13 +132,13 @@ TORCH_LIBRARY_FRAGMENT(switchyard, library) {
   using torch::dispatch;
   library.def("gather_rows(Tensor x, Tensor index) -> Tensor", {kPure});
   library.impl("gather_rows",
-               dispatch(DispatchKey::CompositeExplicitAutograd, reference::gather_rows));
+               dispatch(DispatchKey::CompositeExplicitAutograd, gather_rows_elsewhere));
   library.impl("gather_rows", dispatch(DispatchKey::CPU, gather_rows_cpu));
   library.impl("gather_rows", dispatch(DispatchKey::Meta, gather_rows_result));
   library.impl("gather_rows", dispatch(DispatchKey::Autograd, gather_rows_autograd));
 
   library.def("sum_rows(Tensor x, Tensor index, SymInt count) -> Tensor", {kPure});
-  library.impl("sum_rows", dispatch(DispatchKey::CompositeExplicitAutograd, reference::sum_rows));
+  library.impl("sum_rows", dispatch(DispatchKey::CompositeExplicitAutograd, sum_rows_elsewhere));
   library.impl("sum_rows", dispatch(DispatchKey::CPU, sum_rows_cpu));
   library.impl("sum_rows", dispatch(DispatchKey::Meta, sum_rows_result));
   library.impl("sum_rows", dispatch(DispatchKey::Autograd, sum_rows_autograd));

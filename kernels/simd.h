@@ -29,7 +29,6 @@ struct Product {
 void multiply(const Product& product);
 
 struct AdamWStep {
-  float gradient_scale;
   float decay;  // 1 - lr * weight_decay
   float beta1;
   float one_minus_beta1;  // Rounded from double: 1 - beta in float loses digits.
@@ -39,11 +38,16 @@ struct AdamWStep {
   float variance_unbias;  // 1 / sqrt(1 - beta2^t)
   float eps;
 };
-void adamw(const AdamWStep& step, float* weight, const float* gradient, float* mean,
-           float* variance, int64_t count);
+void adamw(const AdamWStep& step, float gradient_scale, float* weight, const float* gradient,
+           float* mean, float* variance, int64_t count);
 
 double sum_of_squares(const float* values, int64_t count);
 void add_into(float* sum, const float* values, int64_t count);
+
+// log(sum(exp(x))), or NaN if a value is not finite.
+float log_sum(const float* values, int64_t count);
+// Each x becomes exp(x - shift).
+void exp_less(float* values, int64_t count, float shift);
 
 // Runs independent multiply-adds flat out, and returns how many floating-point operations it did.
 double burn_flops(int64_t iterations);

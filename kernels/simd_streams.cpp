@@ -1,5 +1,6 @@
-// Loops that pass over memory once.
+// Loops that stream through memory.
 #include <algorithm>
+#include <cmath>
 
 #include "kernels/simd.h"
 #include "kernels/simd_targets.h"
@@ -8,6 +9,7 @@
 #define HWY_TARGET_INCLUDE "kernels/simd_streams.cpp"
 #include <hwy/foreach_target.h>
 
+#include <hwy/contrib/math/math-inl.h>
 #include <hwy/highway.h>
 
 HWY_BEFORE_NAMESPACE();
@@ -35,12 +37,12 @@ HWY_INLINE void for_each_vector(int64_t count, const Body& body) {
 
 }  // namespace
 
-void adamw(const AdamWStep& given, float* weight, const float* gradient, float* mean,
-           float* variance, int64_t count) {
+void adamw(const AdamWStep& given, float gradient_scale, float* weight, const float* gradient,
+           float* mean, float* variance, int64_t count) {
   const AdamWStep step = given;  // A copy cannot alias the stores below.
   const auto all = [](float value) HWY_ATTR { return hn::Set(Tag(), value); };
   for_each_vector(count, [&](auto load, auto store) HWY_ATTR {
-    const Vector g = hn::Mul(load(gradient), all(step.gradient_scale));
+    const Vector g = hn::Mul(load(gradient), all(gradient_scale));
     const Vector m = hn::MulAdd(load(mean), all(step.beta1), hn::Mul(g, all(step.one_minus_beta1)));
     const Vector v = hn::MulAdd(load(variance), all(step.beta2),
                                 hn::Mul(hn::Mul(g, g), all(step.one_minus_beta2)));
@@ -71,6 +73,37 @@ void add_into(float* sum, const float* values, int64_t count) {
       count, [&](auto load, auto store) HWY_ATTR { store(hn::Add(load(sum), load(values)), sum); });
 }
 
+float log_sum(const float* values, int64_t count) {
+  constexpr int64_t kRun = 1024;  // Short runs in float, their total in double.
+  const Tag tag;
+  const int64_t packed = count / kLanes * kLanes;
+  Vector peaks = hn::Set(tag, values[0]);
+  for (int64_t i = 0; i < packed; i += kLanes) peaks = hn::Max(peaks, hn::LoadU(tag, values + i));
+  float peak = hn::GetLane(hn::MaxOfLanes(tag, peaks));
+  for (int64_t i = packed; i < count; ++i) peak = std::max(peak, values[i]);
+
+  double total = 0;
+  for (int64_t start = 0; start < packed; start += kRun) {
+    Vector sum = hn::Zero(tag);
+    for (int64_t i = start; i < std::min(start + kRun, packed); i += kLanes) {
+      const Vector x = hn::Sub(hn::LoadU(tag, values + i), hn::Set(tag, peak));
+      sum = hn::Add(sum, hn::MulAdd(x, hn::Zero(tag), hn::Exp(tag, x)));  // Exp alone hides a NaN.
+    }
+    total += hn::ReduceSum(tag, sum);
+  }
+  for (int64_t i = packed; i < count; ++i) total += std::exp(values[i] - peak) + values[i] * 0;
+  return static_cast<float>(peak + std::log(total));
+}
+
+void exp_less(float* values, int64_t count, float shift) {
+  constexpr float kLowest = -60;  // Far above the subnormals, which would slow the products after.
+  for_each_vector(count, [&](auto load, auto store) HWY_ATTR {
+    const Vector x = hn::Sub(load(values), hn::Set(Tag(), shift));
+    const Vector lowest = hn::Set(Tag(), kLowest);
+    store(hn::IfThenZeroElse(hn::Lt(x, lowest), hn::Exp(Tag(), hn::Max(x, lowest))), values);
+  });
+}
+
 double burn_flops(int64_t iterations) {
   constexpr int kChains = 12;  // More than latency times ports on current cores.
   volatile float opaque = 0.5F;
@@ -96,18 +129,26 @@ namespace switchyard::kernels::simd {
 HWY_EXPORT(adamw);
 HWY_EXPORT(sum_of_squares);
 HWY_EXPORT(add_into);
+HWY_EXPORT(log_sum);
+HWY_EXPORT(exp_less);
 HWY_EXPORT(burn_flops);
 HWY_EXPORT(instruction_set);
 
-void adamw(const AdamWStep& step, float* weight, const float* gradient, float* mean,
-           float* variance, int64_t count) {
-  HWY_DYNAMIC_DISPATCH(adamw)(step, weight, gradient, mean, variance, count);
+void adamw(const AdamWStep& step, float gradient_scale, float* weight, const float* gradient,
+           float* mean, float* variance, int64_t count) {
+  HWY_DYNAMIC_DISPATCH(adamw)(step, gradient_scale, weight, gradient, mean, variance, count);
 }
 double sum_of_squares(const float* values, int64_t count) {
   return HWY_DYNAMIC_DISPATCH(sum_of_squares)(values, count);
 }
 void add_into(float* sum, const float* values, int64_t count) {
   HWY_DYNAMIC_DISPATCH(add_into)(sum, values, count);
+}
+float log_sum(const float* values, int64_t count) {
+  return HWY_DYNAMIC_DISPATCH(log_sum)(values, count);
+}
+void exp_less(float* values, int64_t count, float shift) {
+  HWY_DYNAMIC_DISPATCH(exp_less)(values, count, shift);
 }
 double burn_flops(int64_t iterations) { return HWY_DYNAMIC_DISPATCH(burn_flops)(iterations); }
 const char* instruction_set() { return HWY_DYNAMIC_DISPATCH(instruction_set)(); }

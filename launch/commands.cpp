@@ -7,6 +7,8 @@
 #include "base/text.h"
 #include "models/inference.h"
 #include "quantize/autoround.h"
+#include "trainer/device.h"
+#include "trainer/memory.h"
 #include "trainer/run.h"
 #include "trainer/verify.h"
 
@@ -15,15 +17,31 @@ namespace {
 
 constexpr const char* kModelHelp = "A Hugging Face folder, float or in the auto_round format.";
 
+constexpr const char* kInferenceAdvice = "use --dtype bfloat16, shorter sequences, or --device cpu";
+
+void add_device(Options& options, std::string& device) {
+  options.add("device", device, "Where to compute; auto takes a GPU if there is one.")
+      .one_of({"auto", "cpu", "cuda"});
+}
+
+void add_dtype(Options& options, std::string& dtype) {
+  options
+      .add("dtype", dtype,
+           "The type to compute in; auto is bfloat16 on a GPU, unless a KL is measured.")
+      .one_of({"auto", "float32", "bfloat16"});
+}
+
 struct QuantizeFlags {
   std::string model;
   std::string output_dir;
+  std::string device = "auto";
   quantize::Settings settings;
 
   Options options() {
     Options options;
     options.add("model", model, "A Hugging Face folder.");
     options.add("output_dir", output_dir, "The folder that the files go into.");
+    add_device(options, device);
     settings.declare(options);
     return options;
   }
@@ -35,6 +53,8 @@ struct EvalFlags {
   std::optional<int64_t> seqlen;
   std::optional<std::string> reference;
   bool json = false;
+  std::string device = "auto";
+  std::string dtype = "auto";
 
   Options options() {
     Options options;
@@ -45,6 +65,8 @@ struct EvalFlags {
         .at_most(1 << 24);
     options.add("reference", reference, "Also report KL(reference || model) per token.");
     options.add("json", json, "Print one JSON object.");
+    add_device(options, device);
+    add_dtype(options, dtype);
     return options;
   }
 };
@@ -54,6 +76,8 @@ struct GenerateFlags {
   std::string prompt;
   bool chat = false;
   models::Sampling sampling;
+  std::string device = "auto";
+  std::string dtype = "auto";
 
   Options options() {
     Options options;
@@ -65,6 +89,8 @@ struct GenerateFlags {
     options.add("temperature", sampling.temperature, "0 always takes the likeliest token.")
         .at_least(0);
     options.add("seed", sampling.seed, "For sampling.").at_least(0);
+    add_device(options, device);
+    add_dtype(options, dtype);
     return options;
   }
 };
@@ -102,9 +128,10 @@ void verify(Arguments arguments, parallel::World& world) {
 }
 
 void quantize(Arguments arguments, parallel::World& world) {
-  trainer::run_alone(world, [&] {
-    const auto [model, output_dir, settings] = read_flags<QuantizeFlags>(arguments);
-    models::LoadedModel loaded(model, "--model");
+  trainer::run_alone(world, trainer::quantization_advice("--"), [&] {
+    const auto [model, output_dir, device_name, settings] = read_flags<QuantizeFlags>(arguments);
+    const at::Device device = trainer::choose_device(device_name, "--device");
+    models::LoadedModel loaded(model, "--model", device);
     const models::ModelConfig& config = loaded.model.config();
     require(config.json.value("quantization_config", nlohmann::json()).is_null(),
             "--model {} is quantized already; start from the float model", model);
@@ -114,7 +141,8 @@ void quantize(Arguments arguments, parallel::World& world) {
             "--output_dir is the model's own folder; choose another");
     require(settings.overwrite || !models::holds_model(output_dir),
             "--output_dir {} holds another result; add --overwrite to replace it", output_dir);
-    const quantize::Plan plan(settings, config.max_positions, "--");
+    const quantize::Plan plan(settings, config.max_positions, "--",
+                              trainer::choose_dtype("auto", device) == at::kBFloat16);
     quantize::check_plan(plan, config);
     const quantize::Calibration calibration(plan,
                                             read_dataset(loaded, settings.dataset, plan.seqlen));
@@ -124,14 +152,20 @@ void quantize(Arguments arguments, parallel::World& world) {
 }
 
 void eval(Arguments arguments, parallel::World& world) {
-  trainer::run_alone(world, [&] {
+  trainer::run_alone(world, kInferenceAdvice, [&] {
     const auto flags = read_flags<EvalFlags>(arguments);
-    const models::LoadedModel loaded(flags.model, "--model");
+    const at::Device device = trainer::choose_device(flags.device, "--device");
+    // Rounding to bfloat16 can move a model as far as quantising it does.
+    const at::ScalarType dtype = flags.reference && flags.dtype == "auto"
+                                     ? at::kFloat
+                                     : trainer::choose_dtype(flags.dtype, device);
+    const models::LoadedModel loaded(flags.model, "--model", device, dtype);
     const models::ModelConfig& config = loaded.model.config();
     std::optional<models::LoadedModel> reference;
     if (flags.reference) {
-      const int64_t size =
-          reference.emplace(*flags.reference, "--reference").model.config().vocab_size;
+      const int64_t size = reference.emplace(*flags.reference, "--reference", device, dtype)
+                               .model.config()
+                               .vocab_size;
       require(size == config.vocab_size, "--reference has vocab_size = {}, but --model has {}",
               size, config.vocab_size);
     }
@@ -150,11 +184,13 @@ void eval(Arguments arguments, parallel::World& world) {
 }
 
 void generate(Arguments arguments, parallel::World& world) {
-  trainer::run_alone(world, [&] {
+  trainer::run_alone(world, kInferenceAdvice, [&] {
     const auto flags = read_flags<GenerateFlags>(arguments);
     require(!flags.prompt.empty(), "--prompt is missing or empty; give the text to continue");
     require(find_invalid_utf8(flags.prompt) == std::string::npos, "--prompt is not UTF-8");
-    const models::LoadedModel loaded(flags.model, "--model");
+    const at::Device device = trainer::choose_device(flags.device, "--device");
+    const models::LoadedModel loaded(flags.model, "--model", device,
+                                     trainer::choose_dtype(flags.dtype, device));
     const data::Vocabulary vocabulary = loaded.companions.vocabulary(loaded.model.config());
     const data::Tokenizer& tokenizer = vocabulary.tokenizer();
     const std::vector<int32_t> ids =

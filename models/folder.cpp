@@ -142,10 +142,11 @@ std::vector<fs::path> model_files(const fs::path& folder) {
   return names;
 }
 
-LoadedModel::LoadedModel(const fs::path& folder, std::string_view key)
+LoadedModel::LoadedModel(const fs::path& folder, std::string_view key, at::Device device,
+                         at::ScalarType dtype)
     : model(read_model_config(folder, key)), companions(folder) {
   const WeightFiles files(folder, model.config());
-  files.load_into(nn::allocate_parameters(model, at::kFloat));
+  files.load_into(nn::allocate_parameters(model, at::TensorOptions(dtype).device(device)));
   stored_dtype = files.dtype();
   fingerprint = files.fingerprint();
 }

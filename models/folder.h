@@ -49,9 +49,10 @@ bool holds_model(const fs::path& folder);
 // The names of that model's files, which would mislead a reader if another were put beside them.
 std::vector<fs::path> model_files(const fs::path& folder);
 
-// A folder's model, whole, in float32 on this process.
+// A folder's model, whole, on this process.
 struct LoadedModel {
-  LoadedModel(const fs::path& folder, std::string_view key);
+  LoadedModel(const fs::path& folder, std::string_view key, at::Device device = at::kCPU,
+              at::ScalarType dtype = at::kFloat);
 
   LanguageModel model;
   Companions companions;

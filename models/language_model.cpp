@@ -57,10 +57,12 @@ Tensor LanguageModel::logits(const Tensor& x_BSD) const {
 }
 
 Tensors LanguageModel::loss(const Tensors& x_and_labels) const {
-  const Tensor logits_TV = logits(x_and_labels[0]).flatten(0, 1).to(at::kFloat);
-  const int64_t first_id = (head_ ? head_->weight : embedding_.weight).first_index();
-  return {parallel::cross_entropy(logits_TV, x_and_labels[1].flatten(), first_id,
-                                  data::kIgnoredLabel, tensor_)};
+  TORCH_CHECK(!head_ || !(head_->has_hooks(nn::HookKind::kForward) ||
+                          head_->has_hooks(nn::HookKind::kGradient)),
+              "the loss never forms the logits that lm_head's hooks would see; call logits()");
+  const Tensor normed_TD = tensor_.gather((*norm_)(x_and_labels[0]), 1).flatten(0, 1);
+  return {parallel::cross_entropy(normed_TD, head_ ? head_->weight : embedding_.weight,
+                                  x_and_labels[1].flatten(), data::kIgnoredLabel, tensor_)};
 }
 
 }  // namespace switchyard::models

@@ -55,7 +55,9 @@ Tensor FlatBuffer::part(const Tensor& flat, size_t index) const {
 std::vector<Piece> allocate_parameters(Module& model, const at::TensorOptions& options) {
   std::vector<Piece> pieces;
   for (const NamedParameter& parameter : model.named_parameters()) {
-    const Tensor value = at::empty((*parameter.slot)->sizes(), options);
+    const Tensor value =
+        at::empty((*parameter.slot)->sizes(),
+                  parameter.slot->is_always_float32() ? options.dtype(at::kFloat) : options);
     parameter.slot->bind(value.variable_data());
     pieces.push_back({parameter, 0, value.view(-1)});
   }

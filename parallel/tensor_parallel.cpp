@@ -1,5 +1,6 @@
 #include "parallel/tensor_parallel.h"
 
+#include "kernels/loss.h"
 #include "kernels/permute.h"
 
 namespace switchyard::parallel {
@@ -30,16 +31,13 @@ Tensor look_up(const nn::Parameter& table, const Tensor& ids, const Axis& tensor
   return at::where(is_here.unsqueeze(-1), rows(index), 0);
 }
 
-Tensor cross_entropy(const Tensor& logits_TV, const Tensor& labels_T, int64_t first_id,
+Tensor cross_entropy(const Tensor& x_TD, const nn::Parameter& head, const Tensor& labels_T,
                      int64_t ignored, const Axis& tensor) {
-  if (tensor.size() == 1)
-    return at::cross_entropy_loss(logits_TV, labels_T, /*weight=*/{}, at::Reduction::Sum, ignored);
-  const auto [index_T, is_here_T] = locate(labels_T, first_id, logits_TV.sym_size(1));
-  const Tensor right_T =
-      at::where(is_here_T, logits_TV.gather(1, index_T.unsqueeze(1)).squeeze(1), 0);
-  const Tensor parts_P2T = tensor.stack(at::stack({logits_TV.logsumexp(1), right_T}));
-  const Tensor loss_T = parts_P2T.select(1, 0).logsumexp(0) - parts_P2T.select(1, 1).sum(0);
-  return at::where(labels_T != ignored, loss_T, 0).sum() / tensor.size();
+  kernels::HeadOptions options{
+      .ignored = ignored, .first_id = head.first_index(), .parts = tensor.size()};
+  if (tensor.size() > 1)
+    options.log_sums_T = tensor.stack(kernels::head_log_sums(x_TD, *head)).logsumexp(0);
+  return kernels::head_loss(x_TD, *head, labels_T, options);
 }
 
 }  // namespace switchyard::parallel

@@ -15,8 +15,8 @@ void shard_matrices(nn::Module& model, const Axis& tensor);
 Tensor look_up(const nn::Parameter& table, const Tensor& ids, const Axis& tensor);
 
 // This rank's share of the cross-entropy, summed over the labels that are not `ignored`: the shares
-// add up to it. Each rank has the logits from `first_id` on, and sends two numbers per token.
-Tensor cross_entropy(const Tensor& logits_TV, const Tensor& labels_T, int64_t first_id,
+// add up to it. Each rank has some rows of the head, and sends one number per token.
+Tensor cross_entropy(const Tensor& x_TD, const nn::Parameter& head, const Tensor& labels_T,
                      int64_t ignored, const Axis& tensor);
 
 }  // namespace switchyard::parallel

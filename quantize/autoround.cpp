@@ -61,20 +61,22 @@ Calibration::Calibration(const Plan& plan, data::Corpus source,
 }
 
 Json describe(uint64_t model_fingerprint, const Plan& plan, const Calibration& calibration) {
-  return {{"model_hash", fmt::format("{:016x}", model_fingerprint)},
-          {"bits", plan.bits},
-          {"group_size", plan.group_size},
-          {"iters", plan.iters},
-          {"lr", plan.lr},
-          {"nsamples", calibration.tuning_windows.size()},
-          {"seqlen", plan.seqlen},
-          {"batch_size", plan.batch_size},
-          {"ignore_layers", plan.ignore_layers},
-          {"format", plan.format},
-          {"seed", plan.seed},
-          {"dataset_hash", fmt::format("{:016x}", calibration.tuning.fingerprint())},
-          {"eval_nsamples", calibration.measuring_windows.size()},
-          {"eval_hash", fmt::format("{:016x}", calibration.measuring.fingerprint())}};
+  Json settings = {{"model_hash", fmt::format("{:016x}", model_fingerprint)},
+                   {"bits", plan.bits},
+                   {"group_size", plan.group_size},
+                   {"iters", plan.iters},
+                   {"lr", plan.lr},
+                   {"nsamples", calibration.tuning_windows.size()},
+                   {"seqlen", plan.seqlen},
+                   {"batch_size", plan.batch_size},
+                   {"ignore_layers", plan.ignore_layers},
+                   {"format", plan.format},
+                   {"seed", plan.seed},
+                   {"dataset_hash", fmt::format("{:016x}", calibration.tuning.fingerprint())},
+                   {"eval_nsamples", calibration.measuring_windows.size()},
+                   {"eval_hash", fmt::format("{:016x}", calibration.measuring.fingerprint())}};
+  if (plan.amp) settings["amp"] = true;
+  return settings;
 }
 
 void check_plan(const Plan& plan, const models::ModelConfig& config) {
@@ -107,7 +109,7 @@ Json run_autoround(models::LoadedModel& source, const Calibration& calibration, 
   export_model(source, weights, plan, staged.path());
   const double seconds = watch.seconds();
 
-  models::LoadedModel subject(staged.path(), "the quantized model");
+  models::LoadedModel subject(staged.path(), "the quantized model", model.device());
   const models::Score tuned = score(subject.model);
   const QuantizedWeights nearest = tuner.round_to_nearest();
   for (const auto& [name, slot] : subject.model.named_parameters()) {

@@ -60,6 +60,7 @@ void Settings::declare(Options& options) {
       .only_default();
   options.add("disable_torch_compile", disable_torch_compile,
               "Run the quantiser and the blocks eagerly.");
+  options.add("disable_amp", disable_amp, "On a GPU, tune in float32, not bfloat16.");
   options
       .add("format", format,
            "auto_round packs the integers; fake stores the rounded weights as floats.")
@@ -69,7 +70,8 @@ void Settings::declare(Options& options) {
   options.unbuilt({"avg_bits", "options"});
 }
 
-Plan::Plan(const Settings& settings, int64_t default_seqlen, std::string key_prefix)
+Plan::Plan(const Settings& settings, int64_t default_seqlen, std::string key_prefix,
+           bool has_fast_bfloat16)
     : prefix(std::move(key_prefix)),
       nsamples(settings.nsamples),
       seqlen(settings.seqlen.value_or(std::min<int64_t>(default_seqlen, 2048))),
@@ -77,7 +79,8 @@ Plan::Plan(const Settings& settings, int64_t default_seqlen, std::string key_pre
       eval_nsamples(settings.eval_nsamples),
       format(settings.format),
       seed(settings.seed),
-      compile(!settings.disable_torch_compile) {
+      compile(!settings.disable_torch_compile),
+      amp(has_fast_bfloat16 && !settings.disable_amp) {
   std::tie(bits, group_size) = parse_scheme(settings.scheme, prefix);
   bits = settings.bits.value_or(bits);
   group_size = settings.group_size.value_or(group_size);

@@ -23,6 +23,7 @@ struct Settings {
   bool enable_alg_ext = false;
   bool disable_opt_rtn = true;
   bool disable_torch_compile = false;
+  bool disable_amp = false;
   std::string format = "auto_round";
   int64_t seed = 42;
   bool overwrite = false;
@@ -33,7 +34,8 @@ struct Settings {
 // The same with every value decided.
 struct Plan {
   // `prefix` is "--" or "quantize.", for messages. Rejects schemes that are not built.
-  Plan(const Settings& settings, int64_t default_seqlen, std::string prefix);
+  Plan(const Settings& settings, int64_t default_seqlen, std::string prefix,
+       bool has_fast_bfloat16 = false);
 
   std::string prefix;
   int64_t bits;
@@ -48,6 +50,7 @@ struct Plan {
   std::string format;
   int64_t seed;
   bool compile;
+  bool amp;  // Blocks run in bfloat16 while they are tuned.
 };
 
 }  // namespace switchyard::quantize

@@ -67,11 +67,12 @@ WeightChoice choose_weights(models::LanguageModel& model, const Plan& plan) {
 Tuner::Tuner(models::LanguageModel& model, const Plan& plan, const Tensor& calibration_ids_NS)
     : model_(model),
       plan_(plan),
+      dtype_(plan.amp ? at::kBFloat16 : at::kFloat),
       weights_(choose_weights(model, plan).rounded),
       quantizer_(plan.bits, widths_vary(weights_, plan.group_size), {.enable = plan.compile}),
       runner_(model.config()),
       rope_(model.config(), at::arange(calibration_ids_NS.size(1), model.device())),
-      float_NSD_(model.embed(calibration_ids_NS).detach()),
+      float_NSD_(model.embed(calibration_ids_NS).detach().to(dtype_)),
       quantized_NSD_(float_NSD_) {
   runner_.regions = models::BlockRegions({.enable = plan.compile});
   plan_.batch_size = std::min(plan.batch_size, calibration_ids_NS.size(0));
@@ -92,6 +93,10 @@ BlockReport Tuner::tune_next_block(QuantizedWeights& into) {
     if (!weight.name.starts_with(fmt::format("{}{}.", kBlocks, next_block_))) continue;
     layers.push_back({weight, Rounding(**weight.slot, plan_.group_size)});
   }
+  nn::ScopedBinding in_compute_type;
+  for (const auto& [name, slot] : block.named_parameters()) {
+    if (!slot->is_always_float32()) in_compute_type.bind(*slot, (*slot)->to(dtype_));
+  }
   const Tensor target_NSD = run_all(block, float_NSD_).x_BSD;
   Outcome best = measure(block, layers, target_NSD);
   const double rtn_loss = best.loss;
@@ -106,7 +111,7 @@ BlockReport Tuner::tune_next_block(QuantizedWeights& into) {
   quantized_NSD_ = best.output.x_BSD;
   ++next_block_;
   BlockReport report{rtn_loss, best.loss};
-  for (const Tensor& count : best.output.load_E.unbind())
+  for (const Tensor& count : best.output.load_E.cpu().unbind())
     report.tokens_per_expert.push_back(count.item<int64_t>());
   return report;
 }
@@ -126,10 +131,11 @@ void Tuner::descend(models::Block& block, std::vector<Layer>& layers, const Tens
 
     nn::ScopedBinding binding;
     for (Layer& layer : layers)
-      binding.bind(*layer.parameter.slot, quantizer_.fake_quantize(layer.rounding));
+      binding.bind(*layer.parameter.slot, quantizer_.fake_quantize(layer.rounding).to(dtype_));
     const Tensor y_BSD = block.forward(quantized_NSD_.index_select(0, batch), rope_, runner_).x_BSD;
     // Only the gradient's sign is used, so the sum serves, and cannot underflow as a mean could.
-    const Tensor loss = at::mse_loss(y_BSD, target_NSD.index_select(0, batch), at::Reduction::Sum);
+    const Tensor loss = at::mse_loss(
+        y_BSD.to(at::kFloat), target_NSD.index_select(0, batch).to(at::kFloat), at::Reduction::Sum);
     if (const auto value = loss.item<double>(); value < lowest) {
       lowest = value;
       best.clear();
@@ -148,10 +154,11 @@ Tuner::Outcome Tuner::measure(models::Block& block, const std::vector<Layer>& la
   nn::ScopedBinding binding;
   for (const auto& [parameter, rounding] : layers) {
     const auto added = outcome.weights.emplace(parameter.name, quantizer_.quantize(rounding));
-    binding.bind(*parameter.slot, added.first->second.dequantize());
+    binding.bind(*parameter.slot, added.first->second.dequantize().to(dtype_));
   }
   outcome.output = run_all(block, quantized_NSD_);
-  outcome.loss = at::mse_loss(outcome.output.x_BSD, target_NSD).item<double>();
+  outcome.loss =
+      at::mse_loss(outcome.output.x_BSD.to(at::kFloat), target_NSD.to(at::kFloat)).item<double>();
   return outcome;
 }
 

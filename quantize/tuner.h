@@ -56,6 +56,7 @@ class Tuner {
 
   models::LanguageModel& model_;
   Plan plan_;
+  at::ScalarType dtype_;  // That blocks run in.
   std::vector<nn::NamedParameter> weights_;
   Quantizer quantizer_;
   models::BlockRunner runner_;

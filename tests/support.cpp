@@ -51,8 +51,8 @@ std::string rejection(const std::function<void()>& action) {
            << (actual.defined() ? c10::str(actual.toString(), actual.sizes()) : "nothing");
   }
   if (expected.numel() == 0) return ::testing::AssertionSuccess();
-  const Tensor wide = expected.detach().to(at::kDouble);
-  const auto error = (actual.detach().to(at::kDouble) - wide).abs().max().item<double>();
+  const Tensor wide = expected.detach().to(at::kCPU, at::kDouble);
+  const auto error = (actual.detach().to(at::kCPU, at::kDouble) - wide).abs().max().item<double>();
   const auto scale = wide.abs().max().item<double>();
   if (error <= tolerance * scale) return ::testing::AssertionSuccess();
   return ::testing::AssertionFailure() << "off by " << error << " at a scale of " << scale;
@@ -88,7 +88,7 @@ fs::path write_tiny_job(const Scratch& scratch) {
   formats::write_npy(scratch / "train.npy", at::randint(300, {16 * 100 + 1}, generator, at::kInt));
   formats::write_npy(scratch / "valid.npy", at::randint(300, {16 * 19 + 5}, generator, at::kInt));
   const nlohmann::json job = {
-      {"job", {{"dump_folder", scratch / "out"}}},
+      {"job", {{"dump_folder", scratch / "out"}, {"device", "cpu"}}},
       {"model", {{"config", tiny_config()}}},
       {"data", {{"train", scratch / "train.npy"}, {"validation", scratch / "valid.npy"}}},
       {"training", {{"steps", 4}, {"seq_len", 16}, {"global_batch_size", 8}}},

@@ -1,9 +1,9 @@
 #include "trainer/inputs.h"
 
-#include <unistd.h>
-
 #include "base/error.h"
 #include "base/log.h"
+#include "trainer/device.h"
+#include "trainer/memory.h"
 
 namespace switchyard::trainer {
 namespace {
@@ -116,22 +116,10 @@ models::ModelConfig describe_model(const Job& job, models::Companions& companion
   }
 }
 
-// The system would grant the memory, and kill the process once it was used.
-void check_memory(const models::ModelConfig& config, int64_t ranks_per_copy, int64_t ranks_here) {
-  constexpr double kBytesPerParameter = 16;  // The weight, its gradient and two moments.
-  const double needed = kBytesPerParameter * static_cast<double>(config.num_parameters()) /
-                        static_cast<double>(ranks_per_copy);
-  const auto present = static_cast<double>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)) /
-                       static_cast<double>(ranks_here);
-  require(needed <= present,
-          "training this model of {} parameters takes {:.1f} GiB per rank, but the machine has "
-          "{:.1f} for each; shrink model.config, or shard it over more machines",
-          log::with_commas(config.num_parameters()), needed / 0x1p30, present / 0x1p30);
-}
-
 Inputs::Stage plan_stage(const Inputs& inputs) {
   const Job& job = inputs.job;
-  quantize::Plan plan(job.quantize, job.training.seq_len, "quantize.");
+  quantize::Plan plan(job.quantize, job.training.seq_len, "quantize.",
+                      choose_dtype("auto", inputs.device) == at::kBFloat16);
   quantize::check_plan(plan, inputs.config);
   const auto with_seqlen = [&](const data::Corpus& corpus, const char* key) {
     return corpus.with_seq_len(plan.seqlen, fmt::format("{}, cut to quantize.seqlen", key));
@@ -200,16 +188,17 @@ void warn_of_likely_mistakes(const Inputs& inputs) {
 
 }  // namespace
 
-Inputs::Inputs(Job given, int64_t ranks, int64_t ranks_here)
+Inputs::Inputs(Job given, int64_t ranks, int64_t ranks_here, at::Device on)
     : job(std::move(given)),
-      compute_dtype(job.training.mixed_precision_param == "bfloat16" ? at::kBFloat16 : at::kFloat),
+      device(on),
+      compute_dtype(choose_dtype(job.training.mixed_precision_param, device)),
       config(describe_model(job, companions)),
       train(job.data.train, companions.vocabulary(config), job.training.seq_len, "data.train") {
   const parallel::Degrees& layout = job.parallelism;
   check_layout(job, config, ranks);
   local_batch_size = choose_local_batch_size(job, layout, ranks);
   microbatch_size = layout.pipeline > 1 ? layout.pipeline_microbatch_size : local_batch_size;
-  check_memory(config, ranks / layout.replicate, ranks_here);
+  check_memory(*this, ranks, ranks_here);
   models::LanguageModel shapes(config);
   job.optimizer.check(shapes);
 

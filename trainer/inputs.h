@@ -9,11 +9,12 @@ namespace switchyard::trainer {
 // is found: it writes nothing and does not communicate.
 struct Inputs {
   // At least `ranks_here` of the ranks share this machine.
-  Inputs(Job given, int64_t ranks, int64_t ranks_here = 1);
+  Inputs(Job given, int64_t ranks, int64_t ranks_here = 1, at::Device on = at::kCPU);
 
   Job job;  // With the defaults that depend on the model filled in.
   int64_t local_batch_size;
   int64_t microbatch_size;  // Sequences per pass.
+  at::Device device;
   at::ScalarType compute_dtype;
   models::Companions companions;
   models::ModelConfig config;

@@ -11,7 +11,10 @@ constexpr double kLongestTimeout = 1e9;
 void declare_inputs(Job& job, Options& options) {
   options.section("job");
   options.add("dump_folder", job.job.dump_folder, "Where the run's output goes.");
-  options.add("device", job.job.device, "Where to compute.").one_of({"auto", "cpu"}, {"cuda"});
+  options
+      .add("device", job.job.device,
+           "Where to compute; auto takes one GPU per rank, if there are any.")
+      .one_of({"auto", "cpu", "cuda"});
 
   options.section("model");
   options.add("path", job.model.path, "A Hugging Face folder to start from.");
@@ -58,8 +61,8 @@ void declare_training(Job& job, Options& options) {
       .at_least(0);
   options
       .add("mixed_precision_param", job.training.mixed_precision_param,
-           "The type to compute in; auto is float32 on a CPU. Master weights, sums between ranks, "
-           "routers and the loss stay float32.")
+           "The type to compute in; auto is bfloat16 on a GPU and float32 on a CPU. Master "
+           "weights, sums between ranks, routers and the loss stay float32.")
       .one_of({"auto", "float32", "bfloat16"});
   options.unbuilt({"epochs"});
 
@@ -115,6 +118,9 @@ void declare_execution(Job& job, Options& options) {
   options.section("debug");
   options.add("seed", job.debug.seed, "Decides the initial weights and the order of the data.")
       .at_least(0);
+  options.add(
+      "deterministic", job.debug.deterministic,
+      "Make a run on GPUs repeat bit for bit, at some cost in speed. On CPUs it always does.");
   options.add("verify_steps", job.debug.verify_steps, "Steps that `switchyard verify` compares.")
       .at_least(1);
 }

@@ -65,6 +65,7 @@ struct Job {
   } comm;
   struct {
     int64_t seed = 0;
+    bool deterministic = false;
     int64_t verify_steps = 3;
   } debug;
   bool quantize_enable = false;

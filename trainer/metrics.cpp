@@ -3,13 +3,13 @@
 #include "base/log.h"
 #include "base/process.h"
 #include "kernels/matmul.h"
+#include "trainer/device.h"
 
 namespace switchyard::trainer {
 namespace {
 
 Json to_json(const at::Tensor& load_LE) {
-  const at::Tensor host = load_LE.cpu();
-  const auto counts = host.accessor<int64_t, 2>();
+  const auto counts = load_LE.accessor<int64_t, 2>();
   Json layers = Json::array();
   for (int64_t l = 0; l < counts.size(0); ++l) {
     for (int64_t e = 0; e < counts.size(1); ++e) layers[l].push_back(counts[l][e]);
@@ -23,7 +23,10 @@ Metrics::Metrics(const Inputs& inputs, const RunFolder* folder, parallel::Group 
     : job_(inputs.job),
       ranks_(std::move(ranks)),
       flops_per_token_(inputs.config.flops_per_token(job_.training.seq_len)),
-      peak_flops_(sum_over_ranks(kernels::measure_peak_flops())) {
+      gpu_(kernels::find_gpu(inputs.device)),
+      peak_flops_(sum_over_ranks(
+          gpu_ ? known_peak_flops(gpu_->info.name, inputs.compute_dtype).value_or(NAN)
+               : kernels::measure_peak_flops())) {
   if (folder == nullptr) return;
   steps_file_.emplace(folder->metrics());
   if (inputs.validation) validation_file_.emplace(folder->validation());
@@ -33,15 +36,25 @@ double Metrics::sum_over_ranks(double value) const {
   return ranks_.all_sum(at::scalar_tensor(value, at::kDouble)).item<double>();
 }
 
-void Metrics::record_step(const StepStats& stats, double seconds) {
+bool Metrics::logs(int64_t step) const {
+  return step == 1 || step == job_.training.steps || step % job_.metrics.log_freq == 0;
+}
+
+void Metrics::count_step(double seconds) {
   ++steps_since_log_;
   seconds_since_log_ += seconds;
-  const int64_t last = job_.training.steps;
-  if (stats.step != 1 && stats.step != last && stats.step % job_.metrics.log_freq != 0) return;
+}
 
+void Metrics::record_step(const StepStats& stats) {
+  const int64_t last = job_.training.steps;
   const double step_seconds = std::exchange(seconds_since_log_, 0) /
                               static_cast<double>(std::exchange(steps_since_log_, 0));
   const double memory_mb = sum_over_ranks(peak_rss_mb());
+  const double gpu_mb =
+      gpu_ ? ranks_.all_gather(at::full({1}, gpu_->peak_bytes() >> 20, at::kDouble))
+                 .max()
+                 .item<double>()
+           : 0;
   if (!steps_file_) return;
   const double tokens_per_second =
       static_cast<double>(job_.training.global_batch_size * job_.training.seq_len) / step_seconds;
@@ -56,6 +69,7 @@ void Metrics::record_step(const StepStats& stats, double seconds) {
               {"peak_rss_mb", memory_mb},
               {"aux_loss", stats.aux_loss},
               {"expert_load", to_json(stats.load_LE)}};
+  if (gpu_) row["peak_gpu_mb"] = gpu_mb;
   std::string dropped;
   if (job_.moe.capacity_factor) {
     row["dropped_fraction"] = stats.dropped;
@@ -70,10 +84,10 @@ void Metrics::record_step(const StepStats& stats, double seconds) {
           : log::as_clock(step_seconds * static_cast<double>(last - stats.step));
   log::info(
       "step: {:>{}}/{}  loss: {:7.4f}  grad_norm: {:7.4f}  lr: {:.2e}  memory: {:.2f}GiB  tps: "
-      "{:>6}  mfu: {:4.1f}%{}  left: {}",
+      "{:>6}  mfu: {}{}  left: {}",
       stats.step, std::to_string(last).size(), last, stats.loss, stats.grad_norm, stats.lr,
-      memory_mb / 1024, log::with_commas(std::llround(tokens_per_second)), 100 * mfu, dropped,
-      left);
+      (gpu_ ? gpu_mb : memory_mb) / 1024, log::with_commas(std::llround(tokens_per_second)),
+      std::isnan(mfu) ? "unknown" : fmt::format("{:4.1f}%", 100 * mfu), dropped, left);
 }
 
 void Metrics::record_validation(int64_t step, double loss) {

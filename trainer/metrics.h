@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/gpu.h"
 #include "trainer/run_folder.h"
 #include "trainer/trainer.h"
 
@@ -11,7 +12,10 @@ class Metrics {
  public:
   Metrics(const Inputs& inputs, const RunFolder* folder, parallel::Group ranks);
 
-  void record_step(const StepStats& stats, double seconds);
+  bool logs(int64_t step) const;
+  // The times of the steps since the last log must include the wait for the device.
+  void count_step(double seconds);
+  void record_step(const StepStats& stats);
   void record_validation(int64_t step, double loss);
 
  private:
@@ -20,7 +24,8 @@ class Metrics {
   const Job& job_;
   parallel::Group ranks_;
   double flops_per_token_;
-  double peak_flops_;
+  const kernels::Gpu* gpu_;  // Null on a CPU.
+  double peak_flops_;        // NaN if a card is unknown.
   std::optional<OutputFile> steps_file_;
   std::optional<OutputFile> validation_file_;
   int64_t steps_since_log_ = 0;

@@ -53,7 +53,7 @@ AdamW::AdamW(const std::vector<nn::Piece>& pieces, OptimizerSettings settings)
   }
 }
 
-void AdamW::update(double lr, double gradient_scale) {
+void AdamW::update(double lr, const at::Tensor& gradient_scale) {
   ++steps_;
   for (const auto& [weight, gradient, mean, variance, weight_decay] : states_) {
     kernels::adamw(weight, gradient, mean, variance, steps_, lr, settings_.beta1, settings_.beta2,

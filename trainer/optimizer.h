@@ -28,8 +28,9 @@ class AdamW {
  public:
   AdamW(const std::vector<nn::Piece>& pieces, OptimizerSettings settings);
 
-  // Clipping is `gradient_scale`, so it costs no pass of its own.
-  void update(double lr, double gradient_scale);
+  // Clipping is `gradient_scale`, so it costs no pass of its own. That is a float32 scalar on the
+  // device; if it is NaN, nothing changes.
+  void update(double lr, const at::Tensor& gradient_scale);
 
  private:
   struct State {

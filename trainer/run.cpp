@@ -9,6 +9,8 @@
 #include "kernels/simd.h"
 #include "parallel/placement.h"
 #include "trainer/agreement.h"
+#include "trainer/device.h"
+#include "trainer/memory.h"
 #include "trainer/metrics.h"
 
 namespace switchyard::trainer {
@@ -16,6 +18,13 @@ namespace {
 
 void use_threads(int count) {
   if (!environment("OMP_NUM_THREADS")) at::set_num_threads(count);
+}
+
+// Of all that a step calls, only flash attention's backward and some scatters need telling.
+void make_gpus_deterministic() {
+  setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*overwrite=*/0);
+  at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
+  at::globalContext().setDeterministicFillUninitializedMemory(false);
 }
 
 void introduce(const Inputs& inputs, const parallel::World& world) {
@@ -31,10 +40,14 @@ void introduce(const Inputs& inputs, const parallel::World& world) {
             samples / static_cast<double>(inputs.train.num_windows()), job.training.steps,
             job.training.global_batch_size, job.training.seq_len);
   const std::string layout = job.parallelism.describe(world.size());
-  log::info("ranks: {}{}  threads per rank: {} ({})  {}  checkpointing: {}  compile: {}",
-            world.size(), layout.empty() ? "" : " (" + layout + ")", at::get_num_threads(),
-            kernels::simd::instruction_set(), c10::getDtypeNames(inputs.compute_dtype).first,
-            job.activation_checkpoint.mode, job.compile.enable);
+  const kernels::Gpu* gpu = kernels::find_gpu(inputs.device);
+  const std::string device = gpu ? "device: " + gpu->info.name
+                                 : fmt::format("threads per rank: {} ({})", at::get_num_threads(),
+                                               kernels::simd::instruction_set());
+  log::info("ranks: {}{}  {}  {}  checkpointing: {}  compile: {}", world.size(),
+            layout.empty() ? "" : " (" + layout + ")", device,
+            c10::getDtypeNames(inputs.compute_dtype).first, job.activation_checkpoint.mode,
+            job.compile.enable);
 }
 
 void run_steps(Trainer& trainer, const Inputs& inputs, const RunFolder* folder,
@@ -42,13 +55,17 @@ void run_steps(Trainer& trainer, const Inputs& inputs, const RunFolder* folder,
   const Job& job = inputs.job;
   Metrics metrics(inputs, folder, world.all());
   for (int64_t step = 1; step <= job.training.steps; ++step) {
+    const bool validates =
+        inputs.validation && (step % job.validation.freq == 0 || step == job.training.steps);
     const log::Stopwatch watch;
-    const StepStats stats = trainer.step();
-    metrics.record_step(stats, watch.seconds());
+    trainer.start_step();
+    // Asking a GPU for its numbers would leave it idle until the next step was queued.
+    const bool waits = metrics.logs(step) || validates || inputs.device.is_cpu();
+    const StepStats stats = waits ? trainer.finish_step() : StepStats();
+    metrics.count_step(watch.seconds());
+    if (metrics.logs(step)) metrics.record_step(stats);
     world.set_timeout(job.comm.train_timeout_seconds);
-    if (inputs.validation && (step % job.validation.freq == 0 || step == job.training.steps)) {
-      metrics.record_validation(step, trainer.validation_loss());
-    }
+    if (validates) metrics.record_validation(step, trainer.validation_loss());
   }
 }
 
@@ -72,14 +89,14 @@ void save_model(Trainer& trainer, const Inputs& inputs, const RunFolder* folder,
 void train(const Inputs& inputs, const RunFolder* folder, parallel::World& world) {
   const std::unique_ptr<Trainer> trainer = start_trainer(inputs, world);
   if (folder != nullptr) folder->begin();
-  run_steps(*trainer, inputs, folder, world);
+  advising(step_advice(inputs), [&] { run_steps(*trainer, inputs, folder, world); });
   save_model(*trainer, inputs, folder, world);
 }
 
 // From the files, as any other user of the model would get it.
-void quantize_model(const Inputs::Stage& stage, const RunFolder& folder) {
+void quantize_model(const Inputs::Stage& stage, const RunFolder& folder, at::Device device) {
   try {
-    models::LoadedModel model(folder.model(), "the trained model");
+    models::LoadedModel model(folder.model(), "the trained model", device);
     const Json report =
         quantize::run_autoround(model, stage.calibration, stage.plan, folder.quantized());
     folder.write_job();  // The run may have been trained without this stage.
@@ -95,9 +112,11 @@ std::unique_ptr<Inputs> open_inputs(const Job& job, parallel::World& world) {
   use_threads(world.threads());
   world.set_timeout(job.comm.init_timeout_seconds);
   require_agreement(settings_without_paths(job), world);
+  if (job.debug.deterministic) make_gpus_deterministic();
+  const at::Device device = open_device(job.job.device, world);
   std::unique_ptr<Inputs> inputs;
   const int64_t ranks_here = parallel::find_placement().one_node ? world.size() : 1;
-  world.together([&] { inputs = std::make_unique<Inputs>(job, world.size(), ranks_here); });
+  world.together([&] { inputs = std::make_unique<Inputs>(job, world.size(), ranks_here, device); });
   require_agreement(contents(*inputs), world);
   return inputs;
 }
@@ -105,37 +124,40 @@ std::unique_ptr<Inputs> open_inputs(const Job& job, parallel::World& world) {
 std::unique_ptr<Trainer> start_trainer(const Inputs& inputs, const parallel::World& world) {
   const parallel::Mesh mesh(world, inputs.job.parallelism);
   std::unique_ptr<Trainer> trainer;
-  world.together([&] { trainer = std::make_unique<Trainer>(inputs, mesh); });
+  advising(state_advice(inputs),
+           [&] { world.together([&] { trainer = std::make_unique<Trainer>(inputs, mesh); }); });
   kernels::release_cached_memory();  // What initialising left would fit nothing of a step.
   introduce(inputs, world);
   return trainer;
 }
 
-void run_job(const Job& job, parallel::World& world) {
-  const std::unique_ptr<Inputs> inputs = open_inputs(job, world);
+void run_job(const Job& job, parallel::World& world) { run_job(*open_inputs(job, world), world); }
+
+void run_job(const Inputs& inputs, parallel::World& world) {
   std::unique_ptr<RunFolder> folder;
   world.together([&] {
-    if (world.rank() == 0) folder = std::make_unique<RunFolder>(*inputs);
+    if (world.rank() == 0) folder = std::make_unique<RunFolder>(inputs);
   });
   // Only the first rank looks at the folder: the others may be on machines that do not see it.
   const at::Tensor trained = at::scalar_tensor(folder && folder->is_trained(), at::kLong);
   if (world.all().all_sum(trained).item<bool>()) {
-    log::info("{} holds this run, finished", job.job.dump_folder);
+    log::info("{} holds this run, finished", inputs.job.job.dump_folder);
   } else {
-    train(*inputs, folder.get(), world);
+    train(inputs, folder.get(), world);
   }
   kernels::release_cached_memory();  // The training state is gone by now.
-  run_alone(world, [&] {
-    if (inputs->quantization && !folder->is_quantized())
-      quantize_model(*inputs->quantization, *folder);
+  run_alone(world, quantization_advice("quantize."), [&] {
+    if (inputs.quantization && !folder->is_quantized())
+      quantize_model(*inputs.quantization, *folder, inputs.device);
   });
 }
 
-void run_alone(const parallel::World& world, const std::function<void()>& task) {
+void run_alone(const parallel::World& world, const std::string& memory_advice,
+               const std::function<void()>& task) {
   world.together([&] {
     if (world.rank() != 0) return;
     use_threads(available_cores());
-    task();
+    advising(memory_advice, task);
   });
 }
 

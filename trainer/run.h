@@ -9,11 +9,16 @@ namespace switchyard::trainer {
 // input is found before anything is written.
 void run_job(const Job& job, parallel::World& world);
 
+// The same from inputs that are open.
+void run_job(const Inputs& inputs, parallel::World& world);
+
 // The first two parts of that, which every rank calls too. Ranks must have the same job and data.
 std::unique_ptr<Inputs> open_inputs(const Job& job, parallel::World& world);
 std::unique_ptr<Trainer> start_trainer(const Inputs& inputs, const parallel::World& world);
 
-// Runs `task` on the first rank, with every core that it may use, while the others sleep.
-void run_alone(const parallel::World& world, const std::function<void()>& task);
+// Runs `task` on the first rank, with every core that it may use, while the others sleep. The
+// advice is for when it runs out of memory.
+void run_alone(const parallel::World& world, const std::string& memory_advice,
+               const std::function<void()>& task);
 
 }  // namespace switchyard::trainer

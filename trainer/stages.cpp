@@ -23,16 +23,16 @@ parallel::DispatchLimits dispatch_limits(const Job& job, const parallel::Group& 
 
 }  // namespace
 
-Stages::Stages(const Inputs& inputs, const parallel::Mesh& mesh, at::Device device)
+Stages::Stages(const Inputs& inputs, const parallel::Mesh& mesh)
     : inputs_(inputs),
       mesh_(mesh),
-      compute_in_(at::TensorOptions(inputs.compute_dtype).device(device)),
+      compute_in_(at::TensorOptions(inputs.compute_dtype).device(inputs.device)),
       schedule_(inputs.job.parallelism, inputs.local_batch_size / inputs.microbatch_size),
       model_(inputs.config, mesh.sequence),
       runner_(inputs.config),
       loss_("loss", &models::LanguageModel::loss, inputs.job.compile.region_options("loss")),
       rope_(inputs.config,
-            own_positions(inputs.job.training.seq_len, mesh.sequence.context, device)),
+            own_positions(inputs.job.training.seq_len, mesh.sequence.context, inputs.device)),
       weights_(parallelize()) {
   if (inputs.job.moe.load_balance_coeff.value_or(0) > 0) {
     runner_.expert_bias_LE = at::zeros({inputs.config.num_layers, inputs.config.num_experts},
@@ -94,7 +94,7 @@ std::vector<Unit> Stages::list_units() {
 }
 
 Totals Stages::run(const std::vector<data::Batch>& microbatches,
-                   std::optional<LossWeights> weights) {
+                   const std::optional<LossWeights>& weights) {
   const at::AutoGradMode gradients(weights.has_value());
   const models::ModelConfig& config = inputs_.config;
   const auto zero = [&] { return at::zeros({}, compute_in_.dtype(at::kDouble)); };
@@ -103,8 +103,7 @@ Totals Stages::run(const std::vector<data::Batch>& microbatches,
   parallel::StageWork work{
       .forward =
           [&](const parallel::Pass& pass, const Tensor& x_BSD) {
-            return forward(pass.stage, x_BSD, microbatches[pass.microbatch],
-                           weights.value_or(LossWeights()), totals);
+            return forward(pass.stage, x_BSD, microbatches[pass.microbatch], weights, totals);
           },
       .make_buffer =
           [&] {
@@ -121,7 +120,8 @@ Totals Stages::run(const std::vector<data::Batch>& microbatches,
 }
 
 parallel::StageWork::Result Stages::forward(int64_t stage, Tensor x_BSD, const data::Batch& batch,
-                                            const LossWeights& weights, Totals& totals) {
+                                            const std::optional<LossWeights>& weights,
+                                            Totals& totals) {
   const auto own = [&](const Tensor& x_BS) {
     return parallel::own_chunks(x_BS, mesh_.sequence.context);
   };
@@ -142,12 +142,13 @@ parallel::StageWork::Result Stages::forward(int64_t stage, Tensor x_BSD, const d
   }
   const Tensor aux_loss = at::stack(aux_losses).sum() / inputs_.config.num_layers;
   totals.aux_loss += aux_loss.detach();
-  if (stage < schedule_.num_stages() - 1) return {x_BSD, aux_loss * weights.aux_loss};
+  const Tensor balancing = weights ? aux_loss * weights->aux_loss : Tensor();
+  if (stage < schedule_.num_stages() - 1) return {x_BSD, balancing};
 
   const Tensor loss =
       weights_.run(head_units_, [&] { return loss_(model_, {x_BSD, own(batch.labels_BS)}); })[0];
   totals.loss += loss.detach();
-  return {{}, loss * weights.loss + aux_loss * weights.aux_loss};
+  return {{}, weights ? loss * weights->loss + balancing : Tensor()};
 }
 
 std::vector<compile::RegionReport> Stages::reports() const {

@@ -18,15 +18,16 @@ struct Totals {
 class Stages {
  public:
   // Does not communicate. `inputs` and `mesh` must outlive this.
-  Stages(const Inputs& inputs, const parallel::Mesh& mesh, at::Device device);
+  Stages(const Inputs& inputs, const parallel::Mesh& mesh);
 
   // Runs the microbatches, each of whole sequences. With `weights` for the two losses, it also
   // leaves the gradients of their weighted sum in the pieces.
   struct LossWeights {
-    double loss;
+    at::Tensor loss;  // A float32 scalar.
     double aux_loss;
   };
-  Totals run(const std::vector<data::Batch>& microbatches, std::optional<LossWeights> weights);
+  Totals run(const std::vector<data::Batch>& microbatches,
+             const std::optional<LossWeights>& weights);
 
   models::LanguageModel& model() { return model_; }
   const at::Tensor& expert_bias() const { return runner_.expert_bias_LE; }
@@ -38,7 +39,7 @@ class Stages {
   std::vector<parallel::Unit> list_units();
   std::pair<int64_t, int64_t> layers_of(int64_t stage) const;
   parallel::StageWork::Result forward(int64_t stage, at::Tensor x_BSD, const data::Batch& batch,
-                                      const LossWeights& weights, Totals& totals);
+                                      const std::optional<LossWeights>& weights, Totals& totals);
 
   const Inputs& inputs_;
   const parallel::Mesh& mesh_;

@@ -8,6 +8,10 @@ namespace {
 
 using at::Tensor;
 
+enum Record : uint8_t { kStep, kLoss, kGradNorm, kAuxLoss, kDropped, kRecordSize };
+
+Tensor is_healthy(const Tensor& record) { return (record[kLoss] + record[kGradNorm]).isfinite(); }
+
 void check_finite(double value, const char* what, int64_t step) {
   if (std::isfinite(value)) return;
   throw JobError(
@@ -22,66 +26,72 @@ Trainer::Trainer(const Inputs& inputs, parallel::Mesh mesh)
     : inputs_(inputs),
       job_(inputs.job),
       mesh_(std::move(mesh)),
-      stages_(inputs, mesh_, device_),
+      stages_(inputs, mesh_),
       optimizer_(pieces(), job_.optimizer),
-      order_(inputs.train.num_windows(), job_.data.shuffle, job_.debug.seed) {}
+      feed_(inputs, inputs.train,
+            data::SampleOrder(inputs.train.num_windows(), job_.data.shuffle, job_.debug.seed),
+            mesh_.data),
+      record_(at::zeros({kRecordSize}, at::TensorOptions(at::kDouble).device(inputs.device))) {}
 
-StepStats Trainer::step() { return step(microbatches(inputs_.train, &order_, steps_done_)); }
+void Trainer::start_step() { start_step(feed_.take(steps_done_)); }
 
-StepStats Trainer::step(const Microbatches& batches) {
-  const int64_t step = steps_done_ + 1;
+void Trainer::start_step(const Microbatches& batches) {
+  const int64_t step = ++steps_done_;
   // Global divisors make the losses independent of how the batch is split.
-  const double num_labels = count_labels(batches);
+  const Tensor num_labels = count_labels(batches);
   const auto num_sequences = static_cast<double>(job_.training.global_batch_size);
   const Totals totals =
-      stages_.run(batches, {{1 / num_labels, job_.moe.aux_loss_coeff.value_or(0) / num_sequences}});
+      stages_.run(batches, {{num_labels.reciprocal().to(at::kFloat),
+                             job_.moe.aux_loss_coeff.value_or(0) / num_sequences}});
 
   // These are global, so every rank stops here or none does.
-  const Tensor sums = mesh_.all
-                          .all_sum(at::stack({totals.loss, totals.aux_loss, totals.dropped,
-                                              stages_.weights().squared_norm_share()}))
-                          .cpu();
-  const Tensor load_LE = mesh_.all.all_sum(totals.load_LE);
-  const StepStats stats{
-      .step = step,
-      .loss = sums[0].item<double>() / num_labels,
-      .aux_loss = sums[1].item<double>() / num_sequences,
-      .grad_norm = std::sqrt(sums[3].item<double>()),
-      .lr = job_.optimizer.lr.value_or(0) * job_.lr_scheduler.factor(step, job_.training.steps),
-      .load_LE = load_LE,
-      .dropped = sums[2].item<double>() / load_LE.sum().item<double>()};
-  check_finite(stats.loss, "loss", step);
-  check_finite(stats.grad_norm, "gradient norm", step);
+  const Tensor sums = mesh_.all.all_sum(at::stack(
+      {totals.loss, stages_.weights().squared_norm_share(), totals.aux_loss, totals.dropped}));
+  load_LE_ = mesh_.all.all_sum(totals.load_LE);
+  const Tensor norm = sums[1].sqrt();
+  record_ = at::where(is_healthy(record_),
+                      at::stack({at::full_like(norm, step), sums[0] / num_labels, norm,
+                                 sums[2] / num_sequences, sums[3] / load_LE_.sum()}),
+                      record_);
 
-  const double max_norm = job_.training.max_norm;
-  optimizer_.update(stats.lr,
-                    max_norm > 0 ? std::min(1.0, max_norm / (stats.grad_norm + 1e-6)) : 1.0);
+  const Tensor healthy = is_healthy(record_);
+  const double max_norm = job_.training.max_norm > 0 ? job_.training.max_norm : INFINITY;
+  const Tensor clip = ((norm + 1e-6).reciprocal() * max_norm).clamp_max(1);
+  optimizer_.update(learning_rate(step), at::where(healthy, clip, NAN).to(at::kFloat));
   if (expert_bias().defined())
-    models::balance_bias(expert_bias(), load_LE, job_.moe.load_balance_coeff.value_or(0));
-  steps_done_ = step;
-  return stats;
+    models::balance_bias(expert_bias(), load_LE_ * healthy,
+                         job_.moe.load_balance_coeff.value_or(0));
 }
 
-// This rank's part of one global batch, cut into passes. With no order, the windows come in turn.
-Trainer::Microbatches Trainer::microbatches(const data::Corpus& corpus,
-                                            const data::SampleOrder* order,
-                                            int64_t global_batch) const {
-  const int64_t share = job_.training.global_batch_size / mesh_.data.size();
-  int64_t cursor = global_batch * job_.training.global_batch_size + mesh_.data.rank() * share;
-  Microbatches batches(share / inputs_.microbatch_size);
-  for (data::Batch& batch : batches) {
-    std::vector<int64_t> windows(inputs_.microbatch_size);
-    for (int64_t& window : windows) window = order ? order->window(cursor++) : cursor++;
-    batch = corpus.batch(windows, device_);
-  }
-  return batches;
+StepStats Trainer::finish_step() {
+  const Tensor host = record_.cpu();
+  const auto record = host.accessor<double, 1>();
+  const auto step = static_cast<int64_t>(record[kStep]);
+  check_finite(record[kLoss], "loss", step);
+  check_finite(record[kGradNorm], "gradient norm", step);
+  return {step,           record[kLoss],   record[kAuxLoss], record[kGradNorm], learning_rate(step),
+          load_LE_.cpu(), record[kDropped]};
 }
 
-// Of the whole global batch.
-double Trainer::count_labels(const Microbatches& batches) const {
-  Tensor count = at::zeros({}, batches[0].labels_BS.options());
+StepStats Trainer::step() {
+  start_step();
+  return finish_step();
+}
+
+StepStats Trainer::step(const Microbatches& batches) {
+  start_step(batches);
+  return finish_step();
+}
+
+double Trainer::learning_rate(int64_t step) const {
+  return job_.optimizer.lr.value_or(0) * job_.lr_scheduler.factor(step, job_.training.steps);
+}
+
+// Of the whole global batch, in float64.
+Tensor Trainer::count_labels(const Microbatches& batches) const {
+  Tensor count = at::zeros({}, record_.options());
   for (const data::Batch& batch : batches) count += (batch.labels_BS != data::kIgnoredLabel).sum();
-  return mesh_.data.all_sum(count).item<double>();
+  return mesh_.data.all_sum(count);
 }
 
 // Ranks that run out of windows go on with filler, since the others still need their experts.
@@ -90,24 +100,25 @@ double Trainer::validation_loss() {
   const data::Corpus& corpus = *inputs_.validation;
   int64_t count = (corpus.num_windows() - 1) / job_.training.global_batch_size + 1;
   if (job_.validation.steps > 0) count = std::min(count, job_.validation.steps);
-  return mean_loss(count, [&](int64_t i) { return microbatches(corpus, nullptr, i); });
+  Feed feed(inputs_, corpus, std::nullopt, mesh_.data);
+  return mean_loss(count, std::bind_front(&Feed::take, &feed));
 }
 
 double Trainer::mean_loss(int64_t count, const std::function<Microbatches(int64_t)>& global_batch) {
-  Tensor loss = at::zeros({}, at::TensorOptions(at::kDouble).device(device_));
-  double num_labels = 0;
+  Tensor loss = at::zeros({}, record_.options());
+  Tensor num_labels = at::zeros_like(loss);
   for (int64_t i = 0; i < count; ++i) {
     const Microbatches batches = global_batch(i);
     num_labels += count_labels(batches);
     loss += stages_.run(batches, std::nullopt).loss;
   }
-  return mesh_.all.all_sum(loss).item<double>() / num_labels;
+  return (mesh_.all.all_sum(loss) / num_labels).item<double>();
 }
 
 at::ScalarType Trainer::save(const fs::path& file) {
   at::ScalarType dtype = inputs_.export_dtype;
   const auto is_finite_as = [&](at::ScalarType type) {
-    const Tensor misfits = at::zeros({}, at::TensorOptions(at::kLong).device(device_));
+    const Tensor misfits = at::zeros({}, record_.options().dtype(at::kLong));
     for (const nn::Piece& piece : pieces()) {
       const auto [lowest, highest] = piece.values.aminmax();
       misfits.add_(~at::maximum(-lowest, highest).to(type).isfinite());

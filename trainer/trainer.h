@@ -1,6 +1,6 @@
 #pragma once
 
-#include "data/sample_order.h"
+#include "trainer/feed.h"
 #include "trainer/stages.h"
 
 namespace switchyard::trainer {
@@ -12,8 +12,8 @@ struct StepStats {
   double aux_loss;
   double grad_norm;  // Before clipping.
   double lr;
-  at::Tensor load_LE;
-  double dropped;  // The fraction of that load which found its expert full.
+  at::Tensor load_LE;  // On the host.
+  double dropped;      // The fraction of that load which found its expert full.
 };
 
 // A model in training, on one rank of a mesh. Every rank makes the same calls.
@@ -22,12 +22,15 @@ class Trainer {
   // Does not communicate. `inputs` must outlive this.
   Trainer(const Inputs& inputs, parallel::Mesh mesh);
 
-  // Throws a JobError, on every rank and with the weights untouched, if the loss or the gradient
-  // is not finite.
-  StepStats step();
+  // Queues a step, without waiting for the device. From the first step whose loss or gradient is
+  // not finite, the device skips every update.
+  void start_step();
+  // Waits for the latest step. Throws a JobError, on every rank, if updates have been skipped.
+  StepStats finish_step();
+  StepStats step();  // Both.
   double validation_loss();
   // The same on given data: this rank's microbatches of one global batch, or of each of `count`.
-  using Microbatches = std::vector<data::Batch>;
+  using Microbatches = trainer::Microbatches;
   StepStats step(const Microbatches& batches);
   double mean_loss(int64_t count, const std::function<Microbatches(int64_t)>& global_batch);
   // The weights, into `file` on the first rank. Returns their type: the job's, unless they would
@@ -43,18 +46,19 @@ class Trainer {
   std::vector<compile::RegionReport> reports() const { return stages_.reports(); }
 
  private:
-  Microbatches microbatches(const data::Corpus& corpus, const data::SampleOrder* order,
-                            int64_t global_batch) const;
-  double count_labels(const Microbatches& batches) const;
+  void start_step(const Microbatches& batches);
+  at::Tensor count_labels(const Microbatches& batches) const;
+  double learning_rate(int64_t step) const;
 
   const Inputs& inputs_;
   const Job& job_;
   parallel::Mesh mesh_;
-  at::Device device_ = at::kCPU;
   Stages stages_;
   AdamW optimizer_;
-  data::SampleOrder order_;
+  Feed feed_;
   int64_t steps_done_ = 0;
+  at::Tensor record_;  // The latest step's numbers, or those of the first that were not finite.
+  at::Tensor load_LE_;
 };
 
 }  // namespace switchyard::trainer

@@ -100,7 +100,7 @@ void verify_job(Job job, parallel::World& world) {
   world.together([&] {
     if (world.rank() != 0) return;
     job.training.local_batch_size = inputs->microbatch_size;
-    reference_inputs = std::make_unique<Inputs>(on_one_eager_process(job), 1);
+    reference_inputs = std::make_unique<Inputs>(on_one_eager_process(job), 1, 1, inputs->device);
     reference = std::make_unique<Trainer>(*reference_inputs, parallel::Mesh());
   });
   const std::unique_ptr<Trainer> layout = start_trainer(*inputs, world);

@@ -306,7 +306,7 @@ TEST(KernelCache, IsPrivateAndRebuildsADamagedEntry) {
 
   EXPECT_EQ(fs::status(entry.parent_path()).permissions(), fs::perms::owner_all);
   fs::permissions(entry.parent_path(), fs::perms::all);
-  EXPECT_THROW(answer(), compile::HostCompilerError);
+  EXPECT_THROW(answer(), BuildError);
 }
 
 TEST(KernelCache, BuildersThatRaceLeaveOneWholeEntry) {

@@ -165,8 +165,10 @@ TEST(OptimizerKernels, MatchTheirReferences) {
   for (const int64_t size : {1, 13, 100'003}) {
     const Tensors got = at::rand({4, size}).unbind();
     const Tensors want = at::stack(got).unbind();
-    kernels::adamw(got[0], got[1], got[2], got[3], 3, 0.1, 0.9, 0.999, 1e-3, 0.2, 0.5);
-    plain::adamw(want[0], want[1], want[2], want[3], 3, 0.1, 0.9, 0.999, 1e-3, 0.2, 0.5);
+    kernels::adamw(got[0], got[1], got[2], got[3], 3, 0.1, 0.9, 0.999, 1e-3, 0.2,
+                   at::scalar_tensor(0.5));
+    plain::adamw(want[0], want[1], want[2], want[3], 3, 0.1, 0.9, 0.999, 1e-3, 0.2,
+                 at::scalar_tensor(0.5));
     for (size_t i = 0; i < 4; ++i) EXPECT_TRUE(close(got[i], want[i], 1e-6));
     EXPECT_TRUE(close(kernels::sum_of_squares(got[0]), plain::sum_of_squares(got[0]), 2e-7));
   }

@@ -28,9 +28,9 @@ Flags layout(const std::string& words) {
   return flags;
 }
 
-Training::Training(Where where, const Flags& flags)
+Training::Training(Where where, const Flags& flags, at::Device device)
     : inputs(tiny_job(scratch, where == kAlone ? joined(flags, {"--compile.enable=false"}) : flags),
-             where == kAlone ? 1 : world().size()),
+             where == kAlone ? 1 : world().size(), 1, device),
       mesh(where == kAlone ? parallel::Mesh() : parallel::Mesh(world(), inputs.job.parallelism)),
       trainer(inputs, mesh) {}
 

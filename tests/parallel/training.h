@@ -21,7 +21,7 @@ struct Training {
   enum Where : uint8_t { kAlone, kOnAllRanks };
 
   // Alone, it is also eager.
-  Training(Where where, const Flags& flags);
+  Training(Where where, const Flags& flags, at::Device device = at::kCPU);
 
   // Each whole tensor. Only the first of all ranks gets them.
   Named weights() { return gather(&nn::Piece::values); }

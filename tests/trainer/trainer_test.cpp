@@ -72,7 +72,7 @@ TEST(AdamW, FollowsLibTorchsOwnOptimiserThroughClippingAndAChangingRate) {
       copies[i].mutable_grad() = (*parameters[i].slot)->grad().to(at::kDouble) * clip;
       theirs.param_groups()[i].options().set_lr(lr);
     }
-    ours.update(lr, clip);
+    ours.update(lr, at::scalar_tensor(clip));
     theirs.step();
   }
   for (size_t i = 0; i < copies.size(); ++i)

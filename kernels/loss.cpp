@@ -1,0 +1,194 @@
+#include "kernels/loss.h"
+
+#include <ATen/Parallel.h>
+#include <torch/csrc/autograd/custom_function.h>
+#include <torch/library.h>
+
+#include "kernels/matmul.h"
+#include "kernels/on_gpu.h"
+#include "kernels/registry.h"
+
+namespace switchyard::kernels {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+using X = const Tensor&;
+
+// Each chunk adds to the whole of w's gradient, so it must be long enough to pay for that.
+int64_t choose_chunk(X x_TD, X w_VD) {
+  constexpr int64_t kFewestTokens = 1024;
+  const int64_t logits = x_TD.is_cpu() ? 1 << 23 : 1 << 29;
+  return std::max<int64_t>(logits / std::max<int64_t>(w_VD.size(0), 1) / kFewestTokens, 1) *
+         kFewestTokens;
+}
+
+bool suits_simd(X logits) { return logits.is_cpu() && logits.scalar_type() == at::kFloat; }
+
+void for_each_row(X logits_TV, const std::function<void(int64_t, float*)>& visit) {
+  auto* values = logits_TV.data_ptr<float>();
+  const int64_t width = logits_TV.size(1);
+  at::parallel_for(0, logits_TV.size(0), 1 + (1 << 14) / width, [&](int64_t begin, int64_t end) {
+    for (int64_t t = begin; t < end; ++t) visit(t, values + t * width);
+  });
+}
+
+Tensor log_sums_of(X logits_TV) {
+  if (suits_gpu_kernels(logits_TV)) return on_gpu::log_sums(logits_TV);
+  if (!suits_simd(logits_TV)) return logits_TV.to(at::kFloat).logsumexp(1);
+  Tensor out_T = at::empty({logits_TV.size(0)}, logits_TV.options());
+  auto* out = out_T.data_ptr<float>();
+  for_each_row(logits_TV,
+               [&](int64_t t, float* row) { out[t] = simd::log_sum(row, logits_TV.size(1)); });
+  return out_T;
+}
+
+// In place: the softmax, less 1 at the target if that is in the row.
+void to_gradient(X logits_TV, X log_sums_T, X targets_T, X is_scored_T) {
+  const int64_t width = logits_TV.size(1);
+  if (suits_gpu_kernels(logits_TV)) {
+    on_gpu::to_loss_gradient(logits_TV, log_sums_T, targets_T, is_scored_T);
+  } else if (suits_simd(logits_TV)) {
+    const auto* log_sums = log_sums_T.const_data_ptr<float>();
+    const auto* targets = targets_T.const_data_ptr<int64_t>();
+    const auto* is_scored = is_scored_T.const_data_ptr<bool>();
+    for_each_row(logits_TV, [&](int64_t t, float* row) {
+      if (!is_scored[t]) return void(std::fill_n(row, width, 0.0F));
+      simd::exp_less(row, width, log_sums[t]);
+      if (targets[t] >= 0 && targets[t] < width) row[targets[t]] -= 1;
+    });
+  } else {
+    const Tensor is_target_TV = targets_T.unsqueeze(1) == at::arange(width, targets_T.options());
+    const Tensor softmax_TV = (logits_TV - log_sums_T.unsqueeze(1)).exp_();
+    logits_TV.copy_(
+        at::where(is_scored_T.unsqueeze(1), softmax_TV - is_target_TV.to(at::kFloat), 0));
+  }
+}
+
+void check_shapes(X x, X w) {
+  TORCH_CHECK(
+      x.dim() == 2 && w.dim() == 2 && x.sym_size(1) == w.sym_size(1) && x.dtype() == w.dtype(),
+      "the loss head cannot multiply ", x.dtype(), x.sym_sizes(), " by the transpose of ",
+      w.dtype(), w.sym_sizes());
+}
+
+Tensor log_sums_meta(X x, X w) {
+  check_shapes(x, w);
+  return at::empty_symint({x.sym_size(0)}, x.options().dtype(at::kFloat));
+}
+
+Tensor log_sums_kernel(X x_TD, X w_VD) {
+  Tensor out_T = log_sums_meta(x_TD, w_VD);
+  const int64_t chunk = choose_chunk(x_TD, w_VD);
+  for (int64_t start = 0; start < x_TD.size(0); start += chunk) {
+    out_T.slice(0, start, start + chunk)
+        .copy_(log_sums_of(kernels::mm(x_TD.slice(0, start, start + chunk), w_VD.t())));
+  }
+  return out_T;
+}
+
+// Each token's loss, and the gradients of their sum. One that is not wanted is empty.
+using Results = std::tuple<Tensor, Tensor, Tensor>;
+
+Results loss_meta(X x, X w, X labels, const std::optional<Tensor>&, int64_t, int64_t, int64_t,
+                  int64_t, bool wants_x, bool wants_w) {
+  TORCH_CHECK(
+      labels.dim() == 1 && labels.sym_size(0) == x.sym_size(0) && labels.dtype() == at::kLong,
+      "the loss head needs one int64 label per row of ", x.sym_sizes(), ", not ", labels.dtype(),
+      labels.sym_sizes());
+  const auto gradient = [](bool wanted, X like, at::ScalarType type) {
+    return wanted ? at::empty_symint(like.sym_sizes(), like.options().dtype(type))
+                  : at::empty({0}, like.options());
+  };
+  return {log_sums_meta(x, w), gradient(wants_x, x, x.scalar_type()),
+          gradient(wants_w, w, at::kFloat)};
+}
+
+Results loss_kernel(X x_TD, X w_VD, X labels_T, const std::optional<Tensor>& given_log_sums_T,
+                    int64_t ignored, int64_t first_id, int64_t parts, int64_t chunk, bool wants_x,
+                    bool wants_w) {
+  auto [loss_T, dx_TD, dw_VD] = loss_meta(x_TD, w_VD, labels_T, {}, 0, 0, 0, 0, wants_x, wants_w);
+  if (chunk == 0) chunk = choose_chunk(x_TD, w_VD);
+  const Tensor is_scored_T = labels_T != ignored;
+  const Tensor targets_T = labels_T - first_id;
+  // With the whole vocabulary here, a label outside it must fail in gather().
+  const Tensor index_T =
+      parts == 1 ? targets_T * is_scored_T : targets_T.clamp(0, w_VD.size(0) - 1);
+  if (wants_w) dw_VD = x_TD.size(0) == 0 ? dw_VD.zero_() : Tensor();  // The first chunk makes it.
+  for (int64_t start = 0; start < x_TD.size(0); start += chunk) {
+    const auto own = [&](X all) { return all.slice(0, start, start + chunk); };
+    const Tensor logits = kernels::mm(own(x_TD), w_VD.t());
+    const Tensor log_sums =
+        given_log_sums_T ? own(*given_log_sums_T).contiguous() : log_sums_of(logits);
+    const Tensor right = logits.gather(1, own(index_T).unsqueeze(1)).squeeze(1);
+    own(loss_T).copy_(log_sums / parts - at::where(own(index_T) == own(targets_T), right, 0));
+    if (!wants_x && !wants_w) continue;
+    to_gradient(logits, log_sums, own(targets_T), own(is_scored_T));
+    if (wants_x) own(dx_TD).copy_(kernels::mm(logits, w_VD));
+    if (!wants_w) continue;
+    const Tensor part_VD = kernels::mm(logits.t(), own(x_TD));
+    dw_VD = start == 0 ? part_VD.to(at::kFloat) : dw_VD.add_(part_VD);
+  }
+  return {loss_T.masked_fill_(~is_scored_T, 0), dx_TD, dw_VD};
+}
+
+struct HeadLoss : torch::autograd::Function<HeadLoss> {
+  static Tensor forward(AutogradContext* context, X x, X w, X labels, const HeadOptions& options,
+                        bool with_gradients) {
+    static const auto op = find_operator<decltype(loss_meta)>("switchyard::head_loss");
+    const auto& [ignored, first_id, log_sums, parts, chunk] = options;
+    const bool wants_x = with_gradients && x.requires_grad();
+    const bool wants_w = with_gradients && w.requires_grad();
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    const auto [loss_T, dx, dw] =
+        op.call(x, w, labels, log_sums.defined() ? std::optional(log_sums) : std::nullopt, ignored,
+                first_id, parts, chunk, wants_x, wants_w);
+    context->save_for_backward({wants_x ? dx : Tensor(), wants_w ? dw : Tensor()});
+    return loss_T.sum();
+  }
+
+  // The factor stays float32: rounded to 16 bits, it would scale every gradient of the model.
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    variable_list out = context->get_saved_variables();
+    for (Tensor& gradient : out) {
+      if (gradient.defined()) gradient = (gradient.to(at::kFloat) * grads[0]).to(gradient.dtype());
+    }
+    out.resize(5);
+    return out;
+  }
+};
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(switchyard, library) {
+  using c10::DispatchKey;
+  using torch::dispatch;
+  library.def("head_log_sums(Tensor x, Tensor w) -> Tensor", {kPure});
+  library.impl("head_log_sums", dispatch(DispatchKey::CompositeExplicitAutograd, log_sums_kernel));
+  library.impl("head_log_sums", dispatch(DispatchKey::Meta, log_sums_meta));
+
+  library.def(
+      "head_loss(Tensor x, Tensor w, Tensor labels, Tensor? log_sums, int ignored, int first_id, "
+      "int parts, int chunk, bool wants_x, bool wants_w) -> (Tensor, Tensor, Tensor)",
+      {kPure});
+  library.impl("head_loss", dispatch(DispatchKey::CompositeExplicitAutograd, loss_kernel));
+  library.impl("head_loss", dispatch(DispatchKey::Meta, loss_meta));
+}
+
+Tensor head_loss(const Tensor& x_TD, const Tensor& w_VD, const Tensor& labels_T,
+                 const HeadOptions& options) {
+  return HeadLoss::apply(x_TD, w_VD, labels_T, options, at::GradMode::is_enabled());
+}
+
+Tensor head_log_sums(const Tensor& x_TD, const Tensor& w_VD) {
+  static const auto op = find_operator<decltype(head_log_sums)>("switchyard::head_log_sums");
+  return op.call(x_TD.detach(), w_VD.detach());
+}
+
+Tensor reference::head_loss(const Tensor& x_TD, const Tensor& w_VD, const Tensor& labels_T,
+                            int64_t ignored) {
+  return at::cross_entropy_loss(kernels::linear(x_TD, w_VD).to(at::kFloat), labels_T, /*weight=*/{},
+                                at::Reduction::Sum, ignored);
+}
+
+}  // namespace switchyard::kernels

@@ -1,0 +1,32 @@
+// Tests that run twice: on the simulated GPU, and on a card if there is one.
+#pragma once
+
+#include "kernels/cuda_driver.h"
+#include "tests/gpu/simulator.h"
+#include "tests/support.h"
+
+namespace switchyard::test {
+
+class OnGpu : public ::testing::TestWithParam<at::Device> {
+ protected:
+  void SetUp() override {
+    if (gpu().is_cuda() && !kernels::why_no_cuda().empty()) GTEST_SKIP() << kernels::why_no_cuda();
+  }
+
+  static at::Device gpu() { return GetParam(); }
+  // A leaf on the GPU, with the same strides.
+  static Tensor up(const Tensor& x) {
+    return at::empty_strided(x.sizes(), x.strides(), x.options().device(gpu()))
+        .copy_(x.detach())
+        .requires_grad_(x.requires_grad());
+  }
+};
+
+#define RUN_ON_GPUS(suite)                                                        \
+  INSTANTIATE_TEST_SUITE_P(Simulated, suite, ::testing::Values(simulated_gpu())); \
+  INSTANTIATE_TEST_SUITE_P(Cuda, suite, ::testing::Values(at::Device(at::kCUDA, 0)))
+
+// How often `action` makes this thread wait for `device`.
+int64_t count_syncs(at::Device device, const std::function<void()>& action);
+
+}  // namespace switchyard::test

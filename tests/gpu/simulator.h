@@ -1,0 +1,18 @@
+// A GPU made of host memory, for machines without one. It runs our CUDA C++, thread by thread, and
+// compiles it for sm_90 too if NVRTC is there. LibTorch's operators run on the CPU, but as on a
+// card they refuse tensors of two devices, and new memory holds garbage. It has no streams.
+#pragma once
+
+#include <ATen/ATen.h>
+
+namespace switchyard::test {
+
+at::Device simulated_gpu();
+
+// A CPU tensor over the same memory. This is not a synchronisation.
+at::Tensor on_host(const at::Tensor& tensor);
+
+// How often, so far, a card would have made the host wait.
+int64_t host_syncs();
+
+}  // namespace switchyard::test

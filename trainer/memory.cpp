@@ -1,0 +1,78 @@
+#include "trainer/memory.h"
+
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "kernels/gpu.h"
+
+namespace switchyard::trainer {
+
+// A system would grant the memory, and kill the process once it was used.
+void check_memory(const Inputs& inputs, int64_t ranks, int64_t ranks_here) {
+  constexpr double kBytesPerParameter = 16;  // The weight, its gradient and two moments.
+  const int64_t parameters = inputs.config.num_parameters();
+  const int64_t ranks_per_copy = ranks / inputs.job.parallelism.replicate;
+  const double needed =
+      kBytesPerParameter * static_cast<double>(parameters) / static_cast<double>(ranks_per_copy);
+  const kernels::Gpu* gpu = kernels::find_gpu(inputs.device);
+  const int64_t present =
+      gpu ? gpu->info.memory_bytes : sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / ranks_here;
+  require(needed <= static_cast<double>(present),
+          "training this model of {} parameters takes {:.1f} GiB per rank, but the {} has {:.1f} "
+          "for each; {}",
+          log::with_commas(parameters), needed / 0x1p30, gpu ? gpu->info.name : "machine",
+          static_cast<double>(present) / 0x1p30, state_advice(inputs));
+}
+
+std::string state_advice(const Inputs& inputs) {
+  return fmt::format("{}shard the model over more ranks, or shrink model.config",
+                     inputs.job.parallelism.replicate > 1
+                         ? "lower parallelism.data_parallel_replicate_degree, "
+                         : "");
+}
+
+std::string step_advice(const Inputs& inputs) {
+  const Job& job = inputs.job;
+  const parallel::Degrees& layout = job.parallelism;
+  std::vector<std::string> remedies;
+  const auto offer = [&](bool helps, std::string remedy) {
+    if (helps) remedies.push_back(std::move(remedy));
+  };
+  offer(inputs.microbatch_size > 1,
+        fmt::format("lower {} from {}",
+                    layout.pipeline > 1 ? "parallelism.pipeline_parallel_microbatch_size"
+                                        : "training.local_batch_size",
+                    inputs.microbatch_size));
+  offer(job.activation_checkpoint.mode != "full", "set activation_checkpoint.mode to full");
+  offer(layout.pipeline > 1 && layout.pipeline_schedule != "1F1B",
+        "set parallelism.pipeline_parallel_schedule to 1F1B");
+  offer(!layout.reshards(), "set parallelism.fsdp_reshard_after_forward to always");
+  offer(layout.expert > 1,
+        job.moe.max_rows_per_round ? "lower moe.max_rows_per_round" : "set moe.max_rows_per_round");
+  offer(!inputs.device.is_cpu() && inputs.compute_dtype == at::kFloat,
+        "set training.mixed_precision_param to bfloat16");
+  return fmt::format(
+      "{}{}{}", fmt::join(remedies, ", "), remedies.empty() ? "" : ", ",
+      "split sequences with parallelism.context_parallel_degree, " + state_advice(inputs));
+}
+
+std::string quantization_advice(const std::string& prefix) {
+  return fmt::format("lower {0}batch_size, {0}nsamples or {0}seqlen, or quantize with --device cpu",
+                     prefix);
+}
+
+void advising(const std::string& advice, const std::function<void()>& task) {
+  try {
+    task();
+  } catch (const c10::OutOfMemoryError& error) {
+    // CUDA's allocator goes on for a paragraph after the sizes.
+    const std::string cause = first_line(error);
+    throw std::runtime_error(fmt::format(
+        "{}. To fit: {}",
+        cause.substr(0, cause.find(". Including")).substr(0, cause.find(". Of the allocated")),
+        advice));
+  }
+}
+
+}  // namespace switchyard::trainer
