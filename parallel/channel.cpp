@@ -2,57 +2,60 @@
 
 #include <ATen/record_function.h>
 
+#include "parallel/device_links.h"
 #include "parallel/watchdog.h"
 
 namespace switchyard::parallel {
 
-Channel::Channel(BackendPtr backend, std::vector<int64_t> members,
-                 std::shared_ptr<Watchdog> watchdog, bool timed)
-    : backend_(std::move(backend)),
+Channel::Channel(BackendPtr host, std::vector<int64_t> members, std::shared_ptr<Watchdog> watchdog,
+                 bool timed)
+    : host_(std::move(host)),
       members_(std::move(members)),
       watchdog_(std::move(watchdog)),
       timed_(timed) {}
 
-Pending Channel::start(const char* name, int64_t peer,
+void Channel::attach(std::shared_ptr<DeviceLinks> links, BackendPtr backend) {
+  device_links_ = std::move(links);
+  device_ = std::move(backend);
+}
+
+std::shared_ptr<Channel> Channel::without_device() const {
+  return std::make_shared<Channel>(host_, members_, watchdog_, timed_);
+}
+
+bool Channel::has_device() const { return device_ && !device_links_->is_closed(); }
+
+bool Channel::works_in_background() const {
+  return has_device() || (size() > 1 && host_->getBackendName() != "mpi");
+}
+
+bool Channel::is_for_device(const Tensor& x) const {
+  return has_device() && x.device() == device_links_->device();
+}
+
+Pending Channel::start(const char* name, int64_t peer, const Tensor& x,
                        const std::function<WorkPtr(c10d::Backend&)>& begin) const {
   RECORD_USER_SCOPE(name);  // For profilers.
+  const bool on_device = is_for_device(x);
+  TORCH_CHECK(on_device || x.is_cpu(), name, " has no back end for ", x.device(),
+              ": call World::use_device with it before making the group");
   const std::span all(members_);
   const auto awaited = peer == kEveryone ? all : all.subspan(peer, 1);
   const auto work = std::make_shared<WorkPtr>();
-  watchdog_->watch(name, awaited, timed_, [&] { *work = begin(*backend_); });
-  return [self = shared_from_this(), name, awaited, work] {
+  watch(name, awaited, [&] { *work = begin(on_device ? *device_ : *host_); });
+  if (on_device) device_links_->follow(name, awaited, **work);
+  // Given any limit, NCCL's wait blocks the host; given none, Gloo's has one of its own.
+  const std::chrono::milliseconds limit = on_device ? kNoTimeout : kForever;
+  return [self = shared_from_this(), name, awaited, work, limit] {
     const WorkPtr mine = std::move(*work);  // So that the tensors go when the wait returns.
     TORCH_CHECK(mine, name, " was waited for twice");
-    self->watchdog_->watch(name, awaited, self->timed_, [&] { mine->wait(kForever); });
+    self->watch(name, awaited, [&] { mine->wait(limit); });
   };
 }
 
-void Channel::Mailbox::deliver() {
-  if (sent.empty() || expected.empty()) return;
-  TORCH_CHECK(sent.front().numel() == expected.front().numel(), "a message of ",
-              sent.front().numel(), " bytes met a receive of ", expected.front().numel());
-  expected.front().copy_(sent.front());
-  sent.pop_front();
-  expected.pop_front();
-  ++delivered;
-}
-
-Pending Channel::send_to_self(const Tensor& bytes, int tag) {
-  auto& box = mailboxes_.try_emplace(tag, std::make_shared<Mailbox>()).first->second;
-  box->sent.push_back(box->expected.empty() ? bytes.clone() : bytes);
-  box->deliver();
-  return [] {};
-}
-
-Pending Channel::receive_from_self(const Tensor& bytes, int tag) {
-  auto& box = mailboxes_.try_emplace(tag, std::make_shared<Mailbox>()).first->second;
-  const int64_t number = box->delivered + std::ssize(box->expected);
-  box->expected.push_back(bytes);
-  box->deliver();
-  return [box, number, tag] {
-    TORCH_CHECK(number < box->delivered, "this rank waits for a message with tag ", tag,
-                " from itself, and has sent none");
-  };
+void Channel::watch(const char* name, std::span<const int64_t> awaited,
+                    const std::function<void()>& call) const {
+  watchdog_ ? watchdog_->watch(name, awaited, timed_, call) : call();
 }
 
 }  // namespace switchyard::parallel

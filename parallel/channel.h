@@ -1,14 +1,14 @@
-// What the copies of a Group share: its back end, and the waiting for it.
+// What the copies of a Group share: its back ends, and the waiting for them.
 #pragma once
 
-#include <deque>
-#include <map>
+#include <span>
 
 #include "parallel/fabric.h"
 #include "parallel/group.h"
 
 namespace switchyard::parallel {
 
+class DeviceLinks;
 class Watchdog;
 
 class Channel : public std::enable_shared_from_this<Channel> {
@@ -17,35 +17,38 @@ class Channel : public std::enable_shared_from_this<Channel> {
 
   Channel() = default;  // One rank.
   // `members` are ranks of the job. The watchdog limits waits if they are `timed`.
-  Channel(BackendPtr backend, std::vector<int64_t> members, std::shared_ptr<Watchdog> watchdog,
+  Channel(BackendPtr host, std::vector<int64_t> members, std::shared_ptr<Watchdog> watchdog,
           bool timed);
 
-  int64_t rank() const { return backend_ ? backend_->getRank() : 0; }
-  int64_t size() const { return backend_ ? backend_->getSize() : 1; }
-  bool works_in_background() const { return backend_ && backend_->getBackendName() != "mpi"; }
+  // From now on, tensors on the device of `links` go through `backend`.
+  void attach(std::shared_ptr<DeviceLinks> links, BackendPtr backend);
+  // Another channel to the same ranks, for host tensors only.
+  std::shared_ptr<Channel> without_device() const;
 
-  // Begins an operation that needs the member `peer`, or kEveryone. Messages call it `name`.
-  Pending start(const char* name, int64_t peer,
+  const std::vector<int64_t>& members() const { return members_; }
+  int64_t rank() const { return host_ ? host_->getRank() : 0; }
+  int64_t size() const { return host_ ? host_->getSize() : 1; }
+  bool has_device() const;
+  bool works_in_background() const;
+  bool is_for_device(const Tensor& x) const;
+  // Whether an operation on x needs a back end at all.
+  bool carries(const Tensor& x) const { return size() > 1 || is_for_device(x); }
+
+  // Begins an operation on tensors like x that needs the member `peer`, or kEveryone. Messages call
+  // it `name`.
+  Pending start(const char* name, int64_t peer, const Tensor& x,
                 const std::function<WorkPtr(c10d::Backend&)>& begin) const;
 
-  // No back end carries a message from a rank to itself.
-  Pending send_to_self(const Tensor& bytes, int tag);
-  Pending receive_from_self(const Tensor& bytes, int tag);
-
  private:
-  struct Mailbox {
-    void deliver();
+  void watch(const char* name, std::span<const int64_t> awaited,
+             const std::function<void()>& call) const;
 
-    std::deque<Tensor> sent;
-    std::deque<Tensor> expected;
-    int64_t delivered = 0;
-  };
-
-  BackendPtr backend_;
-  std::vector<int64_t> members_;
+  BackendPtr host_;
+  std::shared_ptr<DeviceLinks> device_links_;
+  BackendPtr device_;
+  std::vector<int64_t> members_{0};
   std::shared_ptr<Watchdog> watchdog_;
   bool timed_ = true;
-  std::map<int, std::shared_ptr<Mailbox>> mailboxes_;
 };
 
 }  // namespace switchyard::parallel

@@ -120,7 +120,7 @@ class ShardedWeights::Bucket {
   bool is_first_copy() const { return replicas_.rank() == 0; }
 
  private:
-  bool is_sharded() const { return shards_.size() > 1; }
+  bool is_sharded() const { return shards_.communicates(); }
 
   Group shards_;
   Group replicas_;

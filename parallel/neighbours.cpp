@@ -13,6 +13,7 @@ namespace {
 
 struct Card {
   std::array<char, 64> kernel;  // Containers have host names of their own, but share cores.
+  std::array<char, 65> host;    // They do not usually share GPUs.
   uint64_t pid_namespace;
   int64_t pid;
   int64_t console;
@@ -21,6 +22,7 @@ struct Card {
 
 Card own_card(const Placement& place) {
   Card card{.pid = getpid(), .console = place.console};
+  gethostname(card.host.data(), card.host.size());
   std::ifstream boot("/proc/sys/kernel/random/boot_id");
   if (!boot.getline(card.kernel.data(), card.kernel.size())) {
     gethostname(card.kernel.data(), card.kernel.size());
@@ -47,6 +49,9 @@ Neighbours find_neighbours(c10d::Backend& control, const Placement& place) {
     const bool near = card.kernel == mine.kernel;
     const bool in_reach = near && mine.pid_namespace != 0 &&
                           card.pid_namespace == mine.pid_namespace && !place.supervised;
+    if (std::ssize(neighbours.peers) == control.getRank())
+      neighbours.local_rank = neighbours.local_size;
+    neighbours.local_size += near && card.host == mine.host;
     neighbours.peers.push_back({card.console, in_reach ? card.pid : 0});
     CPU_AND(&card.cores, &card.cores, &mine.cores);
     sharers += near && CPU_COUNT(&card.cores) > 0;

@@ -12,6 +12,8 @@ struct Peer {
 
 struct Neighbours {
   std::vector<Peer> peers;  // By rank.
+  int64_t local_rank = 0;   // Among those with this kernel and this host name.
+  int64_t local_size = 0;
   // Ranks that a launcher pinned apart keep their cores; ranks that share cores divide them.
   int share_of_cores = 1;
 };

@@ -10,43 +10,45 @@ namespace {
 class Links {
  public:
   Links(const PipelineSchedule& schedule, const Group& group)
-      : group_(group), num_stages_(schedule.num_stages()), window_(schedule.send_window()) {}
+      : group_(group), num_stages_(schedule.num_stages()) {}
 
-  // The function returns the pass's input, which is undefined at the end that it starts from.
-  std::function<Tensor()> start_receive(const Pass& pass, const StageWork& work) const {
-    const int64_t from = pass.stage - step(pass);
-    if (from < 0 || from == num_stages_) return [] { return Tensor(); };
-    const Tensor x = work.make_buffer();
-    return [buffer = x, wait = group_.start_receive(x, from % group_.size(), pass.is_backward)] {
-      wait();
-      return buffer;
-    };
+  bool is_here(int64_t stage) const { return exists(stage) && rank_of(stage) == group_.rank(); }
+
+  // Starts to receive the result of another rank's pass.
+  void expect(const Pass& theirs, const Tensor& buffer) {
+    receives_[{theirs.is_backward, theirs.target(), theirs.microbatch}] = {
+        buffer, group_.start_receive(buffer, rank_of(theirs.stage))};
   }
 
-  // It does not wait, or two neighbours could wait for each other. Old sends are waited for, to
-  // free their tensors.
+  // The pass's input, which is undefined at the end that it starts from.
+  Tensor receive(const Pass& pass) {
+    if (!exists(pass.source())) return {};
+    const auto [buffer, wait] = std::move(receives_.extract(pass).mapped());
+    wait();
+    return buffer;
+  }
+
+  // It does not wait, since the receiver may be busy. Old sends are waited for, to free their
+  // tensors.
   void send(const Pass& pass, const Tensor& x) {
-    const int64_t to = pass.stage + step(pass);
-    if (to < 0 || to == num_stages_) return;
-    std::deque<Pending>& sends = sends_[pass.is_backward];
-    sends.push_back(
-        group_.start_send(x.detach().contiguous(), to % group_.size(), pass.is_backward));
-    for (; std::ssize(sends) > window_; sends.pop_front()) sends.front()();
+    constexpr size_t kMostInFlight = 4;
+    if (!exists(pass.target())) return;
+    sends_.push_back(group_.start_send(x.detach().contiguous(), rank_of(pass.target())));
+    for (; sends_.size() > kMostInFlight; sends_.pop_front()) sends_.front()();
   }
 
   void finish() {
-    for (std::deque<Pending>& sends : sends_) {
-      for (; !sends.empty(); sends.pop_front()) sends.front()();
-    }
+    for (; !sends_.empty(); sends_.pop_front()) sends_.front()();
   }
 
  private:
-  static int64_t step(const Pass& pass) { return pass.is_backward ? -1 : 1; }
+  bool exists(int64_t stage) const { return stage >= 0 && stage < num_stages_; }
+  int64_t rank_of(int64_t stage) const { return stage % group_.size(); }
 
   const Group& group_;
   int64_t num_stages_;
-  int64_t window_;
-  std::array<std::deque<Pending>, 2> sends_;
+  std::map<Pass, std::pair<Tensor, Pending>> receives_;
+  std::deque<Pending> sends_;
 };
 
 }  // namespace
@@ -81,18 +83,46 @@ std::vector<Pass> PipelineSchedule::passes(int64_t rank, int64_t microbatches) c
   return all;
 }
 
+std::vector<Pass> PipelineSchedule::timeline(int64_t microbatches, bool with_backwards) const {
+  std::vector<std::deque<Pass>> left(ranks_);
+  for (int64_t rank = 0; rank < ranks_; ++rank) {
+    std::ranges::copy_if(passes(rank, microbatches), std::back_inserter(left[rank]),
+                         [&](const Pass& pass) { return with_backwards || !pass.is_backward; });
+  }
+  std::vector<Pass> all;
+  std::map<Pass, int64_t> ends;
+  std::vector<int64_t> clocks(ranks_);
+  const auto advance = [&](int64_t rank) {
+    if (left[rank].empty()) return false;
+    const Pass pass = left[rank].front();
+    if (pass.source() >= 0 && pass.source() < num_stages()) {
+      const auto input = ends.find({pass.is_backward, pass.source(), pass.microbatch});
+      if (input == ends.end()) return false;
+      clocks[rank] = std::max(clocks[rank], input->second);
+    }
+    ends[pass] = clocks[rank] += pass.is_backward ? 2 : 1;
+    all.push_back(pass);
+    left[rank].pop_front();
+    return true;
+  };
+  for (bool moved = true; std::exchange(moved, false);) {
+    for (int64_t rank = 0; rank < ranks_; ++rank) moved |= advance(rank);
+  }
+  // At one time, even ranks send first and odd ones next, so that no chain of messages forms.
+  std::ranges::sort(all, {}, [&](const Pass& pass) {
+    return std::tuple(ends.at(pass), pass.stage % ranks_ % 2, pass.stage);
+  });
+  return all;
+}
+
 void run_pipeline(const PipelineSchedule& schedule, const Group& group, int64_t microbatches,
                   const StageWork& work) {
-  std::vector<Pass> passes = schedule.passes(group.rank(), microbatches);
-  if (!work.backward) std::erase_if(passes, [](const Pass& pass) { return pass.is_backward; });
   Links links(schedule, group);
   std::map<std::pair<int64_t, int64_t>, std::pair<Tensor, StageWork::Result>> unfinished;
-
-  std::function<Tensor()> receive = links.start_receive(passes.at(0), work);
-  for (size_t i = 0; i < passes.size(); ++i) {
-    const Pass& pass = passes[i];
-    const Tensor received = receive();
-    if (i + 1 < passes.size()) receive = links.start_receive(passes[i + 1], work);
+  for (const Pass& pass : schedule.timeline(microbatches, bool(work.backward))) {
+    if (links.is_here(pass.target())) links.expect(pass, work.make_buffer());
+    if (!links.is_here(pass.stage)) continue;
+    const Tensor received = links.receive(pass);
     const std::pair key(pass.stage, pass.microbatch);
     if (pass.is_backward) {
       const auto [input, result] = std::move(unfinished.extract(key).mapped());

@@ -12,6 +12,11 @@ struct Pass {
   bool is_backward;
   int64_t stage;
   int64_t microbatch;
+
+  // The stages that it gets its input from and gives its result to. They may lie beyond the ends.
+  int64_t source() const { return stage + (is_backward ? 1 : -1); }
+  int64_t target() const { return stage + (is_backward ? -1 : 1); }
+  auto operator<=>(const Pass&) const = default;
 };
 
 class PipelineSchedule {
@@ -23,9 +28,8 @@ class PipelineSchedule {
   std::vector<Pass> passes(int64_t rank, int64_t microbatches) const;
   // The most forwards whose activations a rank holds at once.
   int64_t depth(int64_t rank) const;
-  // A rank may wait for a send once it has made this many more in that direction: the receiver then
-  // needs nothing further from it to get there.
-  int64_t send_window() const { return depth(0) + ranks_; }
+  // All ranks' passes, in the order in which they would end if a backward took two forwards' time.
+  std::vector<Pass> timeline(int64_t microbatches, bool with_backwards) const;
 
  private:
   int64_t ranks_;
@@ -49,7 +53,8 @@ struct StageWork {
   std::function<Tensor()> make_buffer;  // An empty tensor like those between stages.
 };
 
-// A receive is posted one pass early, so the group's back end must not hold up sends behind it.
+// Every rank starts its sends and receives in the order of the timeline. So the earliest message
+// that has not arrived is the next for both its ranks, and a back end may take them one by one.
 void run_pipeline(const PipelineSchedule& schedule, const Group& group, int64_t microbatches,
                   const StageWork& work);
 

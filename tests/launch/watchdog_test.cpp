@@ -21,7 +21,7 @@ TEST(Watchdog, FollowsWaitsThroughSubgroupsToTheRankThatIsStuck) {
     const parallel::Group back = world().split((world().rank() + 1) / 2);
     world().together([] {});
     if (world().rank() == 2) std::this_thread::sleep_for(std::chrono::hours(1));
-    if (world().rank() == 1) back.start_receive(at::ones({1}), 1, 0)();
+    if (world().rank() == 1) back.start_receive(at::ones({1}), 1)();
     world().set_timeout(1);
     front.all_sum(at::ones({1}));
     return;

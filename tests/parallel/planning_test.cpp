@@ -8,7 +8,7 @@ namespace {
 using parallel::Pass;
 
 // Runs every rank's passes as soon as their inputs exist, a forward in 1 unit and a backward in 2.
-// A send ends only once its receiver has run. Returns when the last pass ends, or 0 on a deadlock.
+// Returns when the last pass ends, or 0 on a deadlock.
 int64_t simulate(const parallel::PipelineSchedule& schedule, int64_t ranks, int64_t microbatches,
                  bool with_backwards) {
   using Key = std::tuple<bool, int64_t, int64_t>;
@@ -17,7 +17,6 @@ int64_t simulate(const parallel::PipelineSchedule& schedule, int64_t ranks, int6
     size_t next = 0;
     int64_t clock = 0;
     int64_t held = 0;
-    std::array<std::vector<Key>, 2> receivers;
   };
   std::vector<Rank> all;
   for (int64_t r = 0; r < ranks; ++r) {
@@ -27,10 +26,6 @@ int64_t simulate(const parallel::PipelineSchedule& schedule, int64_t ranks, int6
   std::map<Key, int64_t> ends;
   const auto is_stage = [&](int64_t stage) { return stage >= 0 && stage < schedule.num_stages(); };
   const auto advance = [&](Rank& rank, int64_t depth) {
-    for (const std::vector<Key>& sent : rank.receivers) {
-      const int64_t overdue = std::ssize(sent) - 1 - schedule.send_window();
-      if (overdue >= 0 && !ends.contains(sent[overdue])) return false;
-    }
     if (rank.next == rank.passes.size()) return false;
     const auto [is_backward, stage, microbatch] = rank.passes[rank.next];
     const int64_t step = is_backward ? -1 : 1;
@@ -41,14 +36,22 @@ int64_t simulate(const parallel::PipelineSchedule& schedule, int64_t ranks, int6
     }
     EXPECT_EQ(ends.contains({false, stage, microbatch}), is_backward);
     ends[{is_backward, stage, microbatch}] = rank.clock += is_backward ? 2 : 1;
-    if (is_stage(stage + step))
-      rank.receivers[is_backward].emplace_back(is_backward, stage + step, microbatch);
     EXPECT_LE(rank.held += with_backwards ? step : 0, depth);
     ++rank.next;
     return true;
   };
   for (bool moved = true; std::exchange(moved, false);) {
     for (int64_t r = 0; r < ranks; ++r) moved |= advance(all[r], schedule.depth(r));
+  }
+  // The timeline has the same passes, each rank's in its order, and none before an earlier end.
+  const std::vector<Pass> timeline = schedule.timeline(microbatches, with_backwards);
+  EXPECT_TRUE(std::ranges::is_sorted(timeline, {}, [&](const Pass& pass) {
+    return ends.at({pass.is_backward, pass.stage, pass.microbatch});
+  }));
+  for (int64_t r = 0; r < ranks; ++r) {
+    std::vector<Pass> own = timeline;
+    std::erase_if(own, [&](const Pass& pass) { return pass.stage % ranks != r; });
+    EXPECT_TRUE(own == all[r].passes);
   }
   const bool finished =
       std::ssize(ends) == (1 + with_backwards) * schedule.num_stages() * microbatches;

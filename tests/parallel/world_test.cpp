@@ -118,16 +118,16 @@ TEST(Ranks, GroupsExchangeUnevenRows) {
   });
 }
 
-TEST(Ranks, GroupsDeliverMessagesInOrderWithinATag) {
+TEST(Ranks, GroupsDeliverMessagesInOrder) {
   for_each_case(kMovable, [](const Group& group, int64_t rows, at::ScalarType dtype) {
+    if (group.size() == 1) return;
     const int64_t next = (group.rank() + 1) % group.size();
     const int64_t previous = (group.rank() + group.size() - 1) % group.size();
     const Tensor got = at::zeros({4, rows, 3}, dtype);
-    std::vector<Pending> waits{group.start_receive(got[1], previous, 1)};
-    for (int i = 0; i < 4; ++i) {
-      waits.push_back(group.start_send(rows_of(group.rank() * 4 + i, rows, dtype), next, i % 2));
-    }
-    for (const int i : {3, 0, 2}) waits.push_back(group.start_receive(got[i], previous, i % 2));
+    std::vector<Pending> waits{group.start_receive(got[0], previous)};
+    for (int i = 0; i < 4; ++i)
+      waits.push_back(group.start_send(rows_of(group.rank() * 4 + i, rows, dtype), next));
+    for (int i = 1; i < 4; ++i) waits.push_back(group.start_receive(got[i], previous));
     for (; !waits.empty(); waits.pop_back()) waits.back()();
     for (int i = 0; i < 4; ++i) EXPECT_TRUE(got[i].equal(rows_of(previous * 4 + i, rows, dtype)));
   });
@@ -160,10 +160,22 @@ TEST(Ranks, GroupsRefuseTensorsThatDoNotFit) {
               ThrowsMessage<c10::Error>(HasSubstr("all-gather cannot put")));
   EXPECT_THAT([&] { all.start_all_sum(x.t())(); },
               ThrowsMessage<c10::Error>(HasSubstr("contiguous")));
-  EXPECT_THAT([&] { all.start_send(x, all.size(), 0)(); },
+  EXPECT_THAT([&] { all.start_send(x, all.size())(); },
               ThrowsMessage<c10::Error>(HasSubstr("in a group of")));
-  EXPECT_THAT([&] { Group().start_receive(x, 0, 0)(); },
-              ThrowsMessage<c10::Error>(HasSubstr("has sent none")));
+  EXPECT_THAT([&] { all.start_receive(x, all.rank())(); },
+              ThrowsMessage<c10::Error>(HasSubstr("needs another rank")));
+  EXPECT_THAT([&] { all.all_sum(x.to(at::kMeta)); },
+              ThrowsMessage<c10::Error>(HasSubstr("no back end for meta")));
+}
+
+TEST(Ranks, WorldNumbersTheRanksOfThisMachine) {
+  EXPECT_EQ(world().local_rank(), world().rank());
+  EXPECT_EQ(world().local_size(), world().size());
+}
+
+TEST(Ranks, WorldRefusesADeviceThatItCannotConnect) {
+  EXPECT_THAT([] { world().use_device(at::kMeta); },
+              ThrowsMessage<JobError>(HasSubstr("ranks cannot communicate on meta")));
 }
 
 TEST(Ranks, WorldTellsAllOfOneRanksBadInput) {
