@@ -1,5 +1,7 @@
 #include "parallel/expert_parallel.h"
 
+#include <c10/util/accumulate.h>
+
 #include <cmath>
 
 #include "kernels/permute.h"
@@ -8,12 +10,20 @@
 namespace switchyard::parallel {
 namespace {
 
-std::vector<int64_t> to_host(const Tensor& numbers) {
-  const Tensor host = numbers.cpu();
-  const auto values = host.accessor<int64_t, 1>();
-  std::vector<int64_t> list(values.size(0));
-  for (int64_t i = 0; i < values.size(0); ++i) list[i] = values[i];
-  return list;
+// As tensor_split cuts them.
+std::vector<int64_t> even_lengths(int64_t total, int64_t parts) {
+  std::vector<int64_t> lengths(parts, total / parts);
+  for (int64_t i = 0; i < total % parts; ++i) ++lengths[i];
+  return lengths;
+}
+
+// The column of each of the `count` true elements, row by row. nonzero() would wait for the device
+// to count them.
+Tensor columns_of(const Tensor& mask_PT, int64_t count) {
+  const Tensor seen = mask_PT.flatten().cumsum(0);
+  return at::searchsorted(seen, at::arange(count, seen.options()), /*out_int32=*/false,
+                          /*right=*/true)
+      .remainder(std::max<int64_t>(mask_PT.size(1), 1));
 }
 
 }  // namespace
@@ -43,13 +53,7 @@ Itinerary TokenDispatcher::plan(const Tensor& choice_BSK) const {
     choice_TK = choice_TK.masked_fill(overflows_TK, num_experts_);
     itinerary.dropped = overflows_TK.sum();
   }
-  const std::vector<int64_t> rounds =
-      limits_.max_rows ? cut_into_rounds(choice_TK) : std::vector<int64_t>();
-  itinerary.in_rounds = rounds.size() > 1;
-  for (const Tensor& run : itinerary.in_rounds ? choice_TK.split_with_sizes(rounds)
-                                               : choice_TK.tensor_split(limits_.chunks)) {
-    itinerary.routes.push_back(route(run));
-  }
+  group_.communicates() ? plan_together(choice_TK, itinerary) : plan_alone(choice_TK, itinerary);
   return itinerary;
 }
 
@@ -66,63 +70,110 @@ Tensor TokenDispatcher::find_overflow(const Tensor& choice_BSK) const {
   return split_.own(place_BSK > std::ceil(even_share * limits_.capacity_factor.value()));
 }
 
-// The tokens in each round. No rank sends another more than its share of the cap in one.
-std::vector<int64_t> TokenDispatcher::cut_into_rounds(const Tensor& choice_TK) const {
-  const int64_t quota = limits_.max_rows.value() / group_.size();
+// Every size follows from the shape of the choices.
+void TokenDispatcher::plan_alone(const Tensor& choice_TK, Itinerary& itinerary) const {
   const int64_t choices = choice_TK.size(1);
-  TORCH_CHECK(quota >= choices, "a round must have room for a token from each rank");
-  const std::vector<int64_t> to = to_host(choice_TK.flatten().div(local_experts_, "trunc"));
+  itinerary.in_rounds = limits_.max_rows && choice_TK.numel() > quota(choices);
+  for (const Tensor& run_TK : itinerary.in_rounds ? choice_TK.split(quota(choices) / choices)
+                                                  : choice_TK.tensor_split(limits_.chunks)) {
+    // On the host it costs nothing to count the rows that were not dropped, and to keep only those.
+    std::optional<int64_t> rows;
+    if (limits_.capacity_factor && run_TK.is_cpu())
+      rows = (run_TK < num_experts_).sum().item<int64_t>();
+    itinerary.routes.push_back({.num_tokens = run_TK.size(0)});
+    sort_by_expert(run_TK, rows, itinerary.routes.back());
+  }
+}
+
+// The sizes of all C runs reach the host together. Cutting rounds needs each token's rows there, so
+// those are then what is copied, and the hosts exchange the sizes between them.
+void TokenDispatcher::plan_together(const Tensor& choice_TK, Itinerary& itinerary) const {
+  const int64_t ranks = group_.size();
+  const Tensor rank_KT = choice_TK.t().div(local_experts_, "trunc");
+  const Tensor rows_PT = at::zeros({ranks + 1, choice_TK.size(0)}, choice_TK.options())
+                             .scatter_add_(0, rank_KT, at::ones_like(rank_KT))
+                             .narrow(0, 0, ranks);
+  const Tensor counted_PT = limits_.max_rows ? rows_PT.cpu() : rows_PT;
+  std::vector<int64_t> lengths;
+  if (limits_.max_rows) lengths = cut_into_rounds(counted_PT, quota(choice_TK.size(1)));
+  itinerary.in_rounds = lengths.size() > 1;
+  if (!itinerary.in_rounds) lengths = even_lengths(choice_TK.size(0), limits_.chunks);
+
+  std::vector<Tensor> tokens_and_rows;
+  for (const Tensor& run_PT : counted_PT.split_with_sizes(lengths, 1))
+    tokens_and_rows.push_back(at::stack({(run_PT > 0).sum(1), run_PT.sum(1)}, 1));
+  const Tensor leaving_PC2 = at::stack(tokens_and_rows, 1);
+  const std::vector<int64_t> one_each(ranks, 1);
+  const Tensor sizes_2PC2 =
+      at::stack({leaving_PC2, group_.all_to_all(leaving_PC2, one_each, one_each)}).cpu();
+  const auto sizes = sizes_2PC2.accessor<int64_t, 4>();
+
+  for (int64_t c = 0, first = 0; c < std::ssize(lengths); first += lengths[c++]) {
+    Route route{.num_tokens = lengths[c]};
+    int64_t rows = 0;
+    for (int64_t rank = 0; rank < ranks; ++rank) {
+      route.send_rows.push_back(sizes[0][rank][c][0]);
+      route.receive_rows.push_back(sizes[1][rank][c][0]);
+      rows += sizes[1][rank][c][1];
+    }
+    route.sent =
+        columns_of(rows_PT.narrow(1, first, lengths[c]) > 0, c10::sum_integers(route.send_rows));
+    const Tensor expert_UK =
+        group_.all_to_all(choice_TK.narrow(0, first, lengths[c]).index_select(0, route.sent),
+                          route.send_rows, route.receive_rows) -
+        group_.rank() * local_experts_;
+    sort_by_expert(expert_UK.masked_fill(expert_UK < 0, local_experts_), rows, route);
+    itinerary.routes.push_back(std::move(route));
+  }
+}
+
+// The rows that one rank may send another in a round.
+int64_t TokenDispatcher::quota(int64_t choices) const {
+  const int64_t share = limits_.max_rows.value() / group_.size();
+  TORCH_CHECK(share >= choices, "a round must have room for a token from each rank");
+  return share;
+}
+
+// The tokens in each round, of which every rank gets as many. `rows_PT` is on the host.
+std::vector<int64_t> TokenDispatcher::cut_into_rounds(const Tensor& rows_PT, int64_t quota) const {
+  const auto rows = rows_PT.accessor<int64_t, 2>();
   std::vector<int64_t> rounds{0};
-  std::vector<int64_t> rows(group_.size() + 1);  // The last counts dropped choices.
-  for (int64_t t = 0; t < choice_TK.size(0);) {
+  std::vector<int64_t> sent(group_.size());
+  for (int64_t t = 0; t < rows_PT.size(1);) {
     bool fits = true;
-    for (const int64_t rank : std::span(to).subspan(t * choices, choices))
-      fits &= ++rows[rank] <= quota || rank == group_.size();
+    for (int64_t rank = 0; rank < group_.size(); ++rank) {
+      sent[rank] += rows[rank][t];
+      fits &= sent[rank] <= quota;
+    }
     if (fits) {
       ++rounds.back();
       ++t;
     } else {
       rounds.push_back(0);
-      std::ranges::fill(rows, 0);
+      std::ranges::fill(sent, 0);
     }
   }
-  const Tensor count = at::full({1}, std::ssize(rounds), choice_TK.options());
+  const Tensor count = at::full({1}, std::ssize(rounds), rows_PT.options());
   rounds.resize(group_.all_gather(count).max().item<int64_t>());
   return rounds;
 }
 
-Route TokenDispatcher::route(const Tensor& choice_TK) const {
-  Route route{.num_tokens = choice_TK.size(0)};
-  Tensor expert_UK = choice_TK;  // Counted from this rank's first; others' are local_experts_.
-  if (group_.size() > 1) {
-    const Tensor goes_PT = at::zeros({group_.size() + 1, route.num_tokens}, choice_TK.options())
-                               .scatter_(0, choice_TK.t().div(local_experts_, "trunc"), 1)
-                               .narrow(0, 0, group_.size());
-    const Tensor counts_P = goes_PT.sum(1);
-    const std::vector<int64_t> one_each(group_.size(), 1);
-    route.sent = goes_PT.nonzero().select(1, 1).contiguous();
-    route.send_rows = to_host(counts_P);
-    route.receive_rows = to_host(group_.all_to_all(counts_P, one_each, one_each));
-    expert_UK = group_.all_to_all(choice_TK.index_select(0, route.sent), route.send_rows,
-                                  route.receive_rows) -
-                group_.rank() * local_experts_;
-    expert_UK.masked_fill_((expert_UK < 0) | (expert_UK > local_experts_), local_experts_);
-  }
+// Experts are counted from this rank's first, and those that are not here come after its last.
+// Their rows are cut off if the number of the others is known.
+void TokenDispatcher::sort_by_expert(const Tensor& expert_UK, std::optional<int64_t> rows,
+                                     Route& route) const {
   const auto [sorted, order] = expert_UK.flatten().sort(/*stable=*/true, 0, false);
-  route.offsets_L = at::searchsorted(sorted, at::arange(local_experts_, choice_TK.options()),
+  route.offsets_L = at::searchsorted(sorted, at::arange(local_experts_, sorted.options()),
                                      /*out_int32=*/true, /*right=*/true);
-  const bool all_stay = group_.size() == 1 && !limits_.capacity_factor;
-  route.pairs_R =
-      all_stay ? order : order.narrow(0, 0, route.offsets_L[-1].item<int64_t>()).clone();
-  route.rows_R = route.pairs_R.div(choice_TK.size(1), "trunc");
-  return route;
+  route.pairs_R = rows ? order.narrow(0, 0, *rows).clone() : order;
+  route.rows_R = route.pairs_R.div(expert_UK.size(1), "trunc");
 }
 
 TokenDispatcher::Arriving<Dispatched> TokenDispatcher::dispatch(const Tensor& x_TD,
                                                                 const Tensor& gate_TK,
                                                                 const Route& route) const {
   std::function<std::vector<Tensor>()> arriving = [=] { return std::vector{x_TD, gate_TK}; };
-  if (group_.size() > 1) {
+  if (group_.communicates()) {
     arriving = start_exchange(
         {kernels::gather_rows(x_TD, route.sent), kernels::gather_rows(gate_TK, route.sent)}, group_,
         route.send_rows, route.receive_rows);
@@ -136,7 +187,7 @@ TokenDispatcher::Arriving<Dispatched> TokenDispatcher::dispatch(const Tensor& x_
 
 TokenDispatcher::Arriving<Tensor> TokenDispatcher::combine(const Tensor& y_UD,
                                                            const Route& route) const {
-  if (group_.size() == 1) return [y_UD] { return y_UD; };
+  if (!group_.communicates()) return [y_UD] { return y_UD; };
   return [arriving = start_exchange({y_UD}, group_, route.receive_rows, route.send_rows), route] {
     return kernels::sum_rows(arriving()[0], route.sent, route.num_tokens);
   };

@@ -2,7 +2,7 @@
 // to them. Nothing is padded, and no token is dropped unless a capacity is set.
 //
 // T tokens here, K choices each; U tokens and R (token, expert) rows that reach this rank; L
-// experts on this rank.
+// experts on this rank; P ranks.
 #pragma once
 
 #include "nn/module.h"
@@ -22,7 +22,7 @@ struct Route {
   std::vector<int64_t> receive_rows;
   Tensor pairs_R;    // Indices into the flattened [U, K] choices, sorted by expert.
   Tensor rows_R;     // The same as indices into the U tokens.
-  Tensor offsets_L;  // int32: where each expert's rows end.
+  Tensor offsets_L;  // int32: where each expert's rows end. Any after the last were dropped.
 };
 
 // The routes of consecutive runs of a layer's tokens. Every rank has as many; some may be empty.
@@ -58,6 +58,7 @@ class TokenDispatcher {
   explicit TokenDispatcher(int64_t num_experts, Group group = {}, DispatchLimits limits = {},
                            SequenceSplit split = {});
 
+  // The only call here that makes the host wait for the device: once, if the group communicates.
   Itinerary plan(const Tensor& choice_BSK) const;
   Arriving<Dispatched> dispatch(const Tensor& x_TD, const Tensor& gate_TK,
                                 const Route& route) const;
@@ -66,8 +67,11 @@ class TokenDispatcher {
 
  private:
   Tensor find_overflow(const Tensor& choice_BSK) const;
-  std::vector<int64_t> cut_into_rounds(const Tensor& choice_TK) const;
-  Route route(const Tensor& choice_TK) const;
+  void plan_alone(const Tensor& choice_TK, Itinerary& itinerary) const;
+  void plan_together(const Tensor& choice_TK, Itinerary& itinerary) const;
+  int64_t quota(int64_t choices) const;
+  std::vector<int64_t> cut_into_rounds(const Tensor& rows_PT, int64_t quota) const;
+  void sort_by_expert(const Tensor& expert_UK, std::optional<int64_t> rows, Route& route) const;
 
   int64_t num_experts_;  // As a choice, it is one that was dropped.
   Group group_;

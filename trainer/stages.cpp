@@ -18,7 +18,7 @@ Tensor own_positions(int64_t seq_len, const parallel::Axis& context, at::Device 
 parallel::DispatchLimits dispatch_limits(const Job& job, const parallel::Group& experts) {
   const int64_t chunks =
       job.parallelism.expert_chunks.value_or(experts.works_in_background() ? 2 : 1);
-  return {job.moe.max_rows_per_round, job.moe.capacity_factor, experts.size() > 1 ? chunks : 1};
+  return {job.moe.max_rows_per_round, job.moe.capacity_factor, experts.communicates() ? chunks : 1};
 }
 
 }  // namespace

@@ -248,7 +248,7 @@ TEST(Ranks, ExpertsWorkOnOneChunkWhileTheOtherTravelsForwardAndBackward) {
       },
       [&] { training.trainer.step(); });
   EXPECT_EQ(order,
-            ">>>>"
+            ">>>"
             ">>>>E>E>"
             ">>E>>E>>")
       << "the routes, the forward, the backward";
