@@ -44,10 +44,9 @@ struct Place {
   int64_t end = 0;
 };
 
-std::vector<Place> gather_places(const Place& mine, const parallel::Group& ranks,
-                                 at::Device device) {
+std::vector<Place> gather_places(const Place& mine, const parallel::Group& ranks) {
   const Tensor row = at::tensor({mine.first_index, mine.begin, mine.end}, at::kLong);
-  const Tensor table = ranks.all_gather(row.to(device).unsqueeze(0)).cpu();
+  const Tensor table = ranks.all_gather(row.unsqueeze(0));
   const auto rows = table.accessor<int64_t, 2>();
   std::vector<Place> places;
   places.reserve(rows.size(0));
@@ -103,15 +102,17 @@ void fill_pieces(Pieces pieces, const std::function<Tensor(const FileTensor&)>& 
 void gather_pieces(nn::Module& model, Pieces pieces, Tensor nn::Piece::* field,
                    const parallel::Group& ranks,
                    const std::function<void(const FileTensor&, const Tensor&)>& visit) {
+  // All goes through host memory, where it is wanted, so the first rank's device needs no room.
   // A rank may hold nothing but padding.
-  const Tensor nothing = at::empty({0}, pieces.empty() ? at::kFloat : pieces[0].values.options());
+  const Tensor nothing =
+      at::empty({0}, pieces.empty() ? at::kFloat : pieces[0].values.scalar_type());
   for (const nn::NamedParameter& parameter : model.named_parameters()) {
     const auto piece = std::ranges::find_if(pieces, [&](const nn::Piece& candidate) {
       return candidate.parameter.slot == parameter.slot && candidate.is_first_copy;
     });
     const bool has_piece = piece != pieces.end();
     const Place mine = has_piece ? Place::of(*piece) : Place();
-    const std::vector<Place> places = gather_places(mine, ranks, nothing.device());
+    const std::vector<Place> places = gather_places(mine, ranks);
     for (const FileTensor& tensor : tensors_of(parameter)) {
       const auto [in_piece, in_tensor, count] = mine.overlap(tensor);
       std::vector<int64_t> send(ranks.size());
@@ -120,7 +121,7 @@ void gather_pieces(nn::Module& model, Pieces pieces, Tensor nn::Piece::* field,
       for (size_t r = 0; r < places.size() && ranks.rank() == 0; ++r)
         receive[r] = places[r].overlap(tensor).count;
       const Tensor received = ranks.all_to_all(
-          has_piece ? ((*piece).*field).narrow(0, in_piece, count) : nothing, send, receive);
+          has_piece ? ((*piece).*field).narrow(0, in_piece, count).cpu() : nothing, send, receive);
       if (ranks.rank() == 0)
         visit(tensor,
               assemble(received, receive, places, tensor.sizes, parameter.slot->split_dim()));

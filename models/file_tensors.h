@@ -28,8 +28,8 @@ std::vector<FileTensor> file_tensors(nn::Module& model);
 // Copies into the pieces' values from the tensors that they overlap, and asks for no other.
 void fill_pieces(Pieces pieces, const std::function<Tensor(const FileTensor&)>& source);
 
-// Puts each tensor together from the `field` of all ranks' pieces, and shows it to the first rank.
-// All of `ranks` call it.
+// Puts each tensor together from the `field` of all ranks' pieces, and shows it to the first rank,
+// on the CPU. All of `ranks` call it.
 void gather_pieces(nn::Module& model, Pieces pieces, Tensor nn::Piece::* field,
                    const parallel::Group& ranks,
                    const std::function<void(const FileTensor&, const Tensor&)>& visit);
