@@ -45,7 +45,7 @@ class NcclFabric final : public DeviceFabric {
     options->global_ranks_in_group.assign(members.begin(), members.end());
     BackendPtr backend;
     with_shared_store(hosts, [&](const StorePtr& store) {
-      const c10::cuda::CUDAGuard on_the_card(device_);
+      const c10::DeviceGuard on_the_card(device_);
       backend = c10::make_intrusive<Nccl>(store, static_cast<int>(hosts.rank()),
                                           static_cast<int>(hosts.size()), options);
       // Otherwise the first collective would connect, and so would each pair's first message.
@@ -58,7 +58,7 @@ class NcclFabric final : public DeviceFabric {
   Probe probe(c10d::Work& work) const override {
     const auto copy = c10::make_intrusive<Nccl::WorkNCCL>(dynamic_cast<Nccl::WorkNCCL&>(work));
     return [copy, device = device_] {
-      const c10::cuda::CUDAGuard on_the_card(device);
+      const c10::DeviceGuard on_the_card(device);
       const bool ended = copy->isCompleted();
       if (const std::exception_ptr error = copy->exception()) std::rethrow_exception(error);
       return ended;
