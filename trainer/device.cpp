@@ -47,7 +47,7 @@ at::Device choose_device(const std::string& name, std::string_view key, int64_t 
 
 at::Device open_device(const std::string& name, parallel::World& world) {
   at::Device device = at::kCPU;
-  world.together([&] { device = choose_device(name, "job.device", 0); });
+  world.together([&] { device = choose_device(name, "job.device", world.local_rank()); });
   const kernels::Gpu* gpu = kernels::find_gpu(device);
   const at::Tensor cards = world.all().all_gather(
       at::full({1}, gpu ? static_cast<int64_t>(hash_bytes(gpu->info.uuid) | 1) : 0, at::kLong));
@@ -69,6 +69,7 @@ at::Device open_device(const std::string& name, parallel::World& world) {
           kBadInputStatus);
     }
   }
+  world.use_device(device);
   return device;
 }
 

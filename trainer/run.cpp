@@ -7,7 +7,6 @@
 #include "base/process.h"
 #include "kernels/allocator.h"
 #include "kernels/simd.h"
-#include "parallel/placement.h"
 #include "trainer/agreement.h"
 #include "trainer/device.h"
 #include "trainer/memory.h"
@@ -115,8 +114,9 @@ std::unique_ptr<Inputs> open_inputs(const Job& job, parallel::World& world) {
   if (job.debug.deterministic) make_gpus_deterministic();
   const at::Device device = open_device(job.job.device, world);
   std::unique_ptr<Inputs> inputs;
-  const int64_t ranks_here = parallel::find_placement().one_node ? world.size() : 1;
-  world.together([&] { inputs = std::make_unique<Inputs>(job, world.size(), ranks_here, device); });
+
+  world.together(
+      [&] { inputs = std::make_unique<Inputs>(job, world.size(), world.local_size(), device); });
   require_agreement(contents(*inputs), world);
   return inputs;
 }
