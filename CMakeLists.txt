@@ -19,15 +19,21 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 
 include(cmake/Dependencies.cmake)
 include(cmake/Layers.cmake)
+message(STATUS "LibTorch ${SWITCHYARD_TORCH_VERSION} in ${torch_root}; CUDA ${SWITCHYARD_WITH_CUDA}; "
+  "MPI ${SWITCHYARD_WITH_MPI}; NVRTC ${SWITCHYARD_NVRTC}")
 
 switchyard_layer(base NO_TORCH LINKS yaml-cpp::yaml-cpp external::utf8proc external::xxhash)
 switchyard_layer(nn USES base)
-switchyard_layer(kernels USES base LINKS hwy::hwy)
+switchyard_layer(kernels USES base LINKS hwy::hwy external::nvrtc)
 switchyard_layer(formats USES base)
 
 set_source_files_properties(kernels/simd_gemm.cpp kernels/simd_streams.cpp PROPERTIES
   SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -O3)
-switchyard_layer(compile USES nn LINKS ${CMAKE_DL_LIBS})
+if(SWITCHYARD_NVRTC)
+  set_source_files_properties(kernels/nvrtc.cpp PROPERTIES
+    COMPILE_DEFINITIONS SWITCHYARD_NVRTC_PATH="${SWITCHYARD_NVRTC}")
+endif()
+switchyard_layer(compile USES nn kernels LINKS ${CMAKE_DL_LIBS})
 set_source_files_properties(compile/kernel_cache.cpp PROPERTIES
   COMPILE_DEFINITIONS SWITCHYARD_HOST_CXX="${CMAKE_CXX_COMPILER}")
 switchyard_layer(parallel USES nn kernels LINKS external::mpi)
@@ -38,9 +44,9 @@ switchyard_layer(models USES parallel compile data)
 switchyard_layer(quantize USES models)
 switchyard_layer(trainer USES quantize)
 
-file(GLOB launch_sources CONFIGURE_DEPENDS launch/*.cpp)
+switchyard_sources(launch_sources launch)
 add_executable(switchyard ${launch_sources})
-target_link_libraries(switchyard PRIVATE switchyard::trainer "${pmix_LIBRARY}")
+target_link_libraries(switchyard PRIVATE switchyard::trainer external::pmix)
 target_compile_definitions(switchyard PRIVATE SWITCHYARD_VERSION="${PROJECT_VERSION}")
 switchyard_warnings(switchyard)
 switchyard_use_torch(switchyard)
@@ -49,6 +55,12 @@ if(PROJECT_IS_TOP_LEVEL)
   include(cmake/Corpus.cmake)
 endif()
 if(SWITCHYARD_DEVELOP)
+  # What a build without MPI uses, for the tests to keep it compiling.
+  add_library(switchyard_no_mpi OBJECT EXCLUDE_FROM_ALL parallel/no_mpi.cpp launch/no_pmix.cpp)
+  target_link_libraries(switchyard_no_mpi PRIVATE switchyard_options)
+  switchyard_warnings(switchyard_no_mpi)
+  switchyard_use_torch(switchyard_no_mpi)
+
   enable_testing()
   add_subdirectory(tests)
   add_subdirectory(bench)

@@ -22,11 +22,34 @@ function(switchyard_use_torch target)
   target_precompile_headers(${target} REUSE_FROM switchyard_pch)
 endfunction()
 
+# A file with `cuda` or `nccl` in its name is always compiled, and has its CUDA half under
+# #ifdef SWITCHYARD_WITH_CUDA. No other file can include CUDA's headers.
+function(switchyard_cuda_sources)
+  set(sources ${ARGN})
+  list(FILTER sources INCLUDE REGEX "(cuda|nccl)[^/]*$")
+  if(SWITCHYARD_WITH_CUDA AND sources)
+    set_property(SOURCE ${sources} APPEND PROPERTY COMPILE_OPTIONS ${SWITCHYARD_CUDA_FLAGS})
+  endif()
+endfunction()
+
+# Sets `result` to the source files in `folder`. Those named mpi_* and pmix_* are built with MPI,
+# and no_mpi.cpp and no_pmix.cpp take their place without it.
+function(switchyard_sources result folder)
+  file(GLOB sources CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/${folder}/*.cpp")
+  if(SWITCHYARD_WITH_MPI)
+    list(FILTER sources EXCLUDE REGEX "/no_(mpi|pmix)\\.cpp$")
+  else()
+    list(FILTER sources EXCLUDE REGEX "/(mpi|pmix)_[^/]*$")
+  endif()
+  switchyard_cuda_sources(${sources})
+  set(${result} ${sources} PARENT_SCOPE)
+endfunction()
+
 # switchyard_layer(NAME [NO_TORCH] [USES layer...] [LINKS library...])
 # Makes switchyard::NAME from every source file in NAME/.
 function(switchyard_layer name)
   cmake_parse_arguments(arg "NO_TORCH" "" "USES;LINKS" ${ARGN})
-  file(GLOB sources CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/${name}/*.cpp")
+  switchyard_sources(sources ${name})
   add_library(switchyard_${name} STATIC ${sources})
   add_library(switchyard::${name} ALIAS switchyard_${name})
   list(TRANSFORM arg_USES PREPEND switchyard::)

@@ -1,4 +1,6 @@
 // `switchyard launch`: torchrun's flags.
+#include <ATen/detail/CUDAHooksInterface.h>
+
 #include "base/error.h"
 #include "base/options.h"
 #include "base/process.h"
@@ -16,8 +18,10 @@ struct LaunchFlags : NodeFlags {
   Options options() {
     Options options;
     options
-        .add("nproc_per_node", nproc_per_node,
-             "Ranks to start, or auto for one per core. They share this machine's cores.")
+        .add(
+            "nproc_per_node", nproc_per_node,
+            "Ranks to start, which share this machine's cores. Or gpu for one per GPU, cpu for one "
+            "per core, and auto for gpu if there is one.")
         .at_least(1)
         .at_most(1024);
     options.add("nnodes", nnodes, "Machines. Run the same command on each.")
@@ -50,6 +54,14 @@ struct LaunchFlags : NodeFlags {
   }
 };
 
+std::string ranks_meant_by(const std::string& word) {
+  if (word != "auto" && word != "gpu" && word != "cpu") return word;
+  const int gpus = word == "cpu" ? 0 : at::detail::getCUDAHooks().deviceCount();
+  require(gpus > 0 || word != "gpu",
+          "--nproc-per-node gpu needs a GPU and a CUDA build of this program; give a number");
+  return std::to_string(gpus > 0 ? gpus : available_cores());
+}
+
 // Takes the flags off the front of `arguments`, and puts torchrun's other spellings into ours.
 std::vector<std::string> take_flags(Arguments& arguments) {
   const auto take = [&] { return std::exchange(arguments, arguments.subspan(1))[0]; };
@@ -67,8 +79,7 @@ std::vector<std::string> take_flags(Arguments& arguments) {
       continue;
     }
     std::string value = equals == std::string::npos ? take() : flag.substr(equals + 1);
-    if (name == "--nproc-per-node" && (value == "auto" || value == "cpu"))
-      value = std::to_string(available_cores());
+    if (name == "--nproc-per-node") value = ranks_meant_by(value);
     if (const size_t colon = value.find(':'); name == "--nnodes" && colon != std::string::npos) {
       require(value.substr(0, colon) == value.substr(colon + 1),
               "--nnodes {} is a range, but a job keeps its size; give one number", value);

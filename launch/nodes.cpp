@@ -1,6 +1,8 @@
 #include "launch/nodes.h"
 
 #include <c10/util/Exception.h>
+#include <netinet/in.h>
+#include <unistd.h>
 
 #include <nlohmann/json.hpp>
 
@@ -19,9 +21,26 @@ constexpr double kSecondsToLeave = 4;
 
 void nap(double seconds) { std::this_thread::sleep_for(std::chrono::duration<double>(seconds)); }
 
+int free_loopback_port() {
+  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  auto* name = reinterpret_cast<sockaddr*>(&address);
+  socklen_t size = sizeof address;
+  const int probe = socket(AF_INET, SOCK_STREAM, 0);
+  if (probe < 0 || bind(probe, name, size) != 0 || getsockname(probe, name, &size) != 0) {
+    throw std::system_error(errno, std::generic_category(), "cannot find a free port on loopback");
+  }
+  close(probe);
+  return ntohs(address.sin_port);
+}
+
 }  // namespace
 
 Nodes::Nodes(NodeFlags flags, Patience patience, const Pause& pause) : flags_(std::move(flags)) {
+  // Nobody else has to find a lone node, and jobs that share its machine must not collide.
+  if (flags_.nnodes == 1) {
+    flags_.master_addr = "127.0.0.1";
+    flags_.master_port = free_loopback_port();
+  }
   deadline_.emplace(patience.to_join, "node 0",
                     "start every node with the same --master-addr and --master-port, or raise "
                     "comm.init_timeout_seconds");

@@ -1,5 +1,5 @@
-// The launchers of a job on several machines. They agree through a store that node 0 serves, and
-// which their ranks use too.
+// The launchers of a job on several machines, or on one without MPI. They agree through a store
+// that node 0 serves, and which their ranks use too.
 #pragma once
 
 #include <functional>

@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "base/files.h"
 #include "base/process.h"
 #include "launch/pmix.h"
 
@@ -71,7 +72,21 @@ Variables admit(const Process& process) {
   return variables;
 }
 
-}  // namespace
+// A folder in memory that is removed even if this process is killed.
+class SessionFolder {
+ public:
+  SessionFolder();
+  SessionFolder(const SessionFolder&) = delete;
+  SessionFolder& operator=(const SessionFolder&) = delete;
+  ~SessionFolder();
+
+  const fs::path& path() const { return path_; }
+
+ private:
+  fs::path path_;
+  int lifeline_ = -1;
+  pid_t janitor_ = 0;
+};
 
 SessionFolder::SessionFolder() {
   const fs::path parent = access("/dev/shm", W_OK) == 0 ? "/dev/shm" : fs::temp_directory_path();
@@ -109,7 +124,19 @@ SessionFolder::~SessionFolder() {
   waitpid(janitor_, nullptr, 0);
 }
 
-PmixServer::PmixServer() {
+class Server final : public PmixServer {
+ public:
+  Server();
+  ~Server() override { PMIx_server_finalize(); }
+
+  std::vector<Variables> add_job(int64_t size) override;
+
+ private:
+  SessionFolder folder_;
+  int jobs_ = 0;
+};
+
+Server::Server() {
   // Those of a launcher around this one would lead the ranks to its server.
   for (const auto& [name, value] : own_variables()) {
     if (name.starts_with("PMIX_") && !name.starts_with("PMIX_MCA_")) unsetenv(name.c_str());
@@ -123,9 +150,7 @@ PmixServer::PmixServer() {
   check(PMIx_server_init(&callbacks, array.items, array.size), "start its server");
 }
 
-PmixServer::~PmixServer() { PMIx_server_finalize(); }
-
-std::vector<Variables> PmixServer::add_job(int64_t size) {
+std::vector<Variables> Server::add_job(int64_t size) {
   // Open MPI's shared memory is in files, which a rank that is killed leaves behind.
   const std::string name = fmt::format("switchyard-{}@{}", getpid(), ++jobs_);
   const fs::path folder = folder_.path() / std::to_string(jobs_);
@@ -167,5 +192,9 @@ std::vector<Variables> PmixServer::add_job(int64_t size) {
   }
   return all;
 }
+
+}  // namespace
+
+std::unique_ptr<PmixServer> start_pmix_server() { return std::make_unique<Server>(); }
 
 }  // namespace switchyard::launch

@@ -2,41 +2,22 @@
 // and which neither passes SIGTERM on nor leaves a rank's message alone.
 #pragma once
 
-#include "base/files.h"
+#include <memory>
+
 #include "launch/ranks.h"
 
 namespace switchyard::launch {
 
-// A folder in memory that is removed even if this process is killed.
-class SessionFolder {
- public:
-  SessionFolder();
-  SessionFolder(const SessionFolder&) = delete;
-  SessionFolder& operator=(const SessionFolder&) = delete;
-  ~SessionFolder();
-
-  const fs::path& path() const { return path_; }
-
- private:
-  fs::path path_;
-  int lifeline_ = -1;
-  pid_t janitor_ = 0;
-};
-
-// The PMIx library's server, on loopback. A process makes one.
+// The PMIx library's server, on loopback.
 class PmixServer {
  public:
-  PmixServer();
-  PmixServer(const PmixServer&) = delete;
-  PmixServer& operator=(const PmixServer&) = delete;
-  ~PmixServer();
+  virtual ~PmixServer() = default;
 
   // Announces a job, and returns what each of its ranks needs in its environment.
-  std::vector<Variables> add_job(int64_t size);
-
- private:
-  SessionFolder folder_;
-  int jobs_ = 0;
+  virtual std::vector<Variables> add_job(int64_t size) = 0;
 };
+
+// A process starts one. Null in a build without MPI.
+std::unique_ptr<PmixServer> start_pmix_server();
 
 }  // namespace switchyard::launch

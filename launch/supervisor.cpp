@@ -19,7 +19,7 @@ class Supervisor {
 
   int run(Patience patience) {
     // MPI is several times faster than Gloo on one machine, but cannot join separate launchers.
-    if (flags_.nnodes == 1) pmix_.emplace();
+    if (flags_.nnodes == 1) pmix_ = start_pmix_server();
     try {
       if (!pmix_) nodes_ = std::make_unique<Nodes>(flags_, patience, [this] { pause(); });
       for (int64_t restarts = 0;; ++restarts) {
@@ -61,7 +61,7 @@ class Supervisor {
     }
     if (!failure) return;
     const int64_t node = failure->rank / flags_.nproc_per_node;
-    const std::string where = nodes_ ? fmt::format(" on node {}", node) : "";
+    const std::string where = flags_.nnodes > 1 ? fmt::format(" on node {}", node) : "";
     if (failure->signal != 0) {
       log::info("error: rank {}{} was killed by {}{}", failure->rank, where,
                 signal_name(failure->signal),
@@ -119,7 +119,7 @@ class Supervisor {
   std::span<const std::string> arguments_;
   NodeFlags flags_;
   Signals signals_;
-  std::optional<PmixServer> pmix_;
+  std::unique_ptr<PmixServer> pmix_;
   std::unique_ptr<Nodes> nodes_;
   std::optional<Stop> stop_;
   bool signalled_ = false;

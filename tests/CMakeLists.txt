@@ -2,32 +2,58 @@ find_package(GTest)
 if(NOT GTest_FOUND)
   return()
 endif()
-include(GoogleTest)
+if(NOT SWITCHYARD_WITH_MPI)
+  set(SWITCHYARD_MPIRUN "")
+endif()
 
 # One binary: linking against LibTorch is slow.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 add_executable(switchyard_tests EXCLUDE_FROM_ALL ${sources})
 target_link_libraries(switchyard_tests PRIVATE switchyard::trainer GTest::gtest GTest::gmock)
 target_compile_definitions(switchyard_tests PRIVATE SWITCHYARD_HOST_CXX="${CMAKE_CXX_COMPILER}")
+set_source_files_properties(launch/jobs.cpp PROPERTIES
+  COMPILE_DEFINITIONS SWITCHYARD_MPIRUN="${SWITCHYARD_MPIRUN}")
+switchyard_cuda_sources(${sources})
 switchyard_warnings(switchyard_tests)
 switchyard_use_torch(switchyard_tests)
-add_custom_target(tests DEPENDS switchyard switchyard_tests)
+add_custom_target(tests)
+add_dependencies(tests switchyard switchyard_tests switchyard_no_mpi)
 
-# Tests run from the source folder, and find the program beside their own.
-gtest_discover_tests(switchyard_tests
-  TEST_FILTER -Ranks.*:Layouts.*
-  DISCOVERY_MODE PRE_TEST
-  DISCOVERY_TIMEOUT 60
-  NO_PRETTY_VALUES
-  WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
-  PROPERTIES TIMEOUT 300 ENVIRONMENT "SWITCHYARD_MPIRUN=${SWITCHYARD_MPIRUN}")
+# Every suite that is not run on ranks below is found when ctest starts.
+file(GENERATE OUTPUT discover.cmake CONTENT "
+  set(program [[$<TARGET_FILE:switchyard_tests>]])
+  set(source_folder [[${PROJECT_SOURCE_DIR}]])
+  set(on_ranks [[$<TARGET_PROPERTY:switchyard_tests,SUITES_ON_RANKS>]])
+  include([[${PROJECT_SOURCE_DIR}/cmake/DiscoverTests.cmake]])")
+set_property(DIRECTORY PROPERTY TEST_INCLUDE_FILES "${CMAKE_CURRENT_BINARY_DIR}/discover.cmake")
+
+if(SWITCHYARD_WITH_CUDA)
+  set(wrong "${CMAKE_CURRENT_BINARY_DIR}/wrong_nccl")
+  file(CONFIGURE OUTPUT "${wrong}/nccl.h" CONTENT "#define NCCL_MAJOR 2\n#define NCCL_MINOR 7\n")
+  add_test(NAME Build.RefusesTheHeaderOfAnotherNccl
+    COMMAND "${CMAKE_COMMAND}" --fresh -S "${PROJECT_SOURCE_DIR}" -B "${wrong}/build"
+            -G "${CMAKE_GENERATOR}" "-DCMAKE_MAKE_PROGRAM=${CMAKE_MAKE_PROGRAM}"
+            "-DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER}" "-DCMAKE_PREFIX_PATH=${CMAKE_PREFIX_PATH}"
+            "-DSWITCHYARD_LIBTORCH=${torch_root}" "-DSWITCHYARD_CUDA_ROOT=${SWITCHYARD_CUDA_ROOT}"
+            "-DSWITCHYARD_NCCL_INCLUDE_DIR=${wrong}")
+  set_tests_properties(Build.RefusesTheHeaderOfAnotherNccl PROPERTIES
+    PASS_REGULAR_EXPRESSION "built with NCCL ${nccl_of_torch}, but.*nccl.h.* 2\\.7,")
+endif()
 
 function(switchyard_test_on_ranks suite)
+  set_property(TARGET switchyard_tests APPEND PROPERTY SUITES_ON_RANKS "${suite}.*")
   foreach(ranks ${ARGN})
-    add_test(NAME ${suite}.On${ranks}
-      COMMAND "${SWITCHYARD_MPIRUN}" -n ${ranks} --oversubscribe --bind-to none --allow-run-as-root
-              $<TARGET_FILE:switchyard_tests> --gtest_filter=${suite}.*)
-    set_tests_properties(${suite}.On${ranks} PROPERTIES TIMEOUT 900 PROCESSORS 2)
+    if(SWITCHYARD_WITH_MPI)
+      add_test(NAME ${suite}.On${ranks}
+        COMMAND "${SWITCHYARD_MPIRUN}" -n ${ranks} --oversubscribe --bind-to none --allow-run-as-root
+                $<TARGET_FILE:switchyard_tests> --gtest_color=no --gtest_filter=${suite}.*)
+      set_tests_properties(${suite}.On${ranks} PROPERTIES TIMEOUT 900 PROCESSORS 2
+        ENVIRONMENT CUDA_VISIBLE_DEVICES=)
+    else()
+      add_test(NAME ${suite}.On${ranks} COMMAND printf
+        ": Skipped\\nthis build has no MPI\\n[  SKIPPED ] ${suite}.On${ranks} (0 ms)\\n")
+      set_tests_properties(${suite}.On${ranks} PROPERTIES SKIP_REGULAR_EXPRESSION SKIPPED)
+    endif()
   endforeach()
 endfunction()
 

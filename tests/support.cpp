@@ -11,6 +11,14 @@
 #include "kernels/allocator.h"
 
 namespace switchyard::test {
+namespace {
+
+// A test draws the same numbers alone as after others.
+class Reseed final : public ::testing::EmptyTestEventListener {
+  void OnTestStart(const ::testing::TestInfo&) override { at::manual_seed(0); }
+};
+
+}  // namespace
 
 parallel::World& world() {
   static parallel::World instance;
@@ -121,7 +129,7 @@ int main(int argc, char** argv) {
   setenv("SWITCHYARD_CACHE",
          (fs::read_symlink("/proc/self/exe").parent_path() / "../cache").c_str(), 1);
   at::set_num_threads(test::world().size() > 1 ? 1 : 2);
-  at::manual_seed(0);
+  ::testing::UnitTest::GetInstance()->listeners().Append(new test::Reseed);
   log::set_rank(test::world().rank());
   kernels::install_caching_allocator();
   return RUN_ALL_TESTS();

@@ -65,8 +65,9 @@ const Words kExpertParallel{"--parallelism.expert_parallel_degree=2",
 TEST_F(Command, EveryLauncherAndLayoutGivesTheSameRun) {
   ASSERT_SUCCEEDS(train(1, {folder_flag("one"), "--compile.enable=false"}));
   ASSERT_SUCCEEDS(train(4, kExpertParallel + Words{folder_flag("four")}));
-  ASSERT_SUCCEEDS(run_process(
-      mpirun() + Words{"-n", "2", program(), "train", job, folder_flag("two")} + kExpertParallel));
+  const Words two = has_mpi() ? mpirun() + Words{"-n", "2", program()}
+                              : Words{program(), "launch", "--nproc-per-node=2"};
+  ASSERT_SUCCEEDS(run_process(two + Words{"train", job, folder_flag("two")} + kExpertParallel));
 
   const auto want = read_json_lines(scratch / "one/metrics.jsonl");
   const auto weights = formats::read_safetensors(scratch / "one/model/model.safetensors");

@@ -41,9 +41,10 @@ Words this_test() {
           fmt::format("--gtest_filter={}.{}", test->test_suite_name(), test->name())};
 }
 
+bool has_mpi() { return !std::string_view(SWITCHYARD_MPIRUN).empty(); }
+
 Words mpirun() {
-  return {environment("SWITCHYARD_MPIRUN").value_or("mpirun"), "--oversubscribe", "--bind-to",
-          "none", "--allow-run-as-root"};
+  return {SWITCHYARD_MPIRUN, "--oversubscribe", "--bind-to", "none", "--allow-run-as-root"};
 }
 
 // From below the ports that Linux hands out, so that no connection takes it meanwhile.

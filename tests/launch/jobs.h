@@ -14,6 +14,8 @@ Words operator+(Words a, const Words& b);
 std::string program();  // `switchyard`, beside the tests' own program.
 std::string own_program();
 Words this_test();  // The command that runs the current test alone.
+bool has_mpi();
+inline constexpr const char* kNoMpi = "this build has no MPI";
 Words mpirun();
 int free_port();
 
@@ -21,7 +23,7 @@ int free_port();
 bool eventually(const std::function<bool()>& condition);
 
 enum class Launcher : uint8_t {
-  kLaunch,    // switchyard launch, over MPI.
+  kLaunch,    // switchyard launch, over MPI if the build has it.
   kTwoNodes,  // Two of them on this machine, over Gloo.
   kMpirun,
   kSrun,  // Only its variables, without PMIx: nothing watches over the ranks.

@@ -77,6 +77,21 @@ TEST_F(Launchers, MpiAndGlooGiveTheSameLossesDivideTheCoresAndEndQuietly) {
   expect_the_same_losses("mpi", "gloo");
 }
 
+TEST_F(Launchers, TwoJobsShareAMachine) {
+  const Job first(Launcher::kLaunch, 2, train_for_long());
+  Job second(Launcher::kLaunch, 2, train("second"));
+  EXPECT_THAT(second.wait(), Each(0)) << second.output();
+  EXPECT_TRUE(first.prints(kFirstStep));
+}
+
+TEST_F(Launchers, ABuildWithoutMpiRefusesMpirun) {
+  if (has_mpi()) GTEST_SKIP() << "this build has MPI";
+  const ProcessResult result =
+      run_process(Words{"env", "OMPI_COMM_WORLD_SIZE=2", "OMPI_COMM_WORLD_RANK=0"} + train());
+  EXPECT_EQ(result.status, 2);
+  EXPECT_THAT(result.output, ::testing::StartsWith("error: this build has no MPI"));
+}
+
 TEST_F(Launchers, AJobOnOneNodeListensOnLoopbackOnly) {
   if (run_process({"ss", "-V"}).status != 0) GTEST_SKIP() << "ss, from iproute2, is not installed";
   for (const Launcher launcher : {Launcher::kLaunch, Launcher::kSrun}) {
@@ -91,7 +106,8 @@ TEST_F(Launchers, AJobOnOneNodeListensOnLoopbackOnly) {
       EXPECT_THAT(line, HasSubstr(" 127.0.0.1:"));
       ++listeners;
     }
-    EXPECT_EQ(listeners, launcher == Launcher::kLaunch ? 1 : 3) << "PMIx, or a store and two ranks";
+    const bool by_pmix = launcher == Launcher::kLaunch && has_mpi();
+    EXPECT_EQ(listeners, by_pmix ? 1 : 3) << "PMIx, or a store and two ranks";
   }
 }
 
@@ -107,6 +123,7 @@ TEST_F(Launchers, ADeathEndsTheJobAndEveryNodeNamesTheRank) {
         {Launcher::kMpirun, 2, 1, "rank 1 with PID"},
         {Launcher::kSrun, 2, 0, "error: rank 0 died"},
         {Launcher::kTwoNodes, 4, 3, "error: rank 3 on node 1 was killed by SIGKILL"}}) {
+    if (launcher == Launcher::kMpirun && !has_mpi()) continue;
     SCOPED_TRACE(message);
     Job run(launcher, ranks, train_for_long());
     ASSERT_TRUE(run.prints(kFirstStep));
@@ -153,6 +170,7 @@ TEST_F(Launchers, ASignalStopsEveryNodeEvenASuspendedRankAndIsNotRestarted) {
 }
 
 TEST_F(Launchers, AKilledLauncherLeavesNoProcessAndNoSharedMemory) {
+  if (!has_mpi()) GTEST_SKIP() << kNoMpi;
   Job run(Launcher::kLaunch, 2, train_for_long());
   ASSERT_TRUE(run.prints(kFirstStep));
   const std::string maps = run_process({"cat", fmt::format("/proc/{}/maps", run.rank(0))}).output;
@@ -241,6 +259,9 @@ TEST_F(Launchers, TakesTorchrunsSpellingsAndMoreFilesThanTheSoftLimit) {
   EXPECT_EQ(done.status, 0) << done.output;
   EXPECT_THAT(run_process(launch({"--nproc-per-node", "auto", "--nnodes=1:4"})).output,
               HasSubstr("is a range"));
+  EXPECT_THAT(
+      run_process(Words{"env", "CUDA_VISIBLE_DEVICES="} + launch({"--nproc-per-node=gpu"})).output,
+      HasSubstr("needs a GPU"));
   EXPECT_THAT(run_process(launch({"--rdzv_backend", "c10d"})).output,
               HasSubstr("nodes meet by --master-addr"));
 }
@@ -314,6 +335,7 @@ TEST_F(Launchers, AJobTrainsAcrossTwoNetworkNamespaces) {
   launched.start(network.on(1) + node(1, {"--master-addr", Network::kHosts[0]}));
   ASSERT_THAT(launched.wait(), Each(0)) << launched.output();
   EXPECT_EQ(launched.output(1), "");
+  if (!has_mpi()) return;
 
   // In place of ssh. mpirun splits this setting at spaces, so the script is found through PATH.
   const fs::path shell = scratch.write("bin/remote-shell", R"(#!/bin/sh

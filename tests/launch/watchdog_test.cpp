@@ -27,6 +27,7 @@ TEST(Watchdog, FollowsWaitsThroughSubgroupsToTheRankThatIsStuck) {
     return;
   }
   for (const Launcher launcher : {Launcher::kMpirun, Launcher::kSrun}) {
+    if (launcher == Launcher::kMpirun && !has_mpi()) continue;
     Job run(launcher, 3, this_test());
     EXPECT_THAT(run.wait(), Each(Gt(0)));
     EXPECT_EQ(occurrences(run.output(), "stalled"), 1) << run.output();
@@ -57,8 +58,11 @@ TEST(Watchdog, LeavesAloneARankWhoseUntimedWorkOutlastsEveryLimit) {
     });
   }
   Job over_gloo(Launcher::kSrun, 2, this_test());
-  Job over_mpi(Launcher::kMpirun, 2, this_test());
-  for (Job* run : {&over_gloo, &over_mpi}) EXPECT_THAT(run->wait(), Each(0)) << run->output();
+  if (has_mpi()) {
+    Job over_mpi(Launcher::kMpirun, 2, this_test());
+    EXPECT_THAT(over_mpi.wait(), Each(0)) << over_mpi.output();
+  }
+  EXPECT_THAT(over_gloo.wait(), Each(0)) << over_gloo.output();
 }
 
 TEST(Watchdog, EndsARankAtItsOwnWorkWhenAnotherFails) {
