@@ -12,13 +12,16 @@ import re
 import shlex
 import subprocess
 import sys
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 UNTRACKED = {"build", "outputs"}
-SHELL_SCRIPTS = ["run", ".ci/run", "launch/slurm.sbatch"]
+SHELL_SCRIPTS = ["run", ".ci/run", "launch/slurm.sbatch", "bench/gpu-check"]
 PROJECT_INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
+HAS_CUDA_HALF = re.compile(r"(cuda|nccl)[^/]*$")
 
 
 def find(*suffixes: str) -> list[str]:
@@ -39,24 +42,28 @@ def with_headers(path: str, seen: dict[str, str]) -> dict[str, str]:
     return seen
 
 
-def clang_flags(command: str) -> list[str]:
-    """The flags of a GCC command that clang needs. It cannot read GCC's precompiled header."""
-    compiler, *words = shlex.split(command)
-    flags = [w for w in words if w.startswith(("-D", "-I", "-std=", "-fopenmp"))]
-    flags += [f"-isystem{words[i + 1]}" for i, w in enumerate(words) if w == "-isystem"]
+@cache
+def system_flags(compiler: str) -> list[str]:
     search = subprocess.run(
         [compiler, "-xc++", "-E", "-v", os.devnull], capture_output=True, text=True, check=True
     ).stderr
     folders = search.split("<...> search starts here:")[1].split("End of search list")[0].split()
     # GCC's own headers come after clang's, which have the same names, for the sake of omp.h.
     is_builtin = re.compile(r"/gcc/[^/]+/[^/]+/include(-fixed)?$").search
-    return flags + [("-idirafter" if is_builtin(f) else "-isystem") + f for f in folders]
+    return [("-idirafter" if is_builtin(f) else "-isystem") + f for f in folders]
 
 
-def tidy(path: str, command: str, settings: str, cache: Path) -> bool:
-    flags = clang_flags(command)
+def clang_flags(command: str) -> list[str]:
+    """The flags of a GCC command that clang needs. It cannot read GCC's precompiled header."""
+    compiler, *words = shlex.split(command)
+    flags = [w for w in words if w.startswith(("-D", "-I", "-isystem/", "-std=", "-fopenmp"))]
+    flags += [f"-isystem{words[i + 1]}" for i, w in enumerate(words) if w == "-isystem"]
+    return flags + system_flags(compiler)
+
+
+def tidy(path: str, flags: list[str], settings: str, verdicts: Path) -> bool:
     subject = json.dumps([settings, flags, with_headers(path, {})]).replace(str(ROOT), "")
-    verdict = cache / hashlib.sha256(subject.encode()).hexdigest()
+    verdict = verdicts / hashlib.sha256(subject.encode()).hexdigest()
     if verdict.exists():
         return True
     done = subprocess.run(
@@ -74,8 +81,22 @@ def tidy(path: str, command: str, settings: str, cache: Path) -> bool:
     return True
 
 
-def tidy_all() -> bool:
-    entries = json.loads((ROOT / "build" / "compile_commands.json").read_text())
+def cuda_halves(files: list[tuple[str, list[str]]], build: Path) -> Iterator[tuple[str, list[str]]]:
+    """The files whose CUDA half the build leaves out, each with flags that bring it in."""
+    cuda = (build / "cuda_flags.txt").read_text().splitlines()
+    for path, flags in files:
+        if not HAS_CUDA_HALF.search(path) or "-DSWITCHYARD_WITH_CUDA" in flags:
+            continue
+        if "SWITCHYARD_WITH_CUDA" not in "".join(with_headers(path, {}).values()):
+            continue
+        if cuda:  # LibTorch for CPUs has the CUDA headers, but for one that is generated.
+            yield path, [*flags, *cuda, "-DC10_CUDA_NO_CMAKE_CONFIGURE_FILE"]
+        else:
+            print(f"clang-tidy skips the CUDA half of {path}: CUDA's headers are not installed")
+
+
+def tidy_all(build: Path, verdicts: Path) -> bool:
+    entries = json.loads((build / "compile_commands.json").read_text())
     commands = {Path(entry["file"]).resolve(): entry["command"] for entry in entries}
     sources = find(".cpp")
     if unbuilt := [path for path in sources if ROOT / path not in commands]:
@@ -85,18 +106,23 @@ def tidy_all() -> bool:
     settings = version + "".join(
         (ROOT / p).read_text() for p in [".clang-tidy", "tests/.clang-tidy"]
     )
-    cache = Path(os.environ["SWITCHYARD_CACHE"]) / "clang-tidy"
-    cache.mkdir(parents=True, exist_ok=True)
+    files = [(path, clang_flags(commands[ROOT / path])) for path in sources]
+    files += list(cuda_halves(files, build))
+    verdicts.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        verdicts = list(pool.map(lambda p: tidy(p, commands[ROOT / p], settings, cache), sources))
-    return all(verdicts)
+        clean = list(pool.map(lambda file: tidy(file[0], file[1], settings, verdicts), files))
+    return all(clean)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fix", action="store_true", help="reformat the files first")
+    parser.add_argument("--build", default="build", help="the folder that CMake has configured")
+    args = parser.parse_args()
+    caches = Path(os.environ["SWITCHYARD_CACHE"])
     cpp, python = find(".cpp", ".h"), find(".py")
-    if parser.parse_args().fix:
+    typed = [path for path in python if not path.startswith("tests/")]
+    if args.fix:
         passes("clang-format", "-i", *cpp)
         passes("ruff", "format", *python)
     checks = {
@@ -104,8 +130,8 @@ def main() -> int:
         "shellcheck": passes("shellcheck", *SHELL_SCRIPTS),
         "ruff format": passes("ruff", "format", "--check", *python),
         "ruff": passes("ruff", "check", *python),
-        "mypy": passes("mypy", *(p for p in python if not p.startswith("tests/"))),
-        "clang-tidy": tidy_all(),
+        "mypy": passes("mypy", f"--cache-dir={caches / 'mypy'}", *typed),
+        "clang-tidy": tidy_all(ROOT / args.build, caches / "clang-tidy"),
     }
     failed = [name for name, ok in checks.items() if not ok]
     print(f"lint failed: {', '.join(failed)}" if failed else "lint is clean")

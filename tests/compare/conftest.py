@@ -1,3 +1,4 @@
+import os
 import subprocess
 from pathlib import Path
 
@@ -6,6 +7,8 @@ import pytest
 import transformers
 
 transformers.logging.disable_progress_bar()
+# These run on the CPU, with more ranks than a machine has GPUs. bench/gpu-check compares on a GPU.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(scope="session")
