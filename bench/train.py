@@ -63,6 +63,7 @@ def write_job(folder: Path, shape: Shape, steps: int) -> Path:
         "norm_topk_prob": True,
     }
     job = {
+        "job": {"device": "cpu"},
         "model": {"config": config},
         "data": {"train": str(folder / "tokens.npy")},
         "training": {"steps": steps, "seq_len": shape.seq, "global_batch_size": shape.batch},

@@ -1,0 +1,110 @@
+"""Time transformers' Qwen3-MoE on a job that gpu_check.py has written: the baseline on a GPU.
+
+The weights are bfloat16 with float32 masters beside them. Autocast would not do: it leaves the
+experts in float32, where transformers loops over them and waits for the card. The last line on
+stdout is a JSON report.
+"""
+
+import argparse
+import json
+import math
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from peer_train import cross_entropy
+from torch import Tensor, nn
+from torch._dynamo.utils import counters
+from transformers import AutoConfig, AutoModelForCausalLM
+
+
+def build_loss(model: Any, compiled: bool) -> Callable[[Tensor], Tensor]:
+    """The model's forward, less its search for packed sequences, which waits for the card."""
+
+    def head(x: Tensor, labels: Tensor) -> Tensor:
+        return cross_entropy(model.lm_head(model.model.norm(x)).float(), labels)
+
+    last = torch.compile(head, dynamic=False) if compiled else head
+    if compiled:
+        for block in model.model.layers:
+            block.compile(dynamic=False)
+
+    def loss(tokens: Tensor) -> Tensor:
+        x = model.model.embed_tokens(tokens[:, :-1])
+        angles = model.model.rotary_emb(x, torch.arange(x.size(1), device=x.device)[None])
+        for block in model.model.layers:
+            x = block(x, position_embeddings=angles)  # With no mask, attention is causal.
+        return last(x, tokens[:, 1:])
+
+    return loss
+
+
+def build_step(job: dict[str, Any], compiled: bool) -> Callable[[Tensor], Tensor]:
+    torch.manual_seed(0)
+    with torch.device(job["job"]["device"]):
+        model = AutoModelForCausalLM.from_config(
+            AutoConfig.for_model(**job["model"]["config"], use_cache=False),
+            attn_implementation="sdpa",
+            experts_implementation="grouped_mm",
+        ).train()
+    weights = list(model.parameters())
+    masters = [weight.data for weight in weights]
+    for weight, master in zip(weights, masters, strict=True):
+        weight.data = master.bfloat16()
+        master.grad = torch.empty_like(master)
+    gradients = [master.grad for master in masters]
+    optimizer = torch.optim.AdamW(masters, job["optimizer"]["lr"], (0.9, 0.95), fused=True)
+    loss_of = build_loss(model, compiled)
+
+    def step(tokens: Tensor) -> Tensor:
+        loss = loss_of(tokens)
+        loss.backward()
+        with torch.no_grad():
+            rounded = [weight.grad for weight in weights]
+            torch._foreach_copy_(gradients, rounded)
+            # The fused update divides by this, which clips to 1 without another pass.
+            optimizer.grad_scale = nn.utils.get_total_norm(rounded).float().clamp(min=1)
+            optimizer.step()
+            torch._foreach_copy_(weights, masters)
+        model.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("job", type=Path)
+    parser.add_argument("mode", choices=["eager", "compile"])
+    args = parser.parse_args()
+    job = json.loads(args.job.read_text())
+    device, training = job["job"]["device"], job["training"]
+    step = build_step(job, args.mode == "compile")
+    ids = torch.from_numpy(np.load(job["data"]["train"])).to(device)
+    sequences = ids.unfold(0, training["seq_len"] + 1, training["seq_len"])
+
+    # As in Switchyard, the host waits for the card only where it logs.
+    speeds = []
+    for window in sequences.split(training["global_batch_size"] * job["metrics"]["log_freq"]):
+        start = time.perf_counter()
+        losses = [step(tokens.clone()) for tokens in window.split(training["global_batch_size"])]
+        loss = losses[-1].item()
+        speeds.append(len(window) * training["seq_len"] / (time.perf_counter() - start))
+        print(f"loss: {loss:.4f}  tps: {speeds[-1]:,.0f}", flush=True)
+        if not math.isfinite(loss):
+            raise SystemExit(f"error: the loss is {loss}")
+    report = {
+        "tokens_per_second": statistics.median_low(speeds[1:]),
+        "peak_gpu_mb": torch.cuda.max_memory_allocated() / 2**20 if device == "cuda" else None,
+        "graphs": counters["stats"]["unique_graphs"],
+        "graph_breaks": sum(counters["graph_break"].values()),
+    }
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main()
