@@ -1,10 +1,14 @@
-// Each fast path beside its plain reference, at the sizes of the `fine` shape.
+// Each fast path beside its plain reference: on a GPU if there is one, in bfloat16 at the sizes of
+// configs/h100_1b.yaml, and otherwise in float32 at those of the `fine` shape.
 #include <benchmark/benchmark.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/autograd/autograd.h>
 
 #include "kernels/allocator.h"
 #include "kernels/attention.h"
+#include "kernels/cuda_driver.h"
+#include "kernels/loss.h"
 #include "kernels/matmul.h"
 #include "kernels/optimizer.h"
 #include "kernels/permute.h"
@@ -17,15 +21,44 @@ using at::Tensor;
 using benchmark::State;
 using compile::Tensors;
 
-constexpr int64_t kTokens = 2048;
-constexpr int64_t kRows = 4 * kTokens;
-constexpr int64_t kWidth = 256;
-constexpr int64_t kHidden = 128;
-constexpr int64_t kExperts = 32;
+struct Shape {
+  at::TensorOptions options;
+  int64_t tokens;
+  int64_t width;
+  int64_t hidden;
+  int64_t experts;
+  int64_t vocabulary;
+  int64_t head_dim;
+  int64_t positions;
+
+  int64_t rows() const { return 4 * tokens; }
+  Tensor random(at::IntArrayRef sizes) const { return at::randn(sizes, options); }
+  Tensor leaf(at::IntArrayRef sizes) const { return random(sizes).requires_grad_(); }
+};
+
+const Shape& shape() {
+  static const Shape chosen = kernels::why_no_cuda().empty()
+                                  ? Shape{at::TensorOptions(at::kBFloat16).device(at::kCUDA, 0),
+                                          32768,
+                                          2048,
+                                          1024,
+                                          16,
+                                          32768,
+                                          128,
+                                          4096}
+                                  : Shape{at::kFloat, 2048, 256, 128, 32, 4096, 32, 2048};
+  return chosen;
+}
 
 void repeat(State& state, const std::function<void()>& work) {
-  work();  // Compiles, and warms the memory.
-  while (state.KeepRunning()) work();
+  const at::Device device = shape().options.device();
+  const auto finish = [&] {
+    work();
+    if (!device.is_cpu())
+      c10::impl::VirtualGuardImpl(device.type()).getStream(device).synchronize();
+  };
+  finish();  // Compiles, and warms the memory.
+  while (state.KeepRunning()) finish();
 }
 
 void count_flops(State& state, int64_t multiply_adds) {
@@ -34,62 +67,77 @@ void count_flops(State& state, int64_t multiply_adds) {
 }
 
 // Uneven, as real routing is: the busiest expert has several times the mean.
-Tensor skewed_offsets() {
-  const Tensor shares = at::arange(1, kExperts + 1, at::kDouble).reciprocal().cumsum(0);
-  return (shares / shares[-1] * kRows).round().to(at::kInt);
+Tensor skewed_offsets(const Shape& s) {
+  const Tensor shares = at::arange(1, s.experts + 1, at::kDouble).reciprocal().cumsum(0);
+  return (shares / shares[-1] * s.rows()).round().to(s.options.dtype(at::kInt));
 }
 
-void dense_mm(State& state, Tensor (*multiply)(const Tensor&, const Tensor&)) {
-  const Tensor x = at::randn({kTokens, kWidth});
-  const Tensor w = at::randn({4096, kWidth});
+void dense_mm(State& state, const Shape& s, Tensor (*multiply)(const Tensor&, const Tensor&)) {
+  const Tensor x = s.random({s.tokens, s.width});
+  const Tensor w = s.random({s.vocabulary, s.width});
   repeat(state, [&] { multiply(x, w.t()); });
-  count_flops(state, kTokens * w.numel());
+  count_flops(state, s.tokens * w.numel());
 }
 
-void grouped_mm(State& state, decltype(kernels::grouped_mm)* multiply) {
-  const Tensor x = at::randn({kRows, kWidth});
-  const Tensor w = at::randn({kExperts, kHidden, kWidth});
-  const Tensor offsets = skewed_offsets();
+void grouped_mm(State& state, const Shape& s, decltype(kernels::grouped_mm)* multiply) {
+  const Tensor x = s.random({s.rows(), s.width});
+  const Tensor w = s.random({s.experts, s.hidden, s.width});
+  const Tensor offsets = skewed_offsets(s);
   repeat(state, [&] { multiply(x, w.mT(), offsets); });
-  count_flops(state, kRows * kWidth * kHidden);
+  count_flops(state, x.numel() * s.hidden);
 }
 
-void grouped_outer(State& state, decltype(kernels::grouped_outer)* multiply) {
-  const Tensor x = at::randn({kRows, kWidth});
-  const Tensor grad = at::randn({kRows, kHidden});
-  const Tensor offsets = skewed_offsets();
+void grouped_outer(State& state, const Shape& s, decltype(kernels::grouped_outer)* multiply) {
+  const Tensor x = s.random({s.rows(), s.width});
+  const Tensor grad = s.random({s.rows(), s.hidden});
+  const Tensor offsets = skewed_offsets(s);
   repeat(state, [&] { multiply(grad, x, offsets); });
-  count_flops(state, kRows * kWidth * kHidden);
+  count_flops(state, x.numel() * s.hidden);
 }
 
-void gather_and_sum(State& state, decltype(kernels::gather_rows)* gather,
+void gather_and_sum(State& state, const Shape& s, decltype(kernels::gather_rows)* gather,
                     decltype(kernels::sum_rows)* sum) {
-  const Tensor x = at::randn({kTokens, kWidth});
-  const Tensor index = at::randperm(kRows, at::kLong) % kTokens;
-  repeat(state, [&] { sum(gather(x, index), index, kTokens); });
+  const Tensor x = s.random({s.tokens, s.width});
+  const Tensor index = at::randperm(s.rows(), s.options.dtype(at::kLong)) % s.tokens;
+  repeat(state, [&] { sum(gather(x, index), index, s.tokens); });
 }
 
 // Forward and backward, for the last of four context chunks.
-void late_attention(State& state, decltype(kernels::causal_attention)* attend) {
-  const auto heads = [](int64_t count, int64_t positions) {
-    return at::randn({1, count, positions, 32}).requires_grad_();
+void late_attention(State& state, const Shape& s, decltype(kernels::causal_attention)* attend) {
+  const auto heads = [&](int64_t count, int64_t positions) {
+    return s.leaf({1, count, positions, s.head_dim});
   };
-  const Tensors inputs{heads(8, kTokens / 4), heads(4, kTokens), heads(4, kTokens)};
+  const Tensors inputs{heads(8, s.positions / 4), heads(4, s.positions), heads(4, s.positions)};
   const Tensor grad = at::randn_like(inputs[0]);
   repeat(state,
          [&] { torch::autograd::grad({attend(inputs[0], inputs[1], inputs[2])}, inputs, {grad}); });
 }
 
-void norm_and_adamw(State& state, decltype(kernels::sum_of_squares)* norm,
+// Forward and backward.
+void loss_head(State& state, const Shape& s, bool in_chunks) {
+  const Tensor x = s.leaf({s.tokens, s.width});
+  const Tensor w = (s.random({s.vocabulary, s.width}) * 0.02).requires_grad_();
+  const Tensor labels = at::randint(s.vocabulary, {s.tokens}, s.options.dtype(at::kLong));
+  repeat(state, [&] {
+    torch::autograd::grad({in_chunks ? kernels::head_loss(x, w, labels, {.ignored = -1})
+                                     : kernels::reference::head_loss(x, w, labels, -1)},
+                          {x, w});
+  });
+  count_flops(state, 3 * s.tokens * w.numel());
+}
+
+void norm_and_adamw(State& state, const Shape& s, decltype(kernels::sum_of_squares)* norm,
                     decltype(kernels::adamw)* update) {
-  const Tensors t = at::rand({4, kExperts * 3 * kWidth * kHidden}).unbind();
+  const Tensors t =
+      at::rand({4, s.experts * 3 * s.width * s.hidden}, s.options.dtype(at::kFloat)).unbind();
+  const Tensor scale = t[0].new_ones({});
   repeat(state, [&] {
     norm(t[1]);
-    update(t[0], t[1], t[2], t[3], 1, 1e-3, 0.9, 0.95, 1e-8, 0.1, at::ones({}));
+    update(t[0], t[1], t[2], t[3], 1, 1e-3, 0.9, 0.95, 1e-8, 0.1, scale);
   });
 }
 
-void allocate_and_fill(State& state, c10::Allocator* allocator) {
+void allocate_and_fill(State& state, const Shape&, c10::Allocator* allocator) {
   constexpr size_t kBytes = 64 << 20;
   repeat(state, [&] {
     const c10::DataPtr memory = allocator->allocate(kBytes);
@@ -99,7 +147,7 @@ void allocate_and_fill(State& state, c10::Allocator* allocator) {
 }
 
 // Forward and backward.
-void norm_and_swiglu(State& state, bool compiled) {
+void norm_and_swiglu(State& state, const Shape& s, bool compiled) {
   compile::Region region("bench",
                          [](const Tensors& in) {
                            const Tensor unit =
@@ -107,17 +155,16 @@ void norm_and_swiglu(State& state, bool compiled) {
                            return Tensors{at::silu(unit) * in[1]};
                          },
                          {.enable = compiled});
-  const Tensors inputs{at::randn({kRows, kHidden}).requires_grad_(),
-                       at::randn({kRows, kHidden}).requires_grad_()};
-  const Tensor grad = at::randn({kRows, kHidden});
+  const Tensors inputs{s.leaf({s.rows(), s.hidden}), s.leaf({s.rows(), s.hidden})};
+  const Tensor grad = at::randn_like(inputs[0]);
   repeat(state, [&] { torch::autograd::grad(region(inputs), inputs, {grad}); });
 }
 
 // Forward, backward and the sign step.
-void fake_quantize(State& state, bool compiled) {
+void fake_quantize(State& state, const Shape& s, bool compiled) {
   quantize::Quantizer quantizer(4, false, {.enable = compiled});
-  quantize::Rounding rounding(at::randn({kExperts, kHidden, kWidth}), 32);
-  const Tensor grad = at::randn({kExperts, kHidden, kWidth});
+  quantize::Rounding rounding(s.random({s.experts, s.hidden, s.width}), 32);
+  const Tensor grad = s.random({s.experts, s.hidden, s.width}).to(at::kFloat);
   repeat(state, [&] {
     quantizer.fake_quantize(rounding).backward(grad);
     rounding.step(1e-4);
@@ -126,7 +173,7 @@ void fake_quantize(State& state, bool compiled) {
 
 template <typename Function, typename... Args>
 void add(const std::string& name, Function function, Args... args) {
-  benchmark::RegisterBenchmark(name, function, args...)
+  benchmark::RegisterBenchmark(name, function, shape(), args...)
       ->UseRealTime()
       ->Unit(benchmark::kMillisecond);
 }
@@ -143,6 +190,8 @@ void add_all() {
   add("gather_and_sum/reference", gather_and_sum, &plain::gather_rows, &plain::sum_rows);
   add("late_attention/fast", late_attention, &kernels::causal_attention);
   add("late_attention/reference", late_attention, &plain::causal_attention);
+  add("loss_head/fast", loss_head, true);
+  add("loss_head/reference", loss_head, false);
   add("norm_and_adamw/fast", norm_and_adamw, &kernels::sum_of_squares, &kernels::adamw);
   add("norm_and_adamw/reference", norm_and_adamw, &plain::sum_of_squares, &plain::adamw);
   add("allocate_and_fill/fast", allocate_and_fill, &kernels::caching_allocator());

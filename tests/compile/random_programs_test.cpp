@@ -5,6 +5,7 @@
 #include "base/process.h"
 #include "compile/checkpoint.h"
 #include "tests/compile/compare.h"
+#include "tests/gpu/on_gpu.h"
 
 namespace switchyard::test {
 namespace {
@@ -68,7 +69,7 @@ Function random_program(uint32_t seed) {
 }
 
 // In double precision, so that no comparison or sort flips and a tight tolerance holds.
-void check_program(uint32_t seed) {
+void check_program(uint32_t seed, at::Device device = at::kCPU) {
   using Mode = compile::Recompute::Mode;
   std::mt19937 random(~seed);
   const auto pick = [&]<typename T>(std::initializer_list<T> choices) {
@@ -86,9 +87,10 @@ void check_program(uint32_t seed) {
     const int64_t batch = pick({0, 1, 2, 3, 7});
     const int64_t rows = pick({0, 1, 2, 5, 40});
     at::manual_seed(seed + call);
-    const Tensors inputs{at::randn({batch, rows, width}, at::kDouble).requires_grad_(),
-                         (transposed ? at::randn({rows, batch, width}, at::kDouble).transpose(0, 1)
-                                     : at::randn({batch, rows, width}, at::kDouble))
+    const auto options = at::TensorOptions(at::kDouble).device(device);
+    const Tensors inputs{at::randn({batch, rows, width}, options).requires_grad_(),
+                         (transposed ? at::randn({rows, batch, width}, options).transpose(0, 1)
+                                     : at::randn({batch, rows, width}, options))
                              .requires_grad_()};
     for (int i = 0; marked && i < 4; ++i) compile::mark_dynamic(inputs[i / 2], i % 2);
     EXPECT_TRUE(agree(std::ref(region), program, inputs, 1e-9))
@@ -101,14 +103,23 @@ void check_program(uint32_t seed) {
   }
 }
 
+int more_seeds() { return std::stoi(environment("SWITCHYARD_TEST_SEEDS").value_or("0")); }
+
 class RandomPrograms : public ::testing::TestWithParam<int> {};
 
 TEST_P(RandomPrograms, MatchEagerWithTheirGradients) {
-  const int count = 12 + std::stoi(environment("SWITCHYARD_TEST_SEEDS").value_or("0"));
-  for (int i = 0; i < count; ++i) check_program(4 * i + GetParam());
+  for (int i = 0; i < 12 + more_seeds(); ++i) check_program(4 * i + GetParam());
 }
 
 INSTANTIATE_TEST_SUITE_P(, RandomPrograms, ::testing::Range(0, 4));
+
+using GpuRandomPrograms = OnGpu;
+
+TEST_P(GpuRandomPrograms, MatchEagerWithTheirGradients) {
+  for (int seed = 0; seed < 6 + more_seeds(); ++seed) check_program(seed, gpu());
+}
+
+RUN_ON_GPUS(GpuRandomPrograms);
 
 }  // namespace
 }  // namespace switchyard::test

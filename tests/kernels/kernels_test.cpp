@@ -5,6 +5,7 @@
 
 #include "kernels/allocator.h"
 #include "kernels/attention.h"
+#include "kernels/loss.h"
 #include "kernels/matmul.h"
 #include "kernels/optimizer.h"
 #include "kernels/permute.h"
@@ -161,6 +162,58 @@ TEST(Attention, LateQueriesMatchAnExplicitMaskForwardAndBackward) {
   }
 }
 
+TEST(LossHead, MatchesWholeLogitsInAnyChunksAndOnPartsOfTheVocabulary) {
+  for (const auto& [tokens, vocabulary] : {std::pair(0, 5), {1, 2}, {37, 301}, {9, 4100}}) {
+    const Tensors inputs{leaf({tokens, 12}), leaf({vocabulary, 12})};
+    const Tensor labels =
+        at::randint(vocabulary, {tokens}, at::kLong).masked_fill(at::arange(tokens) % 4 == 3, -100);
+    const Tensor want = plain::head_loss(inputs[0], inputs[1], labels, -100);
+    const Tensors want_grads = grad({want / 7}, inputs);
+    for (const int64_t chunk : {0, 1, 8}) {
+      poison_free_memory();
+      const Tensor whole =
+          kernels::head_loss(inputs[0], inputs[1], labels, {.ignored = -100, .chunk = chunk});
+      const Tensors halves = inputs[1].tensor_split(2);
+      const Tensor log_sums = at::logaddexp(kernels::head_log_sums(inputs[0], halves[0]),
+                                            kernels::head_log_sums(inputs[0], halves[1]));
+      const Tensor split =
+          kernels::head_loss(inputs[0], halves[0], labels, {-100, 0, log_sums, 2, chunk}) +
+          kernels::head_loss(inputs[0], halves[1], labels,
+                             {-100, halves[0].size(0), log_sums, 2, chunk});
+      for (const Tensor& got : {whole, split}) {
+        EXPECT_TRUE(close(got, want, 2e-6));
+        const Tensors got_grads = grad({got / 7}, inputs);
+        for (size_t i = 0; i < 2; ++i) EXPECT_TRUE(close(got_grads[i], want_grads[i], 1e-5));
+      }
+    }
+  }
+}
+
+TEST(LossHead, ShowsALogitThatIsNotFiniteAndRefusesALabelOutsideTheVocabulary) {
+  const auto loss = [](const Tensor& w, int64_t label) {
+    return kernels::head_loss(at::ones({1, 1}), w, at::full({1}, label, at::kLong),
+                              {.ignored = -100})
+        .item<double>();
+  };
+  for (const int64_t place : {1, 20, 66}) {
+    for (const float value : {NAN, INFINITY}) {
+      const Tensor w = at::randn({67, 1});
+      w[place].fill_(value);
+      EXPECT_FALSE(std::isfinite(loss(w, 0))) << value << " at " << place;
+    }
+  }
+  EXPECT_THROW(loss(at::ones({3, 1}), 3), c10::Error);
+}
+
+TEST(LossHead, HoldsOneChunkOfLogits) {
+  const Tensors inputs{leaf({4096, 8}), leaf({8192, 8})};
+  const size_t before = kernels::allocated_bytes();
+  kernels::take_peak_bytes();
+  grad({kernels::head_loss(inputs[0], inputs[1], at::zeros({4096}, at::kLong), {.ignored = -100})},
+       inputs);
+  EXPECT_LT(kernels::take_peak_bytes() - before, size_t{4096} * 8192 * sizeof(float) / 3);
+}
+
 TEST(OptimizerKernels, MatchTheirReferences) {
   for (const int64_t size : {1, 13, 100'003}) {
     const Tensors got = at::rand({4, size}).unbind();
@@ -169,6 +222,8 @@ TEST(OptimizerKernels, MatchTheirReferences) {
                    at::scalar_tensor(0.5));
     plain::adamw(want[0], want[1], want[2], want[3], 3, 0.1, 0.9, 0.999, 1e-3, 0.2,
                  at::scalar_tensor(0.5));
+    kernels::adamw(got[0], got[1], got[2], got[3], 4, 0.1, 0.9, 0.999, 1e-3, 0.2,
+                   at::scalar_tensor(NAN));
     for (size_t i = 0; i < 4; ++i) EXPECT_TRUE(close(got[i], want[i], 1e-6));
     EXPECT_TRUE(close(kernels::sum_of_squares(got[0]), plain::sum_of_squares(got[0]), 2e-7));
   }
