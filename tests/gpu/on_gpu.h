@@ -7,10 +7,21 @@
 
 namespace switchyard::test {
 
+inline std::string why_no_card() {
+  const std::string obstacle = kernels::why_no_cuda();
+  return obstacle.empty() && c10::is_privateuse1_backend_registered()
+             ? "this process has used the simulated GPU; filter for *Cuda* alone"
+             : obstacle;
+}
+
 class OnGpu : public ::testing::TestWithParam<at::Device> {
  protected:
   void SetUp() override {
-    if (gpu().is_cuda() && !kernels::why_no_cuda().empty()) GTEST_SKIP() << kernels::why_no_cuda();
+    if (!gpu().is_cuda()) {
+      simulated_gpu();
+    } else if (const std::string obstacle = why_no_card(); !obstacle.empty()) {
+      GTEST_SKIP() << obstacle;
+    }
   }
 
   static at::Device gpu() { return GetParam(); }
@@ -22,8 +33,8 @@ class OnGpu : public ::testing::TestWithParam<at::Device> {
   }
 };
 
-#define RUN_ON_GPUS(suite)                                                        \
-  INSTANTIATE_TEST_SUITE_P(Simulated, suite, ::testing::Values(simulated_gpu())); \
+#define RUN_ON_GPUS(suite)                                                                        \
+  INSTANTIATE_TEST_SUITE_P(Simulated, suite, ::testing::Values(at::Device(at::kPrivateUse1, 0))); \
   INSTANTIATE_TEST_SUITE_P(Cuda, suite, ::testing::Values(at::Device(at::kCUDA, 0)))
 
 // How often `action` makes this thread wait for `device`.

@@ -204,7 +204,10 @@ TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
 }
 
-at::Device simulated_gpu() { return kDevice; }
+at::Device simulated_gpu() {
+  if (!c10::is_privateuse1_backend_registered()) c10::register_privateuse1_backend("simulated");
+  return kDevice;
+}
 
 Tensor on_host(const Tensor& tensor) {
   if (!tensor.defined() || tensor.is_cpu()) return tensor;

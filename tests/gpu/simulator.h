@@ -7,6 +7,7 @@
 
 namespace switchyard::test {
 
+// LibTorch serves one kind of accelerator per process, so no card can be used after this call.
 at::Device simulated_gpu();
 
 // A CPU tensor over the same memory. This is not a synchronisation.
