@@ -1,4 +1,6 @@
 // Generated CUDA, against LibTorch's operators on the same device.
+#include <torch/library.h>
+
 #include "base/build_cache.h"
 #include "kernels/nvrtc.h"
 #include "models/language_model.h"
@@ -120,7 +122,13 @@ TEST_F(Nvrtc, TheCacheKeepsOneEntryPerArchitectureAndAnErrorNamesItsLine) {
 // Makes the Meta device a GPU whose kernels are compiled and never run.
 class CompileOnly final : public kernels::Gpu {
  public:
-  CompileOnly() : Gpu({"none", "0", 90, 0}) { kernels::set_gpu(at::kMeta, this); }
+  CompileOnly() : Gpu({"none", "0", 90, 0}) {
+    kernels::set_gpu(at::kMeta, this);
+    if (!c10::Dispatcher::singleton()
+             .findSchemaOrThrow("aten::flip", "")
+             .hasKernelForDispatchKey(c10::DispatchKey::Meta))
+      missing_.impl("flip", [](const Tensor& x, at::IntArrayRef) { return at::empty_like(x); });
+  }
   ~CompileOnly() override { kernels::set_gpu(at::kMeta, nullptr); }
 
   kernels::GpuModule load(const std::string& source) override {
@@ -131,6 +139,9 @@ class CompileOnly final : public kernels::Gpu {
     };
   }
   int64_t peak_bytes() const override { return 0; }
+
+ private:
+  torch::Library missing_{torch::Library::IMPL, "aten", c10::DispatchKey::Meta, __FILE__, __LINE__};
 };
 
 // One layer at its full width, with no memory behind it.

@@ -158,8 +158,8 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
                   schema.name(), " was given tensors on two devices: its ",
                   schema.arguments()[i].name(), " is on ", x.device());
       if (alias == nullptr) return on_host(x);
-      const bool may_grow = x.numel() == 0;
-      return written.emplace_back(x, may_grow ? at::empty(x.sizes(), x.scalar_type()) : on_host(x))
+      const bool may_grow = schema.arguments()[i].is_out() && x.numel() <= 1;
+      return written.emplace_back(x, may_grow ? at::empty({0}, x.scalar_type()) : on_host(x))
           .second;
     }));
     if (given[i].isDevice()) host.back() = at::Device(at::kCPU);
@@ -168,6 +168,8 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   for (const auto& [tensor, result] : written) {
     if (tensor.sizes() != result.sizes())
       tensor.unsafeGetTensorImpl()->shallow_copy_from(to_device(result).getIntrusivePtr());
+    else if (tensor.numel() == 1)
+      on_host(tensor).copy_(result);
   }
   for (const c10::IValue& result : host) {
     stack->push_back(map_tensors(result, [&](const Tensor& x) {
@@ -178,7 +180,6 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
 }
 
-// Autograd counts the devices once, so this one has to be there from the start.
 const bool kIsInstalled = [] {
   static const c10::impl::DeviceGuardImplRegistrar guard(kType, new Guard);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
@@ -205,7 +206,13 @@ TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
 }
 
 at::Device simulated_gpu() {
-  if (!c10::is_privateuse1_backend_registered()) c10::register_privateuse1_backend("simulated");
+  if (c10::is_privateuse1_backend_registered()) return kDevice;
+  c10::register_privateuse1_backend("simulated");
+  try {
+    at::ones({}, kDevice).requires_grad_().neg().backward();
+  } catch (const c10::Error&) {  // An earlier backward has started autograd with no thread for it.
+    c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+  }
   return kDevice;
 }
 
