@@ -1,5 +1,6 @@
 // Every layout against one eager process. These run under mpirun, on 2, 4 and 8 ranks.
 #include "base/log.h"
+#include "tests/parallel/deferred.h"
 #include "tests/parallel/training.h"
 
 namespace switchyard::test {
@@ -13,6 +14,11 @@ const Flags kModel = layout(
     "--model.config.pad_token_id=7 "
     "--training.steps=20");
 const Flags kRecompute{"--activation_checkpoint.mode=full"};
+// It runs a kernel's threads one by one, so it gets as little work as the layouts allow.
+const Flags kOnTheSimulator = layout(
+    "--training.mixed_precision_param=float32 --compile.enable=false --training.seq_len=8 "
+    "--validation.steps=1 --model.config.moe_intermediate_size=8 --model.config.head_dim=8 "
+    "--model.config.hidden_size=16");
 
 std::vector<std::string> on_these_ranks(
     const std::map<int64_t, std::vector<std::string>>& layouts) {
@@ -39,8 +45,8 @@ std::vector<std::string> matrix() {
 
 // All of a run that can be compared.
 struct Record {
-  Record(Training::Where where, const Flags& flags, int steps) {
-    Training training(where, flags);
+  Record(Training::Where where, const Flags& flags, int steps, at::Device device = at::kCPU) {
+    Training training(where, flags, device);
     initial = training.weights();
     for (int step = 0; step < steps; ++step) {
       stats.push_back(training.trainer.step());
@@ -85,12 +91,13 @@ struct Record {
   double validation_loss;
 };
 
-void expect_like_one_process(const Flags& job, const std::vector<std::string>& layouts, int steps) {
+void expect_like_one_process(const Flags& job, const std::vector<std::string>& layouts, int steps,
+                             at::Device device = at::kCPU) {
   if (layouts.empty()) GTEST_SKIP() << "none on this many ranks";
   const Record want(kAlone, job, steps);
   for (const std::string& words : layouts) {
     SCOPED_TRACE(words);
-    Record(kOnAllRanks, joined(job, layout(words)), steps).expect_like(want);
+    Record(kOnAllRanks, joined(job, layout(words)), steps, device).expect_like(want);
   }
 }
 
@@ -100,6 +107,21 @@ TEST(Layouts, TwentyCompiledAndRecomputedStepsMatchOneEagerProcess) {
     SCOPED_TRACE(words);
     Record(kOnAllRanks, joined(joined(kModel, kRecompute), layout(words)), 20).expect_like(want);
   }
+}
+
+TEST(Deferred, EveryLayoutMatchesOneProcessOnTheCpu) {
+  const DeferredDevice deferred;
+  expect_like_one_process(joined(joined(kModel, kRecompute), kOnTheSimulator), matrix(), 2,
+                          deferred.device);
+}
+
+TEST(Deferred, SoDoTiedEmbeddingsRoundsAndACapacity) {
+  const DeferredDevice deferred;
+  expect_like_one_process(
+      joined(layout("--model.config.tie_word_embeddings --moe.capacity_factor=1"), kOnTheSimulator),
+      on_these_ranks({{2, {"pipeline=2 microbatch=4", "expert=2 --moe.max_rows_per_round=32"}},
+                      {4, {"pipeline=2 expert=2 microbatch=2 --moe.max_rows_per_round=16"}}}),
+      1, deferred.device);
 }
 
 TEST(Layouts, TheSameOneTwiceIsBitForBit) {

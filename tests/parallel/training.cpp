@@ -3,6 +3,20 @@
 #include <sstream>
 
 namespace switchyard::test {
+namespace {
+
+parallel::Mesh make_mesh(Training::Where where, const parallel::Degrees& degrees) {
+  if (where == Training::kOnAllRanks) return {world(), degrees};
+  parallel::Mesh mesh;
+  if (where == Training::kLoopedBack) {
+    mesh.all = mesh.data = mesh.expert = world().loop_back();
+    mesh.whole_shards = mesh.expert_shards = mesh.replicas = mesh.tied_replicas =
+        world().loop_back(parallel::Traffic::kBackground);
+  }
+  return mesh;
+}
+
+}  // namespace
 
 Flags layout(const std::string& words) {
   const std::map<std::string, std::string> keys = {
@@ -30,8 +44,8 @@ Flags layout(const std::string& words) {
 
 Training::Training(Where where, const Flags& flags, at::Device device)
     : inputs(tiny_job(scratch, where == kAlone ? joined(flags, {"--compile.enable=false"}) : flags),
-             where == kAlone ? 1 : world().size(), 1, device),
-      mesh(where == kAlone ? parallel::Mesh() : parallel::Mesh(world(), inputs.job.parallelism)),
+             where == kOnAllRanks ? world().size() : 1, 1, device),
+      mesh(make_mesh(where, inputs.job.parallelism)),
       trainer(inputs, mesh) {}
 
 Named Training::gather(Tensor nn::Piece::* field) {

@@ -18,7 +18,8 @@ inline Flags joined(Flags a, const Flags& b) {
 Flags layout(const std::string& words);
 
 struct Training {
-  enum Where : uint8_t { kAlone, kOnAllRanks };
+  // Looped back, it is alone but shards and exchanges all the same, through the device's back end.
+  enum Where : uint8_t { kAlone, kLoopedBack, kOnAllRanks };
 
   // Alone, it is also eager.
   Training(Where where, const Flags& flags, at::Device device = at::kCPU);
