@@ -59,3 +59,4 @@ endfunction()
 
 switchyard_test_on_ranks(Ranks 2 4)
 switchyard_test_on_ranks(Layouts 2 4 8)
+switchyard_test_on_ranks(Deferred 2 4 8)
