@@ -1,5 +1,7 @@
 #include "tests/parallel/deferred.h"
 
+#include <fmt/ranges.h>
+
 #include <atomic>
 #include <deque>
 
