@@ -266,11 +266,17 @@ class CollectHook final : public autograd::SavedVariableHooks {
 // LibTorch asks the default engine for the hooks of each tensor that it saves.
 class HookEngine final : public autograd::Engine {
  public:
-  ~HookEngine() override { stop(); }
-
   static autograd::Engine& instance() {
     static HookEngine engine;
     return engine;
+  }
+
+  // Only the first engine to run in a process gets threads for devices, so this one never runs.
+  Tensors execute(const autograd::edge_list& roots, const Tensors& inputs, bool keep_graph,
+                  bool create_graph, bool accumulate_grad,
+                  const autograd::edge_list& outputs) override {
+    return get_base_engine().execute(roots, inputs, keep_graph, create_graph, accumulate_grad,
+                                     outputs);
   }
 
   std::unique_ptr<autograd::SavedVariableHooks> get_default_saved_variable_hooks() override {

@@ -9,6 +9,7 @@
 #include "base/log.h"
 #include "formats/npy.h"
 #include "kernels/allocator.h"
+#include "tests/gpu/simulator.h"
 
 namespace switchyard::test {
 namespace {
@@ -132,5 +133,7 @@ int main(int argc, char** argv) {
   ::testing::UnitTest::GetInstance()->listeners().Append(new test::Reseed);
   log::set_rank(test::world().rank());
   kernels::install_caching_allocator();
+  const std::string filter = GTEST_FLAG_GET(filter);
+  if (filter.find("Cuda") >= filter.find('-')) test::install_simulated_gpu();
   return RUN_ALL_TESTS();
 }

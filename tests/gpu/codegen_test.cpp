@@ -2,9 +2,9 @@
 #include <torch/library.h>
 
 #include "base/build_cache.h"
+#include "compile/checkpoint.h"
 #include "kernels/nvrtc.h"
 #include "models/language_model.h"
-#include "quantize/quantizer.h"
 #include "tests/compile/compare.h"
 #include "tests/gpu/on_gpu.h"
 
@@ -95,6 +95,12 @@ TEST_P(GpuCodegen, ARegionMayComputeOnTheHostToo) {
   expect_compiled(region);
 }
 
+TEST_P(GpuCodegen, BackwardsRunBeforeAndAfterTheFirstCheckpoint) {
+  const Function plain = [](const Tensors& in) { return Tensors{in[0].sin().exp()}; };
+  const Function recomputed = [&](const Tensors& in) { return compile::checkpoint(plain, in); };
+  EXPECT_TRUE(agree(plain, recomputed, {up(leaf({5}))}, 0));
+}
+
 RUN_ON_GPUS(GpuCodegen);
 
 class Nvrtc : public ::testing::Test {
@@ -124,10 +130,7 @@ class CompileOnly final : public kernels::Gpu {
  public:
   CompileOnly() : Gpu({"none", "0", 90, 0}) {
     kernels::set_gpu(at::kMeta, this);
-    if (!c10::Dispatcher::singleton()
-             .findSchemaOrThrow("aten::flip", "")
-             .hasKernelForDispatchKey(c10::DispatchKey::Meta))
-      missing_.impl("flip", [](const Tensor& x, at::IntArrayRef) { return at::empty_like(x); });
+    missing_.impl("flip", [](const Tensor& x, at::IntArrayRef) { return at::empty_like(x); });
   }
   ~CompileOnly() override { kernels::set_gpu(at::kMeta, nullptr); }
 
@@ -144,7 +147,8 @@ class CompileOnly final : public kernels::Gpu {
   torch::Library missing_{torch::Library::IMPL, "aten", c10::DispatchKey::Meta, __FILE__, __LINE__};
 };
 
-// One layer at its full width, with no memory behind it.
+// One layer at its full width, with no memory behind it. The quantiser's kernels do not depend on
+// the model, and the simulated GPU compiles them.
 std::vector<compile::RegionReport> trace_on_meta(const trainer::Job& job, at::ScalarType dtype) {
   nlohmann::json json = job.model.config;
   json["num_hidden_layers"] = 1;
@@ -171,13 +175,9 @@ std::vector<compile::RegionReport> trace_on_meta(const trainer::Job& job, at::Sc
     for (size_t i = 0; i < 3; ++i) compile::mark_dynamic(routed[i], 0);
     loss(model, {regions.after(block, {before[0], regions.experts(block, routed)[0]})[0], ids_BS});
   }
-  quantize::Quantizer quantizer(4, false, {});
-  quantizer.fake_quantize(
-      quantize::Rounding(at::empty({config.expert_size, config.hidden_size}, on_meta), 32));
 
   std::vector<compile::RegionReport> reports = regions.reports();
-  for (const auto& more : {loss.reports(), quantizer.reports()})
-    std::ranges::copy(more, std::back_inserter(reports));
+  std::ranges::copy(loss.reports(), std::back_inserter(reports));
   return reports;
 }
 
@@ -186,7 +186,7 @@ TEST_F(Nvrtc, EveryKernelOfEveryShippedModelCompilesForSm90) {
   for (const fs::path& path : expand_glob("configs/*.yaml")) {
     for (const at::ScalarType dtype : {at::kBFloat16, at::kFloat}) {
       const auto reports = trace_on_meta(trainer::read_job(path, {}), dtype);
-      EXPECT_EQ(reports.size(), 9) << path;
+      EXPECT_EQ(reports.size(), 8) << path;
       for (const compile::RegionReport& report : reports) {
         EXPECT_GT(report.kernels(), 0) << path << " " << report.name;
         EXPECT_THAT(report.fallback_reasons, ElementsAre()) << path << " " << report.name;

@@ -10,18 +10,14 @@ namespace switchyard::test {
 inline std::string why_no_card() {
   const std::string obstacle = kernels::why_no_cuda();
   return obstacle.empty() && c10::is_privateuse1_backend_registered()
-             ? "this process has used the simulated GPU; filter for *Cuda* alone"
+             ? "this process simulates a GPU; pass --gtest_filter=*Cuda*"
              : obstacle;
 }
 
 class OnGpu : public ::testing::TestWithParam<at::Device> {
  protected:
   void SetUp() override {
-    if (!gpu().is_cuda()) {
-      simulated_gpu();
-    } else if (const std::string obstacle = why_no_card(); !obstacle.empty()) {
-      GTEST_SKIP() << obstacle;
-    }
+    if (gpu().is_cuda() && !why_no_card().empty()) GTEST_SKIP() << why_no_card();
   }
 
   static at::Device gpu() { return GetParam(); }
@@ -33,8 +29,8 @@ class OnGpu : public ::testing::TestWithParam<at::Device> {
   }
 };
 
-#define RUN_ON_GPUS(suite)                                                                        \
-  INSTANTIATE_TEST_SUITE_P(Simulated, suite, ::testing::Values(at::Device(at::kPrivateUse1, 0))); \
+#define RUN_ON_GPUS(suite)                                                        \
+  INSTANTIATE_TEST_SUITE_P(Simulated, suite, ::testing::Values(simulated_gpu())); \
   INSTANTIATE_TEST_SUITE_P(Cuda, suite, ::testing::Values(at::Device(at::kCUDA, 0)))
 
 // How often `action` makes this thread wait for `device`.

@@ -180,14 +180,6 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
 }
 
-const bool kIsInstalled = [] {
-  static const c10::impl::DeviceGuardImplRegistrar guard(kType, new Guard);
-  at::RegisterPrivateUse1HooksInterface(new Hooks);
-  c10::SetAllocator(kType, &device_memory());
-  kernels::set_gpu(kType, &host_threads());
-  return true;
-}();
-
 }  // namespace
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
@@ -205,16 +197,15 @@ TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
 }
 
-at::Device simulated_gpu() {
-  if (c10::is_privateuse1_backend_registered()) return kDevice;
+void install_simulated_gpu() {
+  static const c10::impl::DeviceGuardImplRegistrar guard(kType, new Guard);
   c10::register_privateuse1_backend("simulated");
-  try {
-    at::ones({}, kDevice).requires_grad_().neg().backward();
-  } catch (const c10::Error&) {  // An earlier backward has started autograd with no thread for it.
-    c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
-  }
-  return kDevice;
+  at::RegisterPrivateUse1HooksInterface(new Hooks);
+  c10::SetAllocator(kType, &device_memory());
+  kernels::set_gpu(kType, &host_threads());
 }
+
+at::Device simulated_gpu() { return kDevice; }
 
 Tensor on_host(const Tensor& tensor) {
   if (!tensor.defined() || tensor.is_cpu()) return tensor;

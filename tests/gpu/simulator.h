@@ -7,7 +7,9 @@
 
 namespace switchyard::test {
 
-// LibTorch serves one kind of accelerator per process, so no card can be used after this call.
+// Before any backward pass. LibTorch serves one kind of accelerator, so a process that is to use a
+// card leaves this out.
+void install_simulated_gpu();
 at::Device simulated_gpu();
 
 // A CPU tensor over the same memory. This is not a synchronisation.

@@ -9,7 +9,7 @@
 #include "kernels/cuda_driver.h"
 #include "parallel/expert_parallel.h"
 #include "parallel/pipeline.h"
-#include "tests/gpu/simulator.h"
+#include "tests/gpu/on_gpu.h"
 #include "tests/launch/jobs.h"
 #include "tests/parallel/deferred.h"
 #include "tests/parallel/training.h"
@@ -221,7 +221,7 @@ void expect_a_probe_to_see_the_end(parallel::DeviceFabric& fabric) {
 class NcclOnCuda : public ::testing::Test {
  protected:
   void SetUp() override {
-    if (!kernels::why_no_cuda().empty()) GTEST_SKIP() << kernels::why_no_cuda();
+    if (!why_no_card().empty()) GTEST_SKIP() << why_no_card();
     if (kernels::count_cuda_cards() < world().local_size()) GTEST_SKIP() << "a rank has no GPU";
     world().use_device(device_);
     groups_ = {world().loop_back()};
