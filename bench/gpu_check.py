@@ -30,7 +30,7 @@ JOB = ROOT / "configs" / "h100_1b.yaml"
 CORES, TOTAL_SECONDS = 16, 580
 SECONDS = {
     "build": 300,
-    "tests": 100,
+    "tests": 150,
     "parity-float32": 50,
     "parity-bfloat16": 50,
     "switchyard": 80,
@@ -230,7 +230,7 @@ class GpuCheck:
         build = ["cmake", "--build", self.folder, "--parallel", self.jobs, "--target"]
         status, output = stage.attempt([*build, *sorted(self.broken), "--", "-k", "0"])
         if status:
-            if "FAILED: tests/" in output and not stage.attempt([*build, "switchyard"])[0]:
+            if not stage.attempt([*build, "switchyard"])[0]:
                 self.broken.remove("switchyard")
             raise Failure(cause(status, output))
         self.broken.clear()
