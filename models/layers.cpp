@@ -11,7 +11,7 @@ using enum nn::Sharding;
 // (a, b) becomes (a cos - b sin, b cos + a sin). Written with a flip, it is one fused kernel.
 Tensor rotate(const Tensor& x_BSHd, const Tensor& cos, const Tensor& sin) {
   const Tensor halves = x_BSHd.unflatten(-1, {2, -1});
-  return (halves * cos + halves.flip(-2) * sin).flatten(-2).to(x_BSHd.scalar_type());
+  return (halves * cos + halves.flip(-2) * sin).to(x_BSHd.scalar_type()).flatten(-2);
 }
 
 }  // namespace
