@@ -31,6 +31,7 @@ CORES, TOTAL_SECONDS = 16, 580
 SECONDS = {
     "build": 300,
     "tests": 150,
+    "tests-nccl": 40,
     "parity-float32": 50,
     "parity-bfloat16": 50,
     "switchyard": 80,
@@ -123,9 +124,9 @@ def cases_in(output: str, outcome: str) -> list[str]:
     return re.findall(rf"^\[ +{outcome} +\] ([^\s,]+).* \(\d+ ms\)$", output, re.MULTILINE)
 
 
-def run_tests(stage: Stage, program: Path, has_card: bool) -> str:
+def run_tests(stage: Stage, program: Path, has_card: bool, names: str = "*Cuda*") -> str:
     """A crash, or one CUDA error, spoils the later cases of its process: they run again alone."""
-    command = [program, "--gtest_color=no", "--gtest_filter=*Cuda*"]
+    command = [program, "--gtest_color=no", f"--gtest_filter={names}"]
     cases, suite = [], ""
     for line in stage.run([*command, "--gtest_list_tests"]).splitlines():
         if re.match(r"\S+\.(\s|$)", line):
@@ -133,7 +134,7 @@ def run_tests(stage: Stage, program: Path, has_card: bool) -> str:
         elif suite and re.match(r"  \w", line):
             cases.append(suite + line.split()[0])
     if not cases:
-        raise Failure("no test has Cuda in its name")
+        raise Failure(f"no test matches {names}")
 
     status, output = stage.attempt(command)
     passed, skipped = cases_in(output, "OK"), cases_in(output, "SKIPPED")
@@ -198,7 +199,9 @@ class GpuCheck:
     def stages(self) -> dict[str, Callable[[Stage], str]]:
         return {
             "build": self.build,
-            "tests": self.tests,
+            "tests": partial(self.tests, "*Cuda*-NcclOnCuda.*"),
+            # Apart, since it could hang. A pipeline's messages need a second card.
+            "tests-nccl": partial(self.tests, "NcclOnCuda.*-*Pipeline"),
             "parity-float32": partial(self.parity, "float32"),
             "parity-bfloat16": partial(self.parity, "bfloat16"),
             "switchyard": self.train,
@@ -236,8 +239,8 @@ class GpuCheck:
         self.broken.clear()
         return "with CUDA" if "; CUDA ON;" in configured else "without CUDA, as PyTorch is"
 
-    def tests(self, stage: Stage) -> str:
-        return run_tests(stage, self.program("switchyard_tests"), bool(self.host.card))
+    def tests(self, names: str, stage: Stage) -> str:
+        return run_tests(stage, self.program("switchyard_tests"), bool(self.host.card), names)
 
     def parity(self, dtype: str, stage: Stage) -> str:
         script = [sys.executable, ROOT / "tests" / "compare" / "parity.py"]
@@ -258,7 +261,8 @@ class GpuCheck:
         output = stage.run([sys.executable, ROOT / "bench" / "peer_gpu.py", self.job, mode])
         report = json.loads(re.findall(r'^\{"tokens_per_second".*', output, re.MULTILINE)[-1])
         speed = Speed(report["tokens_per_second"], report["peak_gpu_mb"])
-        return self.labelled(describe(speed, self.ours))
+        breaks = f" ({report['graph_breaks']} graph breaks)" if mode == "compile" else ""
+        return self.labelled(describe(speed, self.ours) + breaks)
 
     def labelled(self, text: str) -> str:
         return text if self.host.card else f"CPU rehearsal: {text}"

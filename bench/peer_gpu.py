@@ -99,8 +99,7 @@ def main() -> None:
             raise SystemExit(f"error: the loss is {loss}")
     report = {
         "tokens_per_second": statistics.median_low(speeds[1:]),
-        "peak_gpu_mb": torch.cuda.max_memory_allocated() / 2**20 if device == "cuda" else None,
-        "graphs": counters["stats"]["unique_graphs"],
+        "peak_gpu_mb": torch.cuda.max_memory_reserved() / 2**20 if device == "cuda" else None,
         "graph_breaks": sum(counters["graph_break"].values()),
     }
     print(json.dumps(report))

@@ -8,9 +8,9 @@
 #
 #   Master weights, gradients, moments and the bfloat16 copy, 18 bytes a parameter     17 GiB
 #   Activations, about 77 kB for each token and layer, with nothing recomputed         19 GiB
-#   Logits and their gradient in float32, at the most                                   8 GiB
+#   One chunk of logits, and the head's gradient                                        2 GiB
 #   CUDA itself, and one layer's backward                                               4 GiB
-#                                                                                      48 GiB
+#                                                                                      42 GiB
 
 job:
   dump_folder: outputs/h100_1b

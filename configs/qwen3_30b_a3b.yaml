@@ -1,6 +1,7 @@
 # The shape of Qwen3-30B-A3B, 30.5B parameters, on one machine with eight 80 GB cards.
 # It has not run on a GPU: the figures below are sums on paper.
 #
+#   export PYTORCH_ALLOC_CONF=expandable_segments:True   # Routed buffers vary, and would fragment.
 #   build/bin/switchyard launch --nproc-per-node 8 train configs/qwen3_30b_a3b.yaml
 #
 # To start from the published weights, add --model.path FOLDER and your own --data.train.

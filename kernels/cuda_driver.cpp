@@ -33,6 +33,19 @@ int count_cuda_cards() {
   return start && get_count && start(0) == 0 && get_count(&count) == 0 ? count : 0;
 }
 
+std::string driver_fault() {
+  constexpr int kStubLibrary = 34;
+  constexpr int kNoDevice = 100;
+  const auto start = in_driver<int(unsigned)>("cuInit");
+  const int status = start ? start(0) : 0;
+  if (status == 0 || status == kStubLibrary || status == kNoDevice) return "";
+  const char* cause = nullptr;
+  if (const auto explain = in_driver<int(int, const char**)>("cuGetErrorString"))
+    explain(status, &cause);
+  return fmt::format("NVIDIA's driver does not start (error {}: {})", status,
+                     cause ? cause : "unknown");
+}
+
 #ifndef SWITCHYARD_WITH_CUDA
 
 bool built_with_cuda() { return false; }
@@ -47,8 +60,9 @@ namespace {
 
 void check(CUresult status, const char* function) {
   if (status == CUDA_SUCCESS) return;
-  const char* cause = "unknown error";
+  const char* cause = nullptr;
   in_driver<decltype(cuGetErrorString)>("cuGetErrorString")(status, &cause);
+  if (cause == nullptr) cause = "unknown error";
   TORCH_CHECK_WITH(OutOfMemoryError, status != CUDA_ERROR_OUT_OF_MEMORY, function, ": ", cause);
   TORCH_CHECK(false, function, ": ", cause);
 }
@@ -145,6 +159,7 @@ class CudaGpu final : public Gpu {
 bool built_with_cuda() { return true; }
 
 std::string why_no_cuda() {
+  if (std::string fault = driver_fault(); !fault.empty()) return fault;
   if (count_cuda_cards() == 0)
     return "no NVIDIA GPU is visible; see what nvidia-smi and CUDA_VISIBLE_DEVICES say";
   try {

@@ -9,6 +9,8 @@ bool built_with_cuda();
 
 // Those that the driver shows this process, whether or not this build can use them.
 int count_cuda_cards();
+// Why a driver that is installed does not start, or nothing.
+std::string driver_fault();
 // Why LibTorch cannot use them, or nothing if it can.
 std::string why_no_cuda();
 

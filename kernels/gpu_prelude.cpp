@@ -39,9 +39,9 @@ std::string_view gpu_prelude() {
 #ifdef __CUDA_ARCH__
     INLINE void store(BFloat16& to, float x) {
 #if __CUDA_ARCH__ >= 800
-      unsigned short y;
-      asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x));
-      to = BFloat16(y);
+      unsigned y;  // The form for one value runs on a slower unit.
+      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(y) : "f"(x), "f"(0.0f));
+      to = BFloat16(y >> 16);
 #else
       const unsigned b = bits<unsigned>(x);
       to = BFloat16(x != x ? 0x7FC0u : (b + 0x7FFF + (b >> 16 & 1)) >> 16);

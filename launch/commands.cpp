@@ -131,6 +131,12 @@ void quantize(Arguments arguments, parallel::World& world) {
   trainer::run_alone(world, trainer::quantization_advice("--"), [&] {
     const auto [model, output_dir, device_name, settings] = read_flags<QuantizeFlags>(arguments);
     const at::Device device = trainer::choose_device(device_name, "--device");
+    require(device.is_cpu() ||
+                trainer::can_quantize_on(
+                    device, models::parse_model_config(models::read_config_json(model, "--model"))),
+            "--model {} is too large to quantize on this GPU, at 10 bytes a parameter; use "
+            "--device cpu",
+            model);
     models::LoadedModel loaded(model, "--model", device);
     const models::ModelConfig& config = loaded.model.config();
     require(config.json.value("quantization_config", nlohmann::json()).is_null(),

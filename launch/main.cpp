@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "kernels/allocator.h"
 #include "launch/commands.h"
+#include "parallel/device_fabric.h"
 #include "parallel/placement.h"
 #include "parallel/world.h"
 
@@ -101,7 +102,7 @@ int run(Arguments arguments) {
     return error.status();
   } catch (const std::exception& error) {
     const std::string who = world.size() > 1 ? fmt::format(" on rank {}", world.rank()) : "";
-    fmt::print(stderr, "error{}: {}\n", who, first_line(error));
+    fmt::print(stderr, "error{}: {}\n", who, parallel::cause_of(error));
     world.abort(1);
   }
 }

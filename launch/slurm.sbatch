@@ -9,6 +9,7 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=4
 #SBATCH --cpus-per-task=8
+##SBATCH --gpus-per-node=4 # One for each task. Remove the first # to use it.
 #SBATCH --time=24:00:00
 set -euo pipefail
 

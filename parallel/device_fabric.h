@@ -22,6 +22,9 @@ class DeviceFabric {
   virtual Probe probe(c10d::Work& work) const = 0;
 };
 
+// An error's cause in one line. NCCL's own words come lines after LibTorch's.
+std::string cause_of(const std::exception& error);
+
 // Rejects a build without CUDA, and an NCCL library other than the one that it was built for.
 std::unique_ptr<DeviceFabric> open_nccl(at::Device device, bool one_node);
 

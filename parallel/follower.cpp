@@ -1,6 +1,6 @@
 #include "parallel/follower.h"
 
-#include "base/error.h"
+#include <fmt/format.h>
 #include "parallel/watchdog.h"
 
 namespace switchyard::parallel {
@@ -40,8 +40,7 @@ void Follower::await(const Operation& operation) {
       while (!stopped_ && !operation.has_ended()) nap();
     });
   } catch (const std::exception& error) {
-    fmt::print(stderr, "error on rank {}: {} failed: {}\n", rank_, operation.name,
-               first_line(error));
+    fmt::print(stderr, "error on rank {}: {} failed: {}\n", rank_, operation.name, cause_of(error));
     watchdog_->abort(1);
   }
 }

@@ -1,6 +1,15 @@
 #include "base/error.h"
 #include "parallel/device_fabric.h"
 
+std::string switchyard::parallel::cause_of(const std::exception& error) {
+  constexpr std::string_view kMark = "Last error:\n";
+  const std::string_view text = error.what();
+  const size_t mark = text.find(kMark);
+  if (mark == std::string_view::npos) return first_line(error);
+  const std::string_view rest = text.substr(mark + kMark.size());
+  return fmt::format("{}: {}", first_line(error), rest.substr(0, rest.find('\n')));
+}
+
 #ifdef SWITCHYARD_WITH_CUDA
 
 #ifndef USE_C10D_NCCL
@@ -28,6 +37,8 @@ void check_version() {
 void choose_defaults(bool one_node) {
   if (one_node) setenv("NCCL_SOCKET_IFNAME", "lo", 0);  // Where NCCL listens for its peers.
   setenv("TORCH_NCCL_ENABLE_MONITORING", "0", 0);       // It keeps a time of its own.
+  setenv("NCCL_RUNTIME_CONNECT", "0", 0);  // It takes its buffers before a step takes the rest.
+  setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", 0);  // Two communicators start kernels in our order.
   // It warns that messages take their turn with all else, which the pipeline's order allows for.
   setenv("TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING", "0", 0);
 }
@@ -48,7 +59,7 @@ class NcclFabric final : public DeviceFabric {
       const c10::DeviceGuard on_the_card(device_);
       backend = c10::make_intrusive<Nccl>(store, static_cast<int>(hosts.rank()),
                                           static_cast<int>(hosts.size()), options);
-      // Otherwise the first collective would connect, and so would each pair's first message.
+      // Otherwise the first collective would make a communicator, and so would each pair.
       backend->eagerConnectSingleDevice(device_);
     });
     return backend;

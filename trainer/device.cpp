@@ -36,12 +36,11 @@ at::Device choose_device(const std::string& name, std::string_view key, int64_t 
     return device;
   }
   require(name == "auto", "{} is cuda, but {}", key, obstacle);
-  if (cards > 0) {
-    log::warn(
-        "COMPUTING ON THE CPU, though this machine has {} GPU{}: {}. Set {} to cpu if that is "
-        "meant.",
-        cards, cards == 1 ? "" : "s", obstacle, key);
-  }
+  const std::string trouble = cards > 0 ? fmt::format("this machine has {} GPU{}, but {}", cards,
+                                                      cards == 1 ? "" : "s", obstacle)
+                                        : kernels::driver_fault();
+  if (!trouble.empty())
+    log::warn("COMPUTING ON THE CPU: {}. Set {} to cpu if that is meant.", trouble, key);
   return at::kCPU;
 }
 

@@ -118,8 +118,11 @@ models::ModelConfig describe_model(const Job& job, models::Companions& companion
 
 Inputs::Stage plan_stage(const Inputs& inputs) {
   const Job& job = inputs.job;
+  const bool fits = can_quantize_on(inputs.device, inputs.config);
+  if (!fits)
+    log::warn("the model is too large to quantize on one GPU, so that stage will use the CPU");
   quantize::Plan plan(job.quantize, job.training.seq_len, "quantize.",
-                      choose_dtype("auto", inputs.device) == at::kBFloat16);
+                      fits && choose_dtype("auto", inputs.device) == at::kBFloat16);
   quantize::check_plan(plan, inputs.config);
   const auto with_seqlen = [&](const data::Corpus& corpus, const char* key) {
     return corpus.with_seq_len(plan.seqlen, fmt::format("{}, cut to quantize.seqlen", key));

@@ -4,7 +4,9 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/process.h"
 #include "kernels/gpu.h"
+#include "parallel/device_fabric.h"
 
 namespace switchyard::trainer {
 
@@ -23,6 +25,14 @@ void check_memory(const Inputs& inputs, int64_t ranks, int64_t ranks_here) {
           "for each; {}",
           log::with_commas(parameters), needed / 0x1p30, gpu ? gpu->info.name : "machine",
           static_cast<double>(present) / 0x1p30, state_advice(inputs));
+}
+
+// The float model, the one read back, and two sets of codes.
+bool can_quantize_on(at::Device device, const models::ModelConfig& config) {
+  constexpr int64_t kBytesPerParameter = 4 + 4 + 1 + 1;
+  const kernels::Gpu* gpu = kernels::find_gpu(device);
+  return gpu == nullptr ||
+         kBytesPerParameter * config.num_parameters() < gpu->info.memory_bytes / 10 * 9;
 }
 
 std::string state_advice(const Inputs& inputs) {
@@ -52,9 +62,10 @@ std::string step_advice(const Inputs& inputs) {
         job.moe.max_rows_per_round ? "lower moe.max_rows_per_round" : "set moe.max_rows_per_round");
   offer(!inputs.device.is_cpu() && inputs.compute_dtype == at::kFloat,
         "set training.mixed_precision_param to bfloat16");
-  return fmt::format(
-      "{}{}{}", fmt::join(remedies, ", "), remedies.empty() ? "" : ", ",
-      "split sequences with parallelism.context_parallel_degree, " + state_advice(inputs));
+  offer(inputs.device.is_cuda() && !environment("PYTORCH_ALLOC_CONF"),
+        "set PYTORCH_ALLOC_CONF=expandable_segments:True");
+  remedies.emplace_back("split sequences with parallelism.context_parallel_degree");
+  return fmt::format("{}, {}", fmt::join(remedies, ", "), state_advice(inputs));
 }
 
 std::string quantization_advice(const std::string& prefix) {
@@ -65,13 +76,13 @@ std::string quantization_advice(const std::string& prefix) {
 void advising(const std::string& advice, const std::function<void()>& task) {
   try {
     task();
-  } catch (const c10::OutOfMemoryError& error) {
+  } catch (const c10::Error& error) {
+    std::string cause = parallel::cause_of(error);
+    const bool is_an_allocators = dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr;
+    if (!is_an_allocators && cause.find("out of memory") == std::string::npos) throw;
     // CUDA's allocator goes on for a paragraph after the sizes.
-    const std::string cause = first_line(error);
-    throw std::runtime_error(fmt::format(
-        "{}. To fit: {}",
-        cause.substr(0, cause.find(". Including")).substr(0, cause.find(". Of the allocated")),
-        advice));
+    cause.resize(std::min({cause.size(), cause.find(". Including"), cause.find(". Of the")}));
+    throw std::runtime_error(fmt::format("{}. To fit: {}", cause, advice));
   }
 }
 

@@ -8,6 +8,9 @@ namespace switchyard::trainer {
 // Rejects a model whose training state alone is too large. At least `ranks_here` share the machine.
 void check_memory(const Inputs& inputs, int64_t ranks, int64_t ranks_here);
 
+// Asked first, since the peak comes after all the tuning.
+bool can_quantize_on(at::Device device, const models::ModelConfig& config);
+
 // The settings of this job that would shrink its weights and optimiser state, or a step's peak.
 std::string state_advice(const Inputs& inputs);
 std::string step_advice(const Inputs& inputs);

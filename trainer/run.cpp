@@ -148,7 +148,8 @@ void run_job(const Inputs& inputs, parallel::World& world) {
   kernels::release_cached_memory();  // The training state is gone by now.
   run_alone(world, quantization_advice("quantize."), [&] {
     if (inputs.quantization && !folder->is_quantized())
-      quantize_model(*inputs.quantization, *folder, inputs.device);
+      quantize_model(*inputs.quantization, *folder,
+                     can_quantize_on(inputs.device, inputs.config) ? inputs.device : at::kCPU);
   });
 }
 

@@ -11,6 +11,7 @@ namespace {
 // What CUDA gives a kernel. Our shuffles are made by whole blocks, so one counts as a barrier.
 constexpr const char* kRuntime = R"cpp(
 #include <math.h>
+#include <setjmp.h>
 #include <string.h>
 #include <ucontext.h>
 #define __device__
@@ -25,24 +26,37 @@ constexpr const char* kRuntime = R"cpp(
 
   namespace host {
   constexpr unsigned kThreads = 256;
-  static ucontext_t scheduler, threads[kThreads];
-  static char stacks[kThreads][1 << 15];
+  static jmp_buf scheduler, threads[kThreads];
   static bool is_waiting, has_stack;
   static void (*kernel)(void**);
   static void** arguments;
 
-  // Returns whether the thread stopped at a barrier.
-  static bool resume(unsigned thread, bool from_start) {
-    ucontext_t& context = threads[threadIdx.x = thread];
-    if (from_start) {
-      getcontext(&context);
-      context.uc_stack = {.ss_sp = stacks[thread], .ss_size = sizeof stacks[thread]};
-      context.uc_link = &scheduler;
-      makecontext(&context, [] { kernel(arguments); }, 0);
-    }
+  // swapcontext would make a system call each time.
+  static void pause() {
+    if (!_setjmp(threads[threadIdx.x])) _longjmp(scheduler, 1);
+  }
+
+  // Returns whether the thread stopped at a barrier. One that has finished starts the kernel again.
+  static bool resume(unsigned thread) {
+    static char stacks[kThreads][1 << 15];
+    static bool exists[kThreads];
+    static ucontext_t start;
+    threadIdx.x = thread;
     is_waiting = false;
     has_stack = true;
-    swapcontext(&scheduler, &context);
+    if (!_setjmp(scheduler)) {
+      if (exists[thread]) _longjmp(threads[thread], 1);
+      exists[thread] = true;
+      getcontext(&start);
+      start.uc_stack = {.ss_sp = stacks[thread], .ss_size = sizeof stacks[thread]};
+      makecontext(
+          &start,
+          [] {
+            for (;; pause()) kernel(arguments);
+          },
+          0);
+      setcontext(&start);
+    }
     has_stack = false;
     return is_waiting;
   }
@@ -51,12 +65,12 @@ constexpr const char* kRuntime = R"cpp(
   static void run_block() {
     const unsigned flip = blockIdx.x % 2 * (kThreads - 1);
     for (bool first = true, waiting = true; waiting; first = false) {
-      waiting = resume(flip, first);
+      waiting = resume(flip);
       for (unsigned turn = 1; turn < kThreads; ++turn) {
         if (first && !waiting) {
           threadIdx.x = turn ^ flip;
           kernel(arguments);
-        } else if (resume(turn ^ flip, first) != waiting) {
+        } else if (resume(turn ^ flip) != waiting) {
           __builtin_trap();  // Only some threads reached a barrier.
         }
       }
@@ -84,7 +98,7 @@ constexpr const char* kRuntime = R"cpp(
   static void __syncthreads() {
     if (!host::has_stack) __trap();
     host::is_waiting = true;
-    swapcontext(&host::threads[threadIdx.x], &host::scheduler);
+    host::pause();
   }
   template <class T>
   static T __shfl_xor_sync(unsigned, T x, int step) {
@@ -122,8 +136,8 @@ class HostThreads final : public kernels::Gpu {
     if (kernels::why_no_nvrtc().empty()) kernels::compile_cubin(whole, info.capability);
     const compile::KernelLibrary library(
         kRuntime + whole + entry_points(source),
-        {"-O0", "-fno-strict-aliasing", "-fno-gnu-unique", "-fsanitize=alignment",
-         "-fsanitize-undefined-trap-on-error"});
+        {"-O0", "-U_FORTIFY_SOURCE", "-fno-strict-aliasing", "-fno-gnu-unique",
+         "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"});
     return [this, library](const std::string& name) {
       const auto run = reinterpret_cast<void (*)(int64_t, void**)>(library.find("run_" + name));
       return [this, library, run](int64_t blocks, void** arguments) {

@@ -1,6 +1,7 @@
 // Whole steps and stages on a GPU, against the CPU.
 #include "tests/parallel/training.h"
 #include "base/error.h"
+#include "kernels/gpu.h"
 #include "models/inference.h"
 #include "tests/gpu/on_gpu.h"
 #include "trainer/run.h"
@@ -31,6 +32,12 @@ TEST_P(GpuTraining, InFloat32StepsMatchTheCpu) {
   }
 }
 
+// Elsewhere LibTorch's grouped GEMM reads the offsets on the host.
+bool never_waits(at::Device device) {
+  const int generation = kernels::find_gpu(device)->info.capability / 10;
+  return generation == 9 || generation == 10;
+}
+
 // The bound is that in docs/parallelism.md.
 TEST_P(GpuTraining, ByDefaultItIsBFloat16AndNeverWaitsForTheDevice) {
   std::vector<std::string> settings{"--compile.enable=false", "--moe.capacity_factor=1.5"};
@@ -41,7 +48,7 @@ TEST_P(GpuTraining, ByDefaultItIsBFloat16AndNeverWaitsForTheDevice) {
     Training here(kOnAllRanks, joined(kTwoPasses, {setting}), gpu());
     EXPECT_EQ(here.inputs.compute_dtype, at::kBFloat16);
     EXPECT_NEAR(here.trainer.step().loss / cpu.trainer.step().loss, 1, 5e-3);
-    EXPECT_EQ(count_syncs(gpu(), [&] { here.trainer.start_step(); }), 0);
+    EXPECT_EQ(count_syncs(gpu(), [&] { here.trainer.start_step(); }) == 0, never_waits(gpu()));
     EXPECT_NEAR(here.trainer.finish_step().loss / cpu.trainer.step().loss, 1, 5e-3);
     expect_one_trace_per_region(here.trainer);
   }
@@ -72,8 +79,9 @@ TEST_P(GpuTraining, AJobWaitsOnlyToLogAndItsModelIsQuantizedScoredAndSampledTher
                                  gpu());
     return count_syncs(gpu(), [&] { trainer::run_job(inputs, world()); });
   };
-  syncs_of_a_job({"--training.steps=2"});  // LibTorch may wait on first use.
-  EXPECT_EQ(syncs_of_a_job({"--training.steps=5"}), syncs_of_a_job({"--training.steps=2"}));
+  if (gpu().is_cuda()) syncs_of_a_job({"--training.steps=2"});  // LibTorch may wait on first use.
+  EXPECT_EQ(syncs_of_a_job({"--training.steps=4"}) == syncs_of_a_job({"--training.steps=2"}),
+            never_waits(gpu()));
   syncs_of_a_job(
       {"--quantize={enable: true, group_size: 32, iters: 8, nsamples: 8, eval_nsamples: 4}"});
   EXPECT_TRUE(read_json_lines(scratch / "out/metrics.jsonl").back().contains("peak_gpu_mb"));

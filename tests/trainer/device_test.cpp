@@ -25,15 +25,17 @@ TEST(Device, PeaksAreKnownByWholeWordsOfTheDriversName) {
 TEST(Device, CardsThatCannotBeUsedDrawAWarningOrAnError) {
   const Scratch scratch;
   const fs::path driver = scratch.write("driver.cpp", R"(
-      extern "C" int cuInit(unsigned) { return 0; }
+      extern "C" char* getenv(const char*);
+      extern "C" int cuInit(unsigned) { return getenv("BROKEN") ? 802 : 0; }
       extern "C" int cuDeviceGetCount(int* count) { return *count = 2, 0; })");
   ASSERT_EQ(
       run_process({SWITCHYARD_HOST_CXX, "-shared", "-fPIC", driver, "-o", scratch / "libcuda.so.1"})
           .status,
       0);
-  const auto train = [&](const char* device) {
-    return run_process({"env", "LD_LIBRARY_PATH=" + (scratch / "").string(), program(), "train",
-                        write_tiny_job(scratch), "--compile.enable=false", "--job.device", device});
+  const auto train = [&](const char* device, const char* state = "WORKING=1") {
+    return run_process({"env", state, "LD_LIBRARY_PATH=" + (scratch / "").string(), program(),
+                        "train", write_tiny_job(scratch), "--compile.enable=false", "--job.device",
+                        device});
   };
   const ProcessResult insisting = train("cuda");
   EXPECT_EQ(insisting.status, 2);
@@ -41,7 +43,8 @@ TEST(Device, CardsThatCannotBeUsedDrawAWarningOrAnError) {
                                                                      : "./run build --cuda"));
   const ProcessResult automatic = train("auto");
   EXPECT_EQ(automatic.status, 0) << automatic.output;
-  EXPECT_THAT(automatic.output, HasSubstr("COMPUTING ON THE CPU, though this machine has 2 GPUs"));
+  EXPECT_THAT(automatic.output, HasSubstr("COMPUTING ON THE CPU: this machine has 2 GPUs"));
+  EXPECT_THAT(train("auto", "BROKEN=1").output, HasSubstr("driver does not start (error 802"));
   EXPECT_THAT(train("cpu").output, Not(HasSubstr("warning")));
 }
 
@@ -51,6 +54,30 @@ TEST(Memory, AModelIsHeldToTheCardsSize) {
   EXPECT_THAT(rejection([&] { trainer::Inputs(job, 1, 1, simulated_gpu()); }),
               HasSubstr("1.9 GiB per rank, but the simulated GPU has 1.0"));
   EXPECT_EQ(rejection([&] { trainer::Inputs(job, 2, 2, simulated_gpu()); }), "(accepted)");
+}
+
+TEST(Memory, AModelTooLargeToQuantizeOnACardIsLeftToTheCpu) {
+  const Scratch scratch;
+  const auto tunes_in_bfloat16 = [&](const char* size) {
+    const trainer::Job job = tiny_job(scratch, {size, "--quantize={enable: true, group_size: 32}"});
+    return trainer::Inputs(job, 2, 2, simulated_gpu()).quantization->plan.amp;
+  };
+  EXPECT_TRUE(tunes_in_bfloat16("--model.config.vocab_size=1000000"));
+  EXPECT_FALSE(tunes_in_bfloat16("--model.config.vocab_size=2000000"));
+}
+
+TEST(Memory, NcclsOwnWordsReachTheUser) {
+  const auto fail = [](const char* words) {
+    return [words] {
+      trainer::advising("shrink", [&] {
+        C10_THROW_ERROR(DistBackendError, std::string("NCCL error\nmore\nLast error:\n") + words);
+      });
+    };
+  };
+  EXPECT_THAT(fail("Cuda failure 2 'out of memory'"),
+              ::testing::ThrowsMessage<std::runtime_error>(
+                  "NCCL error: Cuda failure 2 'out of memory'. To fit: shrink"));
+  EXPECT_THROW(fail("No socket interface")(), c10::DistBackendError);
 }
 
 TEST(Memory, RunningOutNamesOnlySettingsThatWouldHelp) {
