@@ -99,7 +99,10 @@ void check_program(uint32_t seed, at::Device device = at::kCPU) {
   const compile::RegionReport report = region.reports().at(0);
   EXPECT_THAT(report.fallback_reasons, ElementsAre()) << "seed " << seed;
   if (marked && !transposed) {
-    EXPECT_THAT(report.recompiles, ElementsAre()) << "seed " << seed;
+    // On a GPU, LibTorch's dropout asks whether its input is empty.
+    for (const std::string& reason : report.recompiles)
+      EXPECT_TRUE(!device.is_cpu() && reason.find("aten::dropout") != std::string::npos)
+          << "seed " << seed << ": " << reason;
   }
 }
 

@@ -191,6 +191,9 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("_reshape_alias", at::native::_reshape_alias);
   library.impl("unfold", at::native::unfold);
   library.impl("is_set_to", at::native::is_set_to);
+  // Its default for other devices gives other shapes than the CPU's and CUDA's when there are no
+  // rows.
+  library.impl("native_layer_norm", torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
 }
 
 TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
