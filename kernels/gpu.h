@@ -62,7 +62,7 @@ class GpuKernel {
   void operator()(const at::Tensor& like, int64_t blocks, const Args&... args) {
     if (blocks == 0) return;
     [&](auto... values) {
-      void* pointers[] = {&values...};
+      void* pointers[] = {static_cast<void*>(&values)...};
       function_for(like)(blocks, pointers);
     }(lower(args, like.device())...);
   }
