@@ -1,5 +1,6 @@
 // Compiled code gives eager code's results and gradients.
 #include <torch/csrc/autograd/custom_function.h>
+#include <torch/version.h>
 
 #include "tests/compile/compare.h"
 
@@ -164,7 +165,13 @@ const Case kCases[] = {
     {"view_of_input", [](X x, X, X) { return x.select(1, 2); }},
 };
 
-class Operators : public ::testing::TestWithParam<Case> {};
+class Operators : public ::testing::TestWithParam<Case> {
+ protected:
+  void SetUp() override {
+    if (TORCH_VERSION_MINOR == 11 && GetParam().name == std::string_view("batched_linear"))
+      GTEST_SKIP() << "LibTorch 2.11's matmul reads the sizes of a strided batch as plain numbers";
+  }
+};
 
 TEST_P(Operators, OneTraceServesEveryRowCount) {
   const Function eager = [](const Tensors& in) {

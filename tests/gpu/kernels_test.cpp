@@ -113,8 +113,8 @@ TEST_P(GpuKernels, TheLossHeadMatchesWholeLogitsInAnyChunks) {
       EXPECT_TRUE(close(got, want, type == at::kFloat ? 1e-6 : kBFloat16 / 4));
       const Tensors got_grads = grad({got / 3}, device);
       const Tensors want_grads = grad({want / 3}, host);
-      // A float32 sum of 4,104 terms in turn, as cuBLAS may add them, is itself off by 2e-6.
-      const double in_float32 = gpu().is_cuda() ? 1e-5 : 2e-6;
+      // Both sides sum over the vocabulary in float32, and rounding grows with the root of that.
+      const double in_float32 = 2 * std::sqrt(vocabulary) * 0x1p-24;
       for (size_t i = 0; i < 2; ++i)
         EXPECT_TRUE(
             close(got_grads[i], want_grads[i], type == at::kFloat ? in_float32 : 3 * kBFloat16));
