@@ -39,7 +39,8 @@ set_source_files_properties(compile/kernel_cache.cpp PROPERTIES
 switchyard_layer(parallel USES nn kernels LINKS external::mpi)
 set_source_files_properties(parallel/gloo_fabric.cpp PROPERTIES
   INCLUDE_DIRECTORIES "${SWITCHYARD_EMPTY_GLOO_HEADERS}")
-switchyard_layer(data USES formats LINKS external::pcre2)
+switchyard_layer(data USES formats LINKS external::pcre2 external::simdjson external::zlib
+  external::zstd)
 switchyard_layer(models USES parallel compile data)
 switchyard_layer(quantize USES models)
 switchyard_layer(trainer USES quantize)

@@ -25,6 +25,9 @@ inline constexpr int64_t kIgnoredLabel = -100;
 struct Batch {
   Tensor inputs_BS;
   Tensor labels_BS;
+  // Where documents are isolated, each input's place in its document, from 0 at the start of each
+  // document and window. Otherwise undefined.
+  Tensor positions_BS;
 };
 
 // Files as one stream t of tokens, cut into windows: window i has inputs t[iS, iS + S) and labels

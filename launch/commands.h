@@ -18,6 +18,9 @@ void verify(Arguments arguments, parallel::World& world);
 void quantize(Arguments arguments, parallel::World& world);
 void eval(Arguments arguments, parallel::World& world);
 void generate(Arguments arguments, parallel::World& world);
+void tokenize(Arguments arguments, parallel::World& world);
+void prepare(Arguments arguments, parallel::World& world);
+void export_checkpoint(Arguments arguments, parallel::World& world);
 
 // This one is no rank: it starts them. Returns the status to exit with.
 int launch(Arguments arguments);
@@ -31,6 +34,9 @@ std::string train_options();
 std::string quantize_options();
 std::string eval_options();
 std::string generate_options();
+std::string tokenize_options();
+std::string prepare_options();
+std::string export_options();
 std::string launch_options();
 
 }  // namespace switchyard::launch

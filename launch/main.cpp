@@ -34,8 +34,14 @@ constexpr Command kCommands[] = {
      "Measure loss, perplexity and KL.", eval, eval_options},
     {"generate", "--model DIR --prompt TEXT [--max-new-tokens N] [--temperature T]",
      "Continue a text.", generate, generate_options},
+    {"tokenize", "--tokenizer DIR_OR_FILE --output OUT.npy [--no-special-tokens] INPUT...",
+     "Write the token ids of texts.", tokenize, tokenize_options},
+    {"prepare", "JOB.yaml [--show N] [--section.key VALUE]...",
+     "Tokenize a job's data ahead of time, and show what is scored.", prepare, prepare_options},
+    {"export", "CHECKPOINT --output_dir DIR [--dtype TYPE]",
+     "Turn a checkpoint into a Hugging Face folder.", export_checkpoint, export_options},
 };
-constexpr std::string_view kUnbuiltCommands[] = {"export", "plan", "prepare", "report", "tokenize"};
+constexpr std::string_view kUnbuiltCommands[] = {"plan", "report"};
 
 std::string overview() {
   std::string text = "Switchyard trains and quantizes mixture-of-experts language models.\n\n";

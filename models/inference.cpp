@@ -31,7 +31,7 @@ Score evaluate(const LanguageModel& model, const data::Corpus& corpus,
   double kl = 0;
   for (size_t start = 0; start < windows.size(); start += batch_size) {
     const auto part = windows.subspan(start, std::min(batch_size, windows.size() - start));
-    const auto [inputs_BS, labels_BS] = corpus.batch(part, model.device());
+    const auto [inputs_BS, labels_BS, positions_BS] = corpus.batch(part, model.device());
     const Tensor log_q_BSV = log_probabilities(model, inputs_BS);
     loss -= total(log_q_BSV.gather(2, labels_BS.unsqueeze(2)));
     if (reference == nullptr) continue;

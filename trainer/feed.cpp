@@ -43,8 +43,8 @@ Microbatches Feed::read(int64_t global_batch) const {
   for (data::Batch& batch : batches) {
     std::vector<int64_t> windows(inputs_.microbatch_size);
     for (int64_t& window : windows) window = order_ ? order_->window(cursor++) : cursor++;
-    const auto [inputs_BS, labels_BS] = corpus_.batch(windows);
-    batch = {pinned(inputs_BS, inputs_.device), pinned(labels_BS, inputs_.device)};
+    batch = corpus_.batch(windows);
+    for (at::Tensor* x : {&batch.inputs_BS, &batch.labels_BS}) *x = pinned(*x, inputs_.device);
   }
   return batches;
 }

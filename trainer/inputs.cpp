@@ -228,4 +228,12 @@ Inputs::Inputs(Job given, int64_t ranks, int64_t ranks_here, at::Device on)
   warn_of_likely_mistakes(*this);
 }
 
+std::string Inputs::describe_data() const {
+  const auto samples = static_cast<double>(job.training.steps * job.training.global_batch_size);
+  return fmt::format("data: {} tokens, {:.2f} passes in {} steps of {} x {}",
+                     log::with_commas(train.num_tokens()),
+                     samples / static_cast<double>(train.num_windows()), job.training.steps,
+                     job.training.global_batch_size, job.training.seq_len);
+}
+
 }  // namespace switchyard::trainer

@@ -11,6 +11,8 @@ struct Inputs {
   // At least `ranks_here` of the ranks share this machine.
   Inputs(Job given, int64_t ranks, int64_t ranks_here = 1, at::Device on = at::kCPU);
 
+  std::string describe_data() const;  // Its tokens, and the passes over them.
+
   Job job;  // With the defaults that depend on the model filled in.
   int64_t local_batch_size;
   int64_t microbatch_size;  // Sequences per pass.

@@ -127,13 +127,7 @@ void declare_execution(Job& job, Options& options) {
 
 void declare_outputs(Job& job, Options& options) {
   options.section("checkpoint");
-  options.add("enable", job.checkpoint.enable, "Save checkpoints to resume from.").only_default();
-  options
-      .add("export_dtype", job.checkpoint.export_dtype,
-           "The type of model/; auto is the loaded weights', or float32.")
-      .one_of({"auto", "float32", "bfloat16", "float16"});
-  options.unbuilt({"interval", "interval_minutes", "keep_latest_k", "async_mode", "load_step",
-                   "initial_load_path", "allow_changes"});
+  job.checkpoint.declare(options);
 
   options.section("validation");
   options.add("freq", job.validation.freq, "Validate every so many steps, and after the last.")

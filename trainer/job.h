@@ -5,6 +5,7 @@
 #include "quantize/settings.h"
 #include "trainer/compile_settings.h"
 #include "trainer/optimizer.h"
+#include "trainer/saving_settings.h"
 #include "trainer/schedule.h"
 
 namespace switchyard::trainer {
@@ -47,10 +48,7 @@ struct Job {
   parallel::Degrees parallelism;
   CheckpointingSettings activation_checkpoint;
   CompileSettings compile;
-  struct {
-    bool enable = false;
-    std::string export_dtype = "auto";
-  } checkpoint;
+  SavingSettings checkpoint;
   struct {
     int64_t freq = 100;
     int64_t steps = -1;

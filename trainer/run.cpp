@@ -29,15 +29,11 @@ void make_gpus_deterministic() {
 void introduce(const Inputs& inputs, const parallel::World& world) {
   const Job& job = inputs.job;
   const models::ModelConfig& config = inputs.config;
-  const auto samples = static_cast<double>(job.training.steps * job.training.global_batch_size);
   log::info("model: {} parameters, {} layers, {} of {} experts per token, {}",
             log::with_commas(config.num_parameters()), config.num_layers, config.top_k,
             config.num_experts,
             inputs.weights ? "weights from " + job.model.path.value_or("") : "random weights");
-  log::info("data: {} tokens, {:.2f} passes in {} steps of {} x {}",
-            log::with_commas(inputs.train.num_tokens()),
-            samples / static_cast<double>(inputs.train.num_windows()), job.training.steps,
-            job.training.global_batch_size, job.training.seq_len);
+  log::info("{}", inputs.describe_data());
   const std::string layout = job.parallelism.describe(world.size());
   const kernels::Gpu* gpu = kernels::find_gpu(inputs.device);
   const std::string device = gpu ? "device: " + gpu->info.name

@@ -60,7 +60,7 @@ TEST(Corpus, WindowsRunAcrossFilesAndTextEndsWithItsToken) {
   formats::write_npy(scratch / "2.npy", at::arange(1, 4).to(at::kUInt16));
   const data::Corpus corpus = corpus_of({scratch / "*"}, 3);
   EXPECT_EQ(corpus.num_windows(), 2);
-  const auto [inputs, labels] = corpus.batch(std::vector<int64_t>{1, 0, 2});
+  const auto [inputs, labels, positions] = corpus.batch(std::vector<int64_t>{1, 0, 2});
   const auto rows = [](const std::vector<int64_t>& ids) {
     return at::tensor(ids, at::kLong).view({-1, 3});
   };
