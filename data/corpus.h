@@ -6,19 +6,11 @@
 #include <optional>
 #include <span>
 
-#include "data/tokenizer.h"
+#include "data/vocabulary.h"
 
 namespace switchyard::data {
 
 using at::Tensor;
-
-// What a model needs of the tokens that it is given.
-struct Vocabulary {
-  int64_t size;
-  std::optional<int32_t> end_token;  // Follows each text document.
-  // Asked for only if there is text. It may throw an InputError.
-  std::function<const Tokenizer&()> tokenizer;
-};
 
 inline constexpr int64_t kIgnoredLabel = -100;
 

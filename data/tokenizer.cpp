@@ -109,6 +109,19 @@ std::vector<int32_t> Tokenizer::encode_word(std::string_view word) const {
   return ids;
 }
 
+size_t Tokenizer::last_cut(std::string_view head) const {
+  const auto is_letter = [](char c) { return c >= 'a' && c <= 'z'; };
+  for (size_t at = head.size(); at > 2; --at) {
+    if (is_letter(head[at - 3]) && head[at - 2] == ' ' && is_letter(head[at - 1])) return at - 2;
+  }
+  return 0;
+}
+
+void Encoder::encode(std::string_view text, std::vector<int32_t>& ids, bool /*after_cut*/) {
+  const std::vector<int32_t> own = tokenizer_->encode(text);
+  ids.insert(ids.end(), own.begin(), own.end());
+}
+
 std::string Tokenizer::decode(std::span<const int32_t> ids) const {
   std::string text;
   for (const int32_t id : ids) {

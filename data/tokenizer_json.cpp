@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/hash.h"
 #include "base/json.h"
 #include "base/text.h"
 #include "data/tokenizer.h"
@@ -162,7 +163,8 @@ class TokenizerReader {
   bool saw_byte_level_ = false;
 };
 
-Tokenizer::Tokenizer(std::string_view json, const std::string& source) {
+Tokenizer::Tokenizer(std::string_view json, const std::string& source)
+    : fingerprint_(hash_bytes(json)) {
   try {
     TokenizerReader(*this, source).read(parse_json_object(json, source));
   } catch (const nlohmann::json::exception& error) {

@@ -1,4 +1,4 @@
-// NumPy's .npy format, versions 1 to 3, for one-dimensional integer arrays.
+// One-dimensional integer tensors as .npy files.
 #pragma once
 
 #include <ATen/ATen.h>

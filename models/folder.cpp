@@ -7,6 +7,7 @@ namespace switchyard::models {
 namespace {
 
 constexpr const char* kTokenizer = "tokenizer.json";
+constexpr const char* kChatTemplate = "chat_template.jinja";
 constexpr const char* kTokenizerFiles[] = {kTokenizer,
                                            "tokenizer_config.json",
                                            "special_tokens_map.json",
@@ -14,7 +15,7 @@ constexpr const char* kTokenizerFiles[] = {kTokenizer,
                                            "vocab.json",
                                            "merges.txt",
                                            "tokenizer.model",
-                                           "chat_template.jinja"};
+                                           kChatTemplate};
 constexpr const char* kGenerationFiles[] = {"generation_config.json"};
 
 // Without this file, transformers would build its own Qwen tokeniser from our one's vocabulary.
@@ -49,6 +50,7 @@ void Companions::read(const fs::path& folder, std::span<const char* const> names
 void Companions::forget_tokenizer() {
   for (const char* name : kTokenizerFiles) files_.erase(name);
   tokenizer_.reset();
+  chat_template_.reset();
 }
 
 void Companions::use_tokenizer(const fs::path& file_or_folder) {
@@ -70,6 +72,12 @@ void Companions::use_byte_tokenizer(bool with_end_token) {
   files_["tokenizer_config.json"] = tokenizer_config(with_end_token);
 }
 
+void Companions::use_chat_template(const Json& declared) {
+  if (declared.empty()) return;
+  files_[kChatTemplate] = data::declared_chat_template(declared);
+  chat_template_.reset();
+}
+
 void Companions::forget_generation_config() {
   for (const char* name : kGenerationFiles) files_.erase(name);
 }
@@ -87,6 +95,24 @@ const data::Tokenizer& Companions::tokenizer() const {
   return *tokenizer_;
 }
 
+nlohmann::json Companions::tokenizer_settings() const {
+  const auto file = files_.find("tokenizer_config.json");
+  if (file == files_.end()) return nlohmann::json::object();
+  return parse_json_object(file->second, (origin_.parent_path() / file->first).string());
+}
+
+std::optional<int32_t> Companions::end_token() const {
+  return tokenizer().find_added(data::kEndOfText);
+}
+
+const data::ChatTemplate& Companions::chat_template() const {
+  if (!chat_template_) {
+    require(files_.contains(kChatTemplate), "there is no chat template; set data.chat_template");
+    chat_template_.emplace(files_.at(kChatTemplate), tokenizer_settings(), kChatTemplate);
+  }
+  return *chat_template_;
+}
+
 data::Vocabulary Companions::vocabulary(const ModelConfig& config) const {
   const auto fitting_tokenizer = [this, size = config.vocab_size]() -> const data::Tokenizer& {
     require(tokenizer().size() <= size, "{} has {} tokens, more than the model's vocab_size = {}",
@@ -95,7 +121,8 @@ data::Vocabulary Companions::vocabulary(const ModelConfig& config) const {
   };
   std::optional<int32_t> end_token;
   if (!config.end_tokens.empty()) end_token = config.end_tokens[0];
-  return {config.vocab_size, end_token, fitting_tokenizer};
+  return {config.vocab_size, end_token, fitting_tokenizer,
+          [this]() -> const data::ChatTemplate& { return chat_template(); }};
 }
 
 void Companions::write(const fs::path& folder) const {

@@ -3,6 +3,7 @@
 
 #include <map>
 
+#include "data/chat_template.h"
 #include "data/corpus.h"
 #include "models/weights.h"
 
@@ -19,11 +20,17 @@ class Companions {
   void use_tokenizer(const fs::path& file_or_folder);
   void use_byte_tokenizer(bool with_end_token);
 
+  // Takes the value of `data.chat_template`; see data::declared_chat_template(). It replaces the
+  // folder's template, in what write() writes too. Call it after choosing the tokeniser.
+  void use_chat_template(const Json& declared);
+
   void forget_generation_config();
 
   bool has_tokenizer() const;
   bool has_same_tokenizer(const Companions& other) const;
   const data::Tokenizer& tokenizer() const;  // Read on first use; rejected if there is none.
+  // The tokeniser's own end token, for a model whose config names none.
+  std::optional<int32_t> end_token() const;
   // Checks, on first use, that the tokeniser fits the model. Refers to this object.
   data::Vocabulary vocabulary(const ModelConfig& config) const;
 
@@ -32,10 +39,13 @@ class Companions {
  private:
   void read(const fs::path& folder, std::span<const char* const> names);
   void forget_tokenizer();
+  nlohmann::json tokenizer_settings() const;
+  const data::ChatTemplate& chat_template() const;
 
   fs::path origin_;
   std::map<std::string, std::string> files_;
   mutable std::optional<data::Tokenizer> tokenizer_;
+  mutable std::optional<data::ChatTemplate> chat_template_;
 };
 
 // Rejects what is not a folder with a config.json. `key` names the option that gave it.

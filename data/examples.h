@@ -1,0 +1,32 @@
+// Fine-tuning records as tokens, and which of those tokens the loss is taken on.
+#pragma once
+
+#include "base/json.h"
+#include "data/vocabulary.h"
+
+namespace switchyard::data {
+
+struct Example {
+  std::vector<int32_t> ids;     // Whole, with begin and end tokens.
+  std::vector<uint8_t> scored;  // For each id, 1 if the model is taught to predict it.
+};
+
+// One per thread. A record that cannot be used is an InputError, to which the caller adds the file
+// and line. All text must be valid UTF-8.
+class ExampleEncoder {
+ public:
+  explicit ExampleEncoder(const Vocabulary& vocabulary);  // Refers to `vocabulary`.
+
+  // Scores the completion and the end token.
+  Example completion(std::string_view prompt, std::string_view completion);
+  // `messages` is the record's list of {role, content, ...}, as it was read; this checks it.
+  // Scores each assistant turn from number `first_scored` on, with its end marker.
+  Example chat(const Json& messages, const Json& tools = nullptr, size_t first_scored = 0);
+
+ private:
+  const Vocabulary& vocabulary_;
+  Frame frame_;
+  Encoder encoder_;
+};
+
+}  // namespace switchyard::data
