@@ -255,7 +255,7 @@ TEST(Inputs, EveryRefusalNamesItsKey) {
       {"--training.global_batch_size=7", "training.global_batch_size"},
       {"--training.local_batch_size=3", "training.local_batch_size"},
       {"--training.epochs=1", "training.epochs is not supported yet"},
-      {"--checkpoint.interval=5", "checkpoint.interval is not supported yet"},
+      {"--checkpoint.interval=0", "checkpoint.interval must be at least 1"},
       {"--activation_checkpoint.selective_ac_option=0", "selective_ac_option must be op or"},
       {"--activation_checkpoint.memory_budget=1.5", "memory_budget must be at most 1"},
       {"--moe.z_loss_coeff=0.1", "moe.z_loss_coeff"},
