@@ -1,7 +1,8 @@
 """Run every formatter and linter on the whole project. `--fix` reformats first.
 
-clang-tidy is slow on files that include LibTorch, so a clean verdict is remembered under a hash of
-the file, the project headers that it includes, its flags and the tools' settings.
+clang-tidy is slow on files that include LibTorch. So it gets the build's precompiled header, and a
+clean verdict is remembered under a hash of the file, the project headers that it includes, its
+flags and the tools' settings.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import re
 import shlex
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -21,6 +23,7 @@ ROOT = Path(__file__).resolve().parent.parent
 UNTRACKED = {"build", "outputs"}
 SHELL_SCRIPTS = ["run", ".ci/run", "launch/slurm.sbatch", "bench/gpu-check"]
 PROJECT_INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
+PRECOMPILED = "cmake_pch.hxx"
 HAS_CUDA_HALF = re.compile(r"(cuda|nccl)[^/]*$")
 
 
@@ -61,11 +64,19 @@ def clang_flags(command: str) -> list[str]:
     return flags + system_flags(compiler)
 
 
-def tidy(path: str, flags: list[str], settings: str, verdicts: Path) -> bool:
+def verdict_of(path: str, flags: list[str], settings: str) -> str:
     subject = json.dumps([settings, flags, with_headers(path, {})]).replace(str(ROOT), "")
-    verdict = verdicts / hashlib.sha256(subject.encode()).hexdigest()
-    if verdict.exists():
-        return True
+    return hashlib.sha256(subject.encode()).hexdigest()
+
+
+def precompile(command: str, output: Path) -> None:
+    """Clang's version of the header that `command` has GCC include first."""
+    header = next(word for word in shlex.split(command) if word.endswith(PRECOMPILED))
+    flags = ["-nostdinc++", *clang_flags(command), "-fpch-instantiate-templates", "-w"]
+    subprocess.run(["clang++-22", *flags, "-xc++-header", header, "-o", output], check=True)
+
+
+def tidy(path: str, flags: list[str], verdict: Path) -> bool:
     done = subprocess.run(
         ["clang-tidy", "--quiet", path, "--", "-nostdinc++", *flags],
         cwd=ROOT,
@@ -95,10 +106,10 @@ def cuda_halves(files: list[tuple[str, list[str]]], build: Path) -> Iterator[tup
             print(f"clang-tidy skips the CUDA half of {path}: CUDA's headers are not installed")
 
 
-def tidy_all(build: Path, verdicts: Path) -> bool:
+def tidy_all(build: Path, verdicts: Path, only: list[str]) -> bool:
     entries = json.loads((build / "compile_commands.json").read_text())
     commands = {Path(entry["file"]).resolve(): entry["command"] for entry in entries}
-    sources = find(".cpp")
+    sources = only or find(".cpp")
     if unbuilt := [path for path in sources if ROOT / path not in commands]:
         print("no target builds", *unbuilt)
         return False
@@ -109,8 +120,19 @@ def tidy_all(build: Path, verdicts: Path) -> bool:
     files = [(path, clang_flags(commands[ROOT / path])) for path in sources]
     files += list(cuda_halves(files, build))
     verdicts.mkdir(parents=True, exist_ok=True)
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        clean = list(pool.map(lambda file: tidy(file[0], file[1], settings, verdicts), files))
+    with tempfile.TemporaryDirectory() as scratch:
+        header = Path(scratch) / "torch.pch"
+        jobs = []
+        for path, flags in files:
+            verdict = verdicts / verdict_of(path, flags, settings)
+            if verdict.exists():
+                continue
+            uses_torch = PRECOMPILED in commands[ROOT / path]
+            if uses_torch and not header.exists():
+                precompile(commands[(build / "pch.cpp").resolve()], header)
+            jobs.append((path, flags + ["-include-pch", str(header)] * uses_torch, verdict))
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            clean = list(pool.map(lambda job: tidy(*job), jobs))
     return all(clean)
 
 
@@ -118,6 +140,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fix", action="store_true", help="reformat the files first")
     parser.add_argument("--build", default="build", help="the folder that CMake has configured")
+    parser.add_argument("files", nargs="*", help="the .cpp files for clang-tidy; by default all")
     args = parser.parse_args()
     caches = Path(os.environ["SWITCHYARD_CACHE"])
     cpp, python = find(".cpp", ".h"), find(".py")
@@ -131,7 +154,7 @@ def main() -> int:
         "ruff format": passes("ruff", "format", "--check", *python),
         "ruff": passes("ruff", "check", *python),
         "mypy": passes("mypy", f"--cache-dir={caches / 'mypy'}", *typed),
-        "clang-tidy": tidy_all(ROOT / args.build, caches / "clang-tidy"),
+        "clang-tidy": tidy_all(ROOT / args.build, caches / "clang-tidy", args.files),
     }
     failed = [name for name, ok in checks.items() if not ok]
     print(f"lint failed: {', '.join(failed)}" if failed else "lint is clean")
