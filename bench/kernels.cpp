@@ -109,8 +109,20 @@ void late_attention(State& state, const Shape& s, decltype(kernels::causal_atten
   };
   const Tensors inputs{heads(8, s.positions / 4), heads(4, s.positions), heads(4, s.positions)};
   const Tensor grad = at::randn_like(inputs[0]);
-  repeat(state,
-         [&] { torch::autograd::grad({attend(inputs[0], inputs[1], inputs[2])}, inputs, {grad}); });
+  repeat(state, [&] {
+    torch::autograd::grad({attend(inputs[0], inputs[1], inputs[2], {})}, inputs, {grad});
+  });
+}
+
+// Forward and backward, on one sequence of eight documents.
+void packed_attention(State& state, const Shape& s, decltype(kernels::causal_attention)* attend) {
+  const auto heads = [&](int64_t count) { return s.leaf({1, count, s.positions, s.head_dim}); };
+  const Tensors inputs{heads(8), heads(4), heads(4)};
+  const Tensor positions = at::arange(s.positions).remainder(s.positions / 8).unsqueeze(0);
+  const Tensor grad = at::randn_like(inputs[0]);
+  repeat(state, [&] {
+    torch::autograd::grad({attend(inputs[0], inputs[1], inputs[2], positions)}, inputs, {grad});
+  });
 }
 
 // Forward and backward.
@@ -190,6 +202,8 @@ void add_all() {
   add("gather_and_sum/reference", gather_and_sum, &plain::gather_rows, &plain::sum_rows);
   add("late_attention/fast", late_attention, &kernels::causal_attention);
   add("late_attention/reference", late_attention, &plain::causal_attention);
+  add("packed_attention/fast", packed_attention, &kernels::causal_attention);
+  add("packed_attention/reference", packed_attention, &plain::causal_attention);
   add("loss_head/fast", loss_head, true);
   add("loss_head/reference", loss_head, false);
   add("norm_and_adamw/fast", norm_and_adamw, &kernels::sum_of_squares, &kernels::adamw);

@@ -4,25 +4,28 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
+#include "kernels/attention_parts.h"
 #include "kernels/gpu.h"
 #include "kernels/registry.h"
 
 namespace switchyard::kernels {
-namespace {
 
-using torch::autograd::AutogradContext;
-using torch::autograd::variable_list;
-using X = const Tensor&;
-using Attended =
-    std::tuple<Tensor, Tensor>;  // The result, and the log of each softmax denominator.
-using Gradients = std::tuple<Tensor, Tensor, Tensor>;
-
-// Positions lie outside heads in memory, as they do in the layers around.
-Tensor empty_heads(X like_BHSd) {
+Tensor attention::empty_heads(X like_BHSd) {
   const c10::SymIntArrayRef sizes = like_BHSd.sym_sizes();
   return at::empty_symint({sizes[0], sizes[2], sizes[1], sizes[3]}, like_BHSd.options())
       .transpose(1, 2);
 }
+
+Tensor attention::packed(X x) {
+  return x.stride(3) == 1 && (x.is_cpu() || is_aligned(x)) ? x : empty_heads(x).copy_(x);
+}
+
+namespace {
+
+using namespace attention;
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+using Positions = const std::optional<Tensor>&;
 
 void check_shapes(X q, X k, X v) {
   TORCH_CHECK(q.dim() == 4 && k.dim() == 4 && k.sym_sizes() == v.sym_sizes() &&
@@ -32,13 +35,13 @@ void check_shapes(X q, X k, X v) {
               k.dtype(), k.sym_sizes(), " and values of ", v.dtype(), v.sym_sizes());
 }
 
-Attended attend_meta(X q, X k, X v) {
+Attended attend_meta(X q, X k, X v, Positions) {
   check_shapes(q, k, v);
   return {empty_heads(q), at::empty_symint(q.sym_sizes().slice(0, 3),
                                            q.options().dtype(at::toOpMathType(q.scalar_type())))};
 }
 
-Gradients differentiate_meta(X, X q, X k, X v, X, X) {
+Gradients differentiate_meta(X, X q, X k, X v, X, X, Positions) {
   return {empty_heads(q), empty_heads(k), empty_heads(v)};
 }
 
@@ -82,11 +85,6 @@ Gradients differentiate_plainly(X grad, X q, X k, X v, X y, X log_sum) {
           empty_heads(v).copy_(weights.mT().matmul(g).sum(2))};
 }
 
-// LibTorch's kernels want each head's channels side by side, and on a GPU aligned.
-Tensor packed(X x) {
-  return x.stride(3) == 1 && (x.is_cpu() || is_aligned(x)) ? x : empty_heads(x).copy_(x);
-}
-
 // The positions before the queries', which all of them see, or else the queries' own.
 Tensor span(X x_BGNd, X q_BHSd, bool own) {
   const int64_t before = x_BGNd.size(2) - q_BHSd.size(2);
@@ -96,17 +94,16 @@ Tensor span(X x_BGNd, X q_BHSd, bool own) {
 // The CPU's causal kernel pairs the first query with the first key. So the two spans are attended
 // to apart, and weighted by their softmax denominators.
 Attended attend_cpu(X q, X k, X v) {
-  check_shapes(q, k, v);
   if (q.numel() == 0) return attend_plainly(q, k, v);
-  const auto attend = [&](bool own) {
+  const auto part = [&](bool own) {
     return at::_scaled_dot_product_flash_attention_for_cpu(
         packed(q), span(k, q, own), span(v, q, own), /*dropout_p=*/0, /*is_causal=*/own);
   };
-  if (q.size(2) == k.size(2)) return attend(true);
-  const auto [y_before, log_sum_before] = attend(false);
-  const auto [y_own, log_sum_own] = attend(true);
+  if (q.size(2) == k.size(2)) return part(true);
+  const auto [y_before, log_sum_before] = part(false);
+  const auto [y_own, log_sum_own] = part(true);
   const Tensor log_sum = at::logaddexp(log_sum_before, log_sum_own);
-  const auto weight = [&](X part) { return (part - log_sum).exp().unsqueeze(-1); };
+  const auto weight = [&](X own) { return (own - log_sum).exp().unsqueeze(-1); };
   return {(y_before * weight(log_sum_before) + y_own * weight(log_sum_own)).to(q.scalar_type()),
           log_sum};
 }
@@ -114,57 +111,102 @@ Attended attend_cpu(X q, X k, X v) {
 // Given the whole result and denominator, each span's gradients are exact by themselves.
 Gradients differentiate_cpu(X grad, X q, X k, X v, X y, X log_sum) {
   if (q.numel() == 0) return differentiate_plainly(grad, q, k, v, y, log_sum);
-  const auto differentiate = [&](bool own) {
+  const auto part = [&](bool own) {
     return at::_scaled_dot_product_flash_attention_for_cpu_backward(
         grad, packed(q), span(k, q, own), span(v, q, own), y, log_sum, /*dropout_p=*/0,
         /*is_causal=*/own);
   };
-  if (q.size(2) == k.size(2)) return differentiate(true);
-  const auto [dq_before, dk_before, dv_before] = differentiate(false);
-  const auto [dq_own, dk_own, dv_own] = differentiate(true);
+  if (q.size(2) == k.size(2)) return part(true);
+  const auto [dq_before, dk_before, dv_before] = part(false);
+  const auto [dq_own, dk_own, dv_own] = part(true);
   return {dq_before + dq_own, at::cat({dk_before, dk_own}, 2), at::cat({dv_before, dv_own}, 2)};
 }
 
-// FlashAttention-2 (arXiv:2307.08691). Its causal form pairs the last query with the last key.
-bool has_flash(X q) {
-  return suits_gpu_kernels(q) && q.element_size() == 2 && q.numel() > 0 && q.size(3) % 8 == 0 &&
-         q.size(3) <= 256 && find_gpu(q.device())->info.capability >= 80;
+Documents find_documents(Positions positions_BN, X q, X k) {
+  Documents documents;
+  if (!positions_BN || q.numel() == 0) return documents;
+  const int64_t keys = k.size(2);
+  TORCH_CHECK(positions_BN->is_cpu() && positions_BN->dtype() == at::kLong &&
+                  positions_BN->sizes() == at::IntArrayRef({k.size(0), keys}),
+              "attention needs an int64 position on the host for each of the keys ", k.sizes(),
+              ", not ", positions_BN->toString(), positions_BN->sizes());
+  const auto positions = positions_BN->accessor<int64_t, 2>();
+  const auto query_at = [&](int64_t key) { return std::max<int64_t>(key - keys + q.size(2), 0); };
+  for (int64_t row = 0; row < k.size(0); ++row) {
+    for (int64_t first = 0, end = 1; end <= keys; ++end) {
+      if (end < keys && positions[row][end] != 0) continue;
+      documents.push_back({row, query_at(first), query_at(end), first, end});
+      first = end;
+    }
+  }
+  if (std::ssize(documents) == k.size(0)) documents.clear();
+  return documents;
 }
 
-Attended attend_elsewhere(X q, X k, X v) {
+Tensor queries_of(X x, const Document& d) {
+  return x.narrow(0, d.row, 1).slice(2, d.first_query, d.end_query);
+}
+
+Tensor keys_of(X x, const Document& d) {
+  return x.narrow(0, d.row, 1).slice(2, d.first_key, d.end_key);
+}
+
+Attended attend(X q, X k, X v, Positions positions) {
   check_shapes(q, k, v);
-  if (!has_flash(q)) return attend_plainly(q, k, v);
-  const auto results =
-      at::_scaled_dot_product_flash_attention(packed(q), packed(k), packed(v),
-                                              /*dropout_p=*/0.0, /*is_causal=*/true);
-  return {std::get<0>(results), std::get<1>(results)};
+  const Documents documents = find_documents(positions, q, k);
+  if (has_gpu_kernel(q)) return attend_on_gpu(q, k, v, documents);
+  const auto attend_whole = q.is_cpu() ? attend_cpu : attend_plainly;
+  if (documents.empty()) return attend_whole(q, k, v);
+  const auto [y, log_sum] = attend_meta(q, k, v, positions);
+  for (const Document& d : documents) {
+    if (d.end_query == 0) continue;
+    const Attended own = attend_whole(queries_of(q, d), keys_of(k, d), keys_of(v, d));
+    queries_of(y, d).copy_(std::get<0>(own));
+    queries_of(log_sum, d).copy_(std::get<1>(own));
+  }
+  return {y, log_sum};
 }
 
-Gradients differentiate_elsewhere(X grad, X q, X k, X v, X y, X log_sum) {
-  if (!has_flash(q)) return differentiate_plainly(grad, q, k, v, y, log_sum);
-  const Tensor random_state = at::empty({2}, q.options().dtype(at::kUInt64));  // For dropout alone.
-  return at::_scaled_dot_product_flash_attention_backward(
-      packed(grad), packed(q), packed(k), packed(v), y, log_sum.contiguous(), /*cum_seq_q=*/{},
-      /*cum_seq_k=*/{}, q.size(2), k.size(2), /*dropout_p=*/0, /*is_causal=*/true, random_state,
-      random_state[0]);
+Gradients differentiate(X grad, X q, X k, X v, X y, X log_sum, Positions positions) {
+  const Documents documents = find_documents(positions, q, k);
+  if (has_gpu_kernel(q)) return differentiate_on_gpu(grad, q, k, v, y, log_sum, documents);
+  const auto differentiate_whole = q.is_cpu() ? differentiate_cpu : differentiate_plainly;
+  if (documents.empty()) return differentiate_whole(grad, q, k, v, y, log_sum);
+  const auto [dq, dk, dv] = differentiate_meta(grad, q, k, v, y, log_sum, positions);
+  for (const Document& d : documents) {
+    if (d.end_query == 0) {
+      keys_of(dk, d).zero_();
+      keys_of(dv, d).zero_();
+      continue;
+    }
+    const Gradients own =
+        differentiate_whole(queries_of(grad, d), queries_of(q, d), keys_of(k, d), keys_of(v, d),
+                            queries_of(y, d), queries_of(log_sum, d));
+    queries_of(dq, d).copy_(std::get<0>(own));
+    keys_of(dk, d).copy_(std::get<1>(own));
+    keys_of(dv, d).copy_(std::get<2>(own));
+  }
+  return {dq, dk, dv};
 }
+
+std::optional<Tensor> if_defined(X x) { return x.defined() ? std::optional(x) : std::nullopt; }
 
 struct Attention : torch::autograd::Function<Attention> {
-  static Tensor forward(AutogradContext* context, X q, X k, X v) {
-    static const auto op = find_operator<decltype(attend_meta)>("switchyard::attention");
+  static Tensor forward(AutogradContext* context, X q, X k, X v, Positions positions) {
+    static const auto op = find_operator<decltype(attend)>("switchyard::attention");
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    auto [y, log_sum] = op.call(q, k, v);
-    context->save_for_backward({q, k, v, y, log_sum});
+    auto [y, log_sum] = op.call(q, k, v, positions);
+    context->save_for_backward({q, k, v, y, log_sum, positions.value_or(Tensor())});
     return y;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    static const auto op =
-        find_operator<decltype(differentiate_meta)>("switchyard::attention_backward");
+    static const auto op = find_operator<decltype(differentiate)>("switchyard::attention_backward");
     const variable_list saved = context->get_saved_variables();
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    const auto [dq, dk, dv] = op.call(grads[0], saved[0], saved[1], saved[2], saved[3], saved[4]);
-    return {dq, dk, dv};
+    const auto [dq, dk, dv] =
+        op.call(grads[0], saved[0], saved[1], saved[2], saved[3], saved[4], if_defined(saved[5]));
+    return {dq, dk, dv, Tensor()};
   }
 };
 
@@ -173,28 +215,34 @@ struct Attention : torch::autograd::Function<Attention> {
 TORCH_LIBRARY_FRAGMENT(switchyard, library) {
   using c10::DispatchKey;
   using torch::dispatch;
-  library.def("attention(Tensor q, Tensor k, Tensor v) -> (Tensor, Tensor)", {kPure});
-  library.impl("attention", dispatch(DispatchKey::CompositeExplicitAutograd, attend_elsewhere));
-  library.impl("attention", dispatch(DispatchKey::CPU, attend_cpu));
+  library.def("attention(Tensor q, Tensor k, Tensor v, Tensor? positions=None) -> (Tensor, Tensor)",
+              {kPure});
+  library.impl("attention", dispatch(DispatchKey::CompositeExplicitAutograd, attend));
   library.impl("attention", dispatch(DispatchKey::Meta, attend_meta));
 
   library.def(
-      "attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor y, Tensor log_sum) -> "
-      "(Tensor, Tensor, Tensor)",
+      "attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor y, Tensor log_sum, "
+      "Tensor? positions=None) -> (Tensor, Tensor, Tensor)",
       {kPure});
   library.impl("attention_backward",
-               dispatch(DispatchKey::CompositeExplicitAutograd, differentiate_elsewhere));
-  library.impl("attention_backward", dispatch(DispatchKey::CPU, differentiate_cpu));
+               dispatch(DispatchKey::CompositeExplicitAutograd, differentiate));
   library.impl("attention_backward", dispatch(DispatchKey::Meta, differentiate_meta));
 }
 
-Tensor causal_attention(const Tensor& q_BHSd, const Tensor& k_BGNd, const Tensor& v_BGNd) {
-  return Attention::apply(q_BHSd, k_BGNd, v_BGNd);
+Tensor causal_attention(const Tensor& q_BHSd, const Tensor& k_BGNd, const Tensor& v_BGNd,
+                        const Tensor& positions_BN) {
+  return Attention::apply(q_BHSd, k_BGNd, v_BGNd, if_defined(positions_BN));
 }
 
-Tensor reference::causal_attention(const Tensor& q_BHSd, const Tensor& k_BGNd,
-                                   const Tensor& v_BGNd) {
-  return at::scaled_dot_product_attention(q_BHSd, k_BGNd, v_BGNd, is_seen(q_BHSd, k_BGNd),
+Tensor reference::causal_attention(const Tensor& q_BHSd, const Tensor& k_BGNd, const Tensor& v_BGNd,
+                                   const Tensor& positions_BN) {
+  Tensor mask = is_seen(q_BHSd, k_BGNd);
+  if (positions_BN.defined()) {
+    const Tensor document_B11N =
+        (positions_BN == 0).cumsum(1).to(mask.device()).view({q_BHSd.size(0), 1, 1, -1});
+    mask = mask & (document_B11N.slice(3, -q_BHSd.size(2)).mT() == document_B11N);
+  }
+  return at::scaled_dot_product_attention(q_BHSd, k_BGNd, v_BGNd, mask,
                                           /*dropout_p=*/0, /*is_causal=*/false, /*scale=*/{},
                                           /*enable_gqa=*/true);
 }

@@ -40,12 +40,14 @@ Block::Block(const ModelConfig& config, int64_t layer, const parallel::SequenceS
       experts_(mlp_.add_child<Experts>("experts", config)) {}
 
 Tensors Block::before(const Tensors& x_cos_sin) const {
+  const auto given = [&](size_t i) { return i < x_cos_sin.size() ? x_cos_sin[i] : Tensor(); };
   const Tensor& x_BSD = x_cos_sin[0];
-  const Tensor residual_BSD =
-      x_BSD + attention_(attention_norm_(x_BSD), x_cos_sin[1], x_cos_sin[2]);
+  const auto attend = [&](const auto&... positions_BS) {  // Hooks see no undefined tensor.
+    return attention_(attention_norm_(x_BSD), x_cos_sin[1], x_cos_sin[2], positions_BS...);
+  };
+  const Tensor residual_BSD = x_BSD + (given(4).defined() ? attend(given(4)) : attend());
   const Tensor normed_BSD = moe_norm_(residual_BSD);
-  const auto [choice_TK, gate_TK, aux_loss, load_E] =
-      router_.forward(normed_BSD, x_cos_sin.size() > 3 ? x_cos_sin[3] : Tensor());
+  const auto [choice_TK, gate_TK, aux_loss, load_E] = router_.forward(normed_BSD, given(3));
   return {residual_BSD, normed_BSD, choice_TK, gate_TK, aux_loss, load_E};
 }
 
@@ -117,9 +119,12 @@ Tensor Block::mix_in_rounds(const Tensor& x_TD, const Tensor& gate_TK,
   })[0];
 }
 
-BlockOutput Block::forward(const Tensor& x_BSD, const Rope& rope, BlockRunner& runner) {
-  Tensors inputs{x_BSD, rope.cos, rope.sin};
-  if (runner.expert_bias_LE.defined()) inputs.push_back(runner.expert_bias_LE[layer_]);
+BlockOutput Block::forward(const Tensor& x_BSD, const Rope& rope, BlockRunner& runner,
+                           const Tensor& positions_BS) {
+  const Tensor& bias_LE = runner.expert_bias_LE;
+  Tensors inputs{x_BSD, rope.cos, rope.sin, bias_LE.defined() ? bias_LE[layer_] : Tensor(),
+                 positions_BS};
+  while (!inputs.back().defined()) inputs.pop_back();
   const auto whole = [this, &runner](const Tensors& x_cos_sin) { return run(x_cos_sin, runner); };
   const bool checkpointed =
       runner.checkpoint_every > 0 && (layer_ + 1) % runner.checkpoint_every == 0;

@@ -44,9 +44,11 @@ struct BlockOutput {
 class Block final : public nn::Module, public nn::BuiltIn {
  public:
   Block(const ModelConfig& config, int64_t layer, const parallel::SequenceSplit& split = {});
-  BlockOutput forward(const Tensor& x_BSD, const Rope& rope, BlockRunner& runner);
+  BlockOutput forward(const Tensor& x_BSD, const Rope& rope, BlockRunner& runner,
+                      const Tensor& positions_BS = {});
 
-  Tensors before(const Tensors& x_cos_sin) const;  // The expert bias may follow.
+  // The expert bias may follow, and then the positions within documents. Either may be undefined.
+  Tensors before(const Tensors& x_cos_sin) const;
   Tensors experts(const Tensors& dispatched) const;
   Tensors after(const Tensors& residual_and_combined) const;
 

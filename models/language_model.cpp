@@ -37,13 +37,15 @@ std::vector<nn::NamedParameter> LanguageModel::head_parameters() {
   return all;
 }
 
-Decoded LanguageModel::decode(const Tensor& ids_BS, BlockRunner& runner) const {
-  const Rope rope(config_, at::arange(ids_BS.size(1), device()));
+Decoded LanguageModel::decode(const Tensor& ids_BS, BlockRunner& runner,
+                              const Tensor& positions_BS) const {
+  const Rope rope(config_, positions_BS.defined() ? positions_BS.to(device())
+                                                  : at::arange(ids_BS.size(1), device()));
   Tensor x_BSD = embed(ids_BS);
   Tensors aux_losses;
   Tensors loads;
   for (Block* block : blocks_) {
-    const BlockOutput out = block->forward(x_BSD, rope, runner);
+    const BlockOutput out = block->forward(x_BSD, rope, runner, positions_BS);
     x_BSD = out.x_BSD;
     aux_losses.push_back(out.aux_loss);
     loads.push_back(out.load_E);

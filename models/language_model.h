@@ -29,7 +29,8 @@ class LanguageModel final : public nn::Module, public nn::BuiltIn {
   std::vector<nn::NamedParameter> head_parameters();
 
   Tensor embed(const Tensor& ids_BS) const { return embedding_(ids_BS); }
-  Decoded decode(const Tensor& ids_BS, BlockRunner& runner) const;
+  // `positions_BS` isolates documents, as in data::Batch.
+  Decoded decode(const Tensor& ids_BS, BlockRunner& runner, const Tensor& positions_BS = {}) const;
   Tensor logits(const Tensor& x_BSD) const;
   // From {x_BSD, labels_BS} to the cross-entropy, summed over the labels that are not ignored.
   Tensors loss(const Tensors& x_and_labels) const;

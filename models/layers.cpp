@@ -44,13 +44,13 @@ Tensor RmsNorm::forward(const Tensor& x) const {
   return *weight_ * unit.to(x.scalar_type());
 }
 
-Rope::Rope(const ModelConfig& config, const Tensor& positions_S) {
-  const auto options = positions_S.options().dtype(at::kFloat);
+Rope::Rope(const ModelConfig& config, const Tensor& positions) {
+  const auto options = positions.options().dtype(at::kFloat);
   const Tensor exponents = at::arange(0, config.head_dim, 2, options) / config.head_dim;
   const Tensor frequencies = at::pow(config.rope_theta, exponents).reciprocal();
-  const Tensor angles = positions_S.view({-1, 1, 1, 1}) * frequencies;
+  const Tensor angles = positions.unflatten(-1, {-1, 1, 1, 1}) * frequencies;
   cos = angles.cos();
-  sin = at::cat({-angles.sin(), angles.sin()}, 2);
+  sin = at::cat({-angles.sin(), angles.sin()}, -2);
 }
 
 Attention::Attention(const ModelConfig& config, parallel::SequenceSplit split)
@@ -67,13 +67,15 @@ Attention::Attention(const ModelConfig& config, parallel::SequenceSplit split)
       q_norm_(add_child<RmsNorm>("q_norm", config.head_dim, config.norm_eps)),
       k_norm_(add_child<RmsNorm>("k_norm", config.head_dim, config.norm_eps)) {}
 
-Tensor Attention::forward(const Tensor& x_BSD, const Tensor& cos, const Tensor& sin) const {
+Tensor Attention::forward(const Tensor& x_BSD, const Tensor& cos, const Tensor& sin,
+                          const Tensor& positions_BS) const {
   const Tensor all_BSD = split_.tensor.gather(x_BSD, 1);
   const auto heads = [&](const Tensor& x) { return x.unflatten(-1, {-1, *head_dim_}); };
   const Tensor q_BSHd = rotate(q_norm_(heads(q_proj_(all_BSD))), cos, sin);
   const Tensor k_BSHd = rotate(k_norm_(heads(k_proj_(all_BSD))), cos, sin);
   const Tensor v_BSHd = heads(v_proj_(all_BSD));
-  const Tensor y_BSHd = parallel::causal_attention(q_BSHd, k_BSHd, v_BSHd, split_.context);
+  const Tensor y_BSHd =
+      parallel::causal_attention(q_BSHd, k_BSHd, v_BSHd, split_.context, positions_BS);
   return split_.tensor.scatter_sum(o_proj_(y_BSHd.flatten(2)), 1);
 }
 

@@ -57,7 +57,8 @@ class RmsNorm final : public nn::Layer<RmsNorm>, public nn::BuiltIn {
 
 // Rotary position embedding. Channel i pairs with channel i + head_dim / 2, as in transformers.
 struct Rope {
-  Rope(const ModelConfig& config, const Tensor& positions_S);
+  // `positions` is [S], or [B, S] if each sequence has its own; the rest then starts with B too.
+  Rope(const ModelConfig& config, const Tensor& positions);
 
   Tensor cos;  // [S, 1, 1, head_dim / 2]
   Tensor sin;  // [S, 1, 2, head_dim / 2], negated for the first half.
@@ -67,7 +68,9 @@ struct Rope {
 class Attention final : public nn::Layer<Attention>, public nn::BuiltIn {
  public:
   explicit Attention(const ModelConfig& config, parallel::SequenceSplit split = {});
-  Tensor forward(const Tensor& x_BSD, const Tensor& cos, const Tensor& sin) const;
+  // With `positions_BS`, which is on the host and of whole sequences, it stays within documents.
+  Tensor forward(const Tensor& x_BSD, const Tensor& cos, const Tensor& sin,
+                 const Tensor& positions_BS = {}) const;
 
  private:
   parallel::SequenceSplit split_;

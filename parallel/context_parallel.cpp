@@ -9,9 +9,10 @@ std::array<int64_t, 2> chunks_of(const Axis& context) {
   return {context.rank(), 2 * context.size() - 1 - context.rank()};
 }
 
-Tensor attend(const Tensor& q_BSHd, const Tensor& k_BNGd, const Tensor& v_BNGd) {
+Tensor attend(const Tensor& q_BSHd, const Tensor& k_BNGd, const Tensor& v_BNGd,
+              const Tensor& positions_BN) {
   return kernels::causal_attention(q_BSHd.transpose(1, 2), k_BNGd.transpose(1, 2),
-                                   v_BNGd.transpose(1, 2))
+                                   v_BNGd.transpose(1, 2), positions_BN)
       .transpose(1, 2);
 }
 
@@ -31,15 +32,18 @@ Tensor gather_chunks(const Tensor& x_Bs, const Axis& context) {
 }
 
 Tensor causal_attention(const Tensor& q_BsHd, const Tensor& k_BsGd, const Tensor& v_BsGd,
-                        const Axis& context) {
-  if (context.size() == 1) return attend(q_BsHd, k_BsGd, v_BsGd);
+                        const Axis& context, const Tensor& positions_BS) {
+  if (context.size() == 1) return attend(q_BsHd, k_BsGd, v_BsGd, positions_BS);
   const Tensor kv_BS2Gd = gather_chunks(at::stack({k_BsGd, v_BsGd}, 2), context);
   const Tensor q_B2cHd = q_BsHd.unflatten(1, {2, -1});
   std::vector<Tensor> results;
   for (const int64_t chunk : chunks_of(context)) {
-    const Tensor seen = kv_BS2Gd.narrow_symint(1, 0, q_B2cHd.sym_size(2) * (chunk + 1));
-    results.push_back(
-        attend(q_B2cHd.select(1, std::ssize(results)), seen.select(2, 0), seen.select(2, 1)));
+    const auto seen = [&](const Tensor& x_BS) {
+      return x_BS.defined() ? x_BS.narrow_symint(1, 0, q_B2cHd.sym_size(2) * (chunk + 1)) : x_BS;
+    };
+    const Tensor kv = seen(kv_BS2Gd);
+    results.push_back(attend(q_B2cHd.select(1, std::ssize(results)), kv.select(2, 0),
+                             kv.select(2, 1), seen(positions_BS)));
   }
   return at::cat(results, 1);
 }

@@ -12,7 +12,8 @@ Tensor own_chunks(const Tensor& x_BS, const Axis& context);
 Tensor gather_chunks(const Tensor& x_Bs, const Axis& context);
 
 // Causal grouped-query attention, from and to this rank's chunks. Returns [B, s, H, d].
+// `positions_BS` is of whole sequences, as kernels::causal_attention takes it.
 Tensor causal_attention(const Tensor& q_BsHd, const Tensor& k_BsGd, const Tensor& v_BsGd,
-                        const Axis& context);
+                        const Axis& context, const Tensor& positions_BS = {});
 
 }  // namespace switchyard::parallel

@@ -89,7 +89,8 @@ class ShardedWeights::Bucket {
 
   void start_gather() {
     if (std::exchange(is_gathered_, true) || values_.is_same(whole_.values())) return;
-    if (is_sharded()) kernels::allocate_storage(whole_.values());
+    if (!is_sharded()) return void(whole_.values().copy_(values_));
+    kernels::allocate_storage(whole_.values());
     gathering_ = shards_.start_all_gather(whole_.values(), values_.to(whole_.values().dtype()));
   }
   void finish_gather() { wait(gathering_); }

@@ -1,5 +1,6 @@
 #include "trainer/stages.h"
 
+#include "kernels/pinned.h"
 #include "parallel/tensor_parallel.h"
 
 namespace switchyard::trainer {
@@ -23,7 +24,7 @@ parallel::DispatchLimits dispatch_limits(const Job& job, const parallel::Group& 
 
 }  // namespace
 
-Stages::Stages(const Inputs& inputs, const parallel::Mesh& mesh)
+Stages::Stages(const Inputs& inputs, const parallel::Mesh& mesh, bool fills_weights)
     : inputs_(inputs),
       mesh_(mesh),
       compute_in_(at::TensorOptions(inputs.compute_dtype).device(inputs.device)),
@@ -38,6 +39,7 @@ Stages::Stages(const Inputs& inputs, const parallel::Mesh& mesh)
     runner_.expert_bias_LE = at::zeros({inputs.config.num_layers, inputs.config.num_experts},
                                        compute_in_.dtype(at::kFloat));
   }
+  if (!fills_weights) return;
   if (inputs.weights) {
     inputs.weights->load_into(weights_.pieces());
   } else {
@@ -129,10 +131,16 @@ parallel::StageWork::Result Stages::forward(int64_t stage, Tensor x_BSD, const d
     x_BSD = weights_.run({kEmbeddingUnit},
                          [&] { return Tensors{model_.embed(own(batch.inputs_BS))}; })[0];
   }
+  const Tensor& positions_BS = batch.positions_BS;
+  const models::Rope rope =
+      positions_BS.defined()
+          ? models::Rope(inputs_.config, own(kernels::queue_copy(positions_BS, inputs_.device)))
+          : rope_;
   Tensors aux_losses;
   for (auto [layer, end] = layers_of(stage); layer < end; ++layer) {
     const Tensors results = weights_.run({block_units_.at(layer)}, [&] {
-      const models::BlockOutput out = model_.blocks()[layer]->forward(x_BSD, rope_, runner_);
+      const models::BlockOutput out =
+          model_.blocks()[layer]->forward(x_BSD, rope, runner_, positions_BS);
       totals.load_LE[layer] += out.load_E;
       totals.dropped += out.dropped;
       return Tensors{out.x_BSD, out.aux_loss};

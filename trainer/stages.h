@@ -17,8 +17,9 @@ struct Totals {
 // This rank's part of a model: its pipeline stages, split, sharded and compiled as the job says.
 class Stages {
  public:
-  // Does not communicate. `inputs` and `mesh` must outlive this.
-  Stages(const Inputs& inputs, const parallel::Mesh& mesh);
+  // Does not communicate. `inputs` and `mesh` must outlive this. Without `fills_weights`, they
+  // are left for the caller to write.
+  Stages(const Inputs& inputs, const parallel::Mesh& mesh, bool fills_weights = true);
 
   // Runs the microbatches, each of whole sequences. With `weights` for the two losses, it also
   // leaves the gradients of their weighted sum in the pieces.

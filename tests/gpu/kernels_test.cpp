@@ -78,7 +78,9 @@ TEST_P(GpuKernels, GroupedProductsZeroEmptyGroupsAndRowsPastTheLast) {
 TEST_P(GpuKernels, AttentionMatchesAnExplicitMask) {
   for (const auto& [type, width] :
        {std::pair(at::kBFloat16, 16), {at::kBFloat16, 10}, {at::kFloat, 16}}) {
-    for (const auto& [queries, keys] : {std::pair(1, 2), {5, 5}, {7, 21}, {33, 300}}) {
+    for (const auto& [queries, keys] :
+         {std::pair(1, 2), {5, 5}, {7, 21}, {33, 300}, {1024, 1024}}) {
+      if (queries == 1024 && !gpu().is_cuda()) continue;  // Long enough for cuDNN.
       Tensors host;
       Tensors device;
       for (const auto& [heads, positions] : {std::pair(6, queries), {2, keys}, {2, keys}}) {

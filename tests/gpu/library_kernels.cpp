@@ -107,12 +107,71 @@ std::tuple<Tensor, Tensor, Tensor> flash_backward(X grad, X q, X k, X v, X y, X 
           per_group(of_scores.mT().matmul(heads(q))), per_group(weights.mT().matmul(g))};
 }
 
+// Calls `visit` with a cutter of queries and one of keys for each document that has queries. Both
+// go from [T, H, ...] to [1, H, t, ...].
+template <typename Visit>
+void for_each_document(X query_bounds, X key_bounds, int64_t most_queries, int64_t most_keys,
+                       Visit visit) {
+  const auto cutter = [](X bounds, int64_t i, int64_t most) {
+    TORCH_CHECK(bounds.device() == simulated_gpu() && bounds.dtype() == at::kInt &&
+                bounds.is_contiguous());
+    const auto first = on_host(bounds)[i].template item<int64_t>();
+    const auto count = on_host(bounds)[i + 1].template item<int64_t>() - first;
+    TORCH_CHECK(count <= most, "a document is longer than the stated longest");
+    return [=](X x) { return x.narrow(0, first, count).transpose(0, 1).unsqueeze(0); };
+  };
+  for (int64_t i = 0; i + 1 < query_bounds.numel(); ++i)
+    visit(cutter(query_bounds, i, most_queries), cutter(key_bounds, i, most_keys));
+}
+
+// LibTorch's versions differ in their last arguments.
+void flash_of_documents(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const torch::jit::Stack a = torch::jit::pop(*stack, op.schema().arguments().size());
+  const Tensor& q = a[0].toTensor();
+  const Tensor y = at::empty_like(q);
+  const Tensor log_sum = q.new_empty({q.size(1), q.size(0)}, at::kFloat);
+  for_each_document(
+      a[3].toTensor(), a[4].toTensor(), a[5].toInt(), a[6].toInt(), [&](auto queries, auto keys) {
+        if (queries(q).numel() == 0) return;
+        const auto own = flash(queries(q), keys(a[1].toTensor()), keys(a[2].toTensor()),
+                               a[7].toDouble(), a[8].toBool(), false, {});
+        queries(y).copy_(std::get<0>(own));
+        queries(log_sum.t()).copy_(std::get<1>(own));
+      });
+  torch::jit::push(*stack, y, log_sum, Tensor(), Tensor(), Tensor());
+}
+
+void flash_backward_of_documents(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const torch::jit::Stack a = torch::jit::pop(*stack, op.schema().arguments().size());
+  const auto given = [&](size_t i) { return a[i].toTensor(); };
+  TORCH_CHECK(given(5).is_contiguous());
+  const Tensor dq = at::empty_like(given(1));
+  const Tensor dk = at::zeros_like(given(2));
+  const Tensor dv = at::zeros_like(given(3));
+  for_each_document(given(6), given(7), a[8].toInt(), a[9].toInt(), [&](auto queries, auto keys) {
+    if (queries(dq).numel() == 0) return;
+    const auto own =
+        flash_backward(queries(given(0)), queries(given(1)), keys(given(2)), keys(given(3)),
+                       queries(given(4)), queries(given(5).t()).clone(at::MemoryFormat::Contiguous),
+                       {}, {}, 0, 0, a[10].toDouble(), a[11].toBool(), {}, {}, {});
+    queries(dq).copy_(std::get<0>(own));
+    keys(dk).copy_(std::get<1>(own));
+    keys(dv).copy_(std::get<2>(own));
+  });
+  torch::jit::push(*stack, dq, dk, dv);
+}
+
 }  // namespace
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("_grouped_mm", grouped_mm);
   library.impl("_scaled_dot_product_flash_attention", flash);
   library.impl("_scaled_dot_product_flash_attention_backward", flash_backward);
+  using torch::CppFunction;
+  library.impl("_flash_attention_forward",
+               CppFunction::makeFromBoxedFunction<&flash_of_documents>());
+  library.impl("_flash_attention_backward",
+               CppFunction::makeFromBoxedFunction<&flash_backward_of_documents>());
 }
 
 }  // namespace switchyard::test
