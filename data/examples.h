@@ -1,7 +1,7 @@
 // Fine-tuning records as tokens, and which of those tokens the loss is taken on.
 #pragma once
 
-#include "base/json.h"
+#include "data/chat_template.h"
 #include "data/vocabulary.h"
 
 namespace switchyard::data {
@@ -17,14 +17,17 @@ class ExampleEncoder {
  public:
   explicit ExampleEncoder(const Vocabulary& vocabulary);  // Refers to `vocabulary`.
 
-  // Scores the completion and the end token.
+  // The two are encoded as one text. Scores the completion and the end token.
   Example completion(std::string_view prompt, std::string_view completion);
   // `messages` is the record's list of {role, content, ...}, as it was read; this checks it.
   // Scores each assistant turn from number `first_scored` on, with its end marker.
   Example chat(const Json& messages, const Json& tools = nullptr, size_t first_scored = 0);
 
  private:
+  void append(std::string_view text, std::span<const RenderedChat::Span> scored, Example& example);
+
   const Vocabulary& vocabulary_;
+  const Tokenizer& tokenizer_;
   Frame frame_;
   Encoder encoder_;
 };

@@ -1,139 +1,136 @@
 #include "data/tokenizer.h"
 
-#include <utf8proc.h>
+#include <unordered_set>
+#include <utility>
 
-#include <algorithm>
-#include <cstdlib>
-#include <queue>
-#include <stdexcept>
+#include "base/hash.h"
+#include "base/text.h"
+#include "data/tokenizer_json.h"
 
 namespace switchyard::data {
 namespace {
 
-std::string to_nfc(std::string_view text) {
-  utf8proc_uint8_t* result = nullptr;
-  const auto length =
-      utf8proc_map(reinterpret_cast<const utf8proc_uint8_t*>(text.data()), std::ssize(text),
-                   &result, static_cast<utf8proc_option_t>(UTF8PROC_STABLE | UTF8PROC_COMPOSE));
-  if (length < 0) throw std::runtime_error(utf8proc_errmsg(length));
-  std::string normal(reinterpret_cast<const char*>(result), length);
-  std::free(result);
-  return normal;
+// Raise it when the same file and text come to give other ids: caches are keyed by it.
+constexpr uint64_t kEncodingVersion = 1;
+
+template <typename Visit>
+void for_each_piece(const Split& split, std::string_view text, Visit visit) {
+  using enum Split::Behavior;
+  size_t start = 0;  // Of the piece that is not yet visited.
+  size_t done = 0;
+  bool was_match = false;
+  const auto finish_piece = [&] {
+    if (start < done && !(split.behavior == kRemoved && was_match))
+      visit(text.substr(start, done - start));
+    start = done;
+  };
+  const auto add = [&](size_t end, bool is_match) {
+    if (end == done) return;
+    const bool joins = (split.behavior == kContiguous && was_match == is_match) ||
+                       (split.behavior == kMergedWithPrevious && !was_match && is_match) ||
+                       (split.behavior == kMergedWithNext && was_match && !is_match);
+    if (!joins) finish_piece();
+    done = end;
+    was_match = is_match;
+  };
+  while (const auto match = split.pattern.find(text, done)) {
+    add(match->begin, split.inverted);
+    add(match->end, !split.inverted);
+  }
+  add(text.size(), split.inverted);
+  finish_piece();
 }
 
 }  // namespace
 
+Tokenizer::Tokenizer(std::string_view json, const std::string& source)
+    : pipeline_(read_pipeline(json, source)), fingerprint_(hash_bytes(json, kEncodingVersion)) {}
+
 std::vector<int32_t> Tokenizer::encode(std::string_view text) const {
   std::vector<int32_t> ids;
-  WordCache cache;
-  const auto encode_plain = [&](std::string_view plain) {
-    if (plain.empty()) return;
-    encode_split(normalize_to_nfc_ ? std::string_view(to_nfc(plain)) : plain, 0, cache, ids);
-  };
-  std::array<bool, 256> starts_added{};
-  for (const auto& [token, id] : added_) starts_added[static_cast<uint8_t>(token[0])] = true;
-  size_t done = 0;
-  for (size_t at = 0; at < text.size(); ++at) {
-    if (!starts_added[static_cast<uint8_t>(text[at])]) continue;
-    const auto found = std::ranges::find_if(
-        added_, [&](const auto& added) { return text.substr(at).starts_with(added.first); });
-    if (found == added_.end()) continue;
-    encode_plain(text.substr(done, at - done));
-    ids.push_back(found->second);
-    done = at + found->first.size();
-    at = done - 1;
-  }
-  encode_plain(text.substr(done));
+  Encoder(*this).encode(text, ids);
   return ids;
-}
-
-void Tokenizer::encode_split(std::string_view text, size_t stage, WordCache& cache,
-                             std::vector<int32_t>& ids) const {
-  if (merges_.empty() && !whole_words_first_) {
-    for (const char byte : text) ids.push_back(byte_ids_[static_cast<uint8_t>(byte)]);
-  } else if (stage < splitters_.size()) {
-    splitters_[stage].split(
-        text, [&](std::string_view piece) { encode_split(piece, stage + 1, cache, ids); });
-  } else {
-    if (cache.size() > 1 << 20) cache.clear();
-    const auto [entry, is_new] = cache.try_emplace(std::string(text));
-    if (is_new) entry->second = encode_word(text);
-    ids.insert(ids.end(), entry->second.begin(), entry->second.end());
-  }
-}
-
-// Always merges the lowest-ranked pair, leftmost first. A heap keeps a long word at n log n.
-std::vector<int32_t> Tokenizer::encode_word(std::string_view word) const {
-  if (whole_words_first_) {
-    if (const auto whole = ids_.find(std::string(word)); whole != ids_.end())
-      return {whole->second};
-  }
-  constexpr int32_t kGone = -1;
-  struct Symbol {
-    int32_t id;
-    int64_t previous;
-    int64_t next;
-  };
-  const int64_t count = std::ssize(word);
-  std::vector<Symbol> symbols;
-  symbols.reserve(count);
-  for (int64_t i = 0; i < count; ++i) {
-    symbols.push_back({byte_ids_[static_cast<uint8_t>(word[i])], i - 1, i + 1});
-  }
-  const auto merge_at = [&](int64_t left) -> const Merge* {
-    if (left < 0 || symbols[left].id == kGone || symbols[left].next == count) return nullptr;
-    const auto found = merges_.find(pair_key(symbols[left].id, symbols[symbols[left].next].id));
-    return found == merges_.end() ? nullptr : &found->second;
-  };
-  using Candidate = std::pair<int32_t, int64_t>;  // Rank and position.
-  std::priority_queue<Candidate, std::vector<Candidate>, std::greater<>> candidates;
-  const auto offer = [&](int64_t left) {
-    if (const Merge* merge = merge_at(left)) candidates.emplace(merge->rank, left);
-  };
-  for (int64_t i = 0; i < count; ++i) offer(i);
-  while (!candidates.empty()) {
-    const auto [rank, left] = candidates.top();
-    candidates.pop();
-    const Merge* merge = merge_at(left);
-    if (merge == nullptr || merge->rank != rank) continue;  // A neighbour has merged since.
-    Symbol& right = symbols[symbols[left].next];
-    right.id = kGone;
-    symbols[left].id = merge->result;
-    symbols[left].next = right.next;
-    if (right.next < count) symbols[right.next].previous = left;
-    offer(symbols[left].previous);
-    offer(left);
-  }
-  std::vector<int32_t> ids;
-  for (int64_t i = 0; i < count; i = symbols[i].next) ids.push_back(symbols[i].id);
-  return ids;
-}
-
-size_t Tokenizer::last_cut(std::string_view head) const {
-  const auto is_letter = [](char c) { return c >= 'a' && c <= 'z'; };
-  for (size_t at = head.size(); at > 2; --at) {
-    if (is_letter(head[at - 3]) && head[at - 2] == ' ' && is_letter(head[at - 1])) return at - 2;
-  }
-  return 0;
-}
-
-void Encoder::encode(std::string_view text, std::vector<int32_t>& ids, bool /*after_cut*/) {
-  const std::vector<int32_t> own = tokenizer_->encode(text);
-  ids.insert(ids.end(), own.begin(), own.end());
 }
 
 std::string Tokenizer::decode(std::span<const int32_t> ids) const {
   std::string text;
   for (const int32_t id : ids) {
-    if (id >= 0 && id < size()) text += pieces_[id];
+    if (id >= 0 && id < size()) text += pipeline_->pieces[id];
   }
   return text;
 }
 
+int64_t Tokenizer::size() const { return std::ssize(pipeline_->pieces); }
+
 std::optional<int32_t> Tokenizer::find_added(std::string_view token) const {
-  const auto found =
-      std::ranges::find_if(added_, [&](const auto& added) { return added.first == token; });
-  return found == added_.end() ? std::nullopt : std::optional(found->second);
+  const auto found = pipeline_->added_ids.find(token);
+  return found == pipeline_->added_ids.end() ? std::nullopt : std::optional(found->second);
+}
+
+const Frame& Tokenizer::frame() const { return pipeline_->frame; }
+
+size_t Tokenizer::last_cut(std::string_view head) const {
+  const auto drop_last = [&] {
+    const std::string_view character = last_character(head);
+    head.remove_suffix(character.size());
+    return character;
+  };
+  drop_last();  // It may be incomplete.
+  std::string_view next = drop_last();
+  std::string_view right = drop_last();
+  // A stretch with no cut in it is mostly the same few characters over again.
+  std::unordered_set<std::string_view> refused;
+  while (!head.empty()) {
+    const std::string_view left = drop_last();
+    const std::string_view all(left.data(), left.size() + right.size() + next.size());
+    if (refused.insert(all).second && find_invalid_utf8(all) == std::string::npos &&
+        pipeline_->can_cut(left, right, next)) {
+      return head.size() + left.size();
+    }
+    if (refused.size() > 1 << 18) refused.clear();
+    next = std::exchange(right, left);
+  }
+  return 0;
+}
+
+Encoder::Encoder(const Tokenizer& tokenizer)
+    : pipeline_(tokenizer.pipeline_), words_(std::make_unique<WordEncoder>(*pipeline_->model)) {}
+
+Encoder::Encoder(Encoder&&) noexcept = default;
+Encoder& Encoder::operator=(Encoder&&) noexcept = default;
+Encoder::~Encoder() = default;
+
+void Encoder::encode(std::string_view text, std::vector<int32_t>& ids, bool after_cut) {
+  const auto encode_stretch = [&](std::string_view stretch) {
+    const bool is_first = stretch.data() == text.data();
+    std::string normal;
+    if (!pipeline_->normalizers.empty()) {
+      normal = pipeline_->normalize(stretch, is_first && after_cut);
+      stretch = normal;
+    }
+    const auto on_text = [&](std::string_view piece) {
+      encode_piece(piece, 0, is_first && !after_cut && piece.data() == stretch.data(), ids);
+    };
+    pipeline_->normalized_tokens.split(stretch, std::ref(on_text), ids);
+  };
+  pipeline_->raw_tokens.split(text, std::ref(encode_stretch), ids);
+}
+
+void Encoder::encode_piece(std::string_view piece, size_t step, bool starts_text,
+                           std::vector<int32_t>& ids) {
+  if (step == pipeline_->pre_tokenizers.size()) return words_->encode(piece, ids);
+  const PreTokenizer& pre_tokenizer = pipeline_->pre_tokenizers[step];
+  if (const auto* split = std::get_if<Split>(&pre_tokenizer)) {
+    return for_each_piece(*split, piece, [&](std::string_view part) {
+      encode_piece(part, step + 1, starts_text && part.data() == piece.data(), ids);
+    });
+  }
+  using enum MarkSpaces::Prefix;
+  const auto& [mark, prefix] = std::get<MarkSpaces>(pre_tokenizer);
+  std::string marked = Replace{" ", mark}(piece);
+  if ((prefix == kAlways || (prefix == kAtTextStart && starts_text)) && !marked.starts_with(mark))
+    marked.insert(0, mark);
+  encode_piece(marked, step + 1, starts_text, ids);
 }
 
 }  // namespace switchyard::data

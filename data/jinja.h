@@ -1,0 +1,26 @@
+// Runs a Jinja template, and tells which part of the text came from where.
+#pragma once
+
+#include <unordered_map>
+
+#include "data/jinja_parser.h"
+
+namespace switchyard::data::jinja {
+
+// Offsets in the text.
+struct Span {
+  size_t begin = 0;
+  size_t end = 0;
+};
+
+struct Output {
+  std::string text;
+  std::vector<Span> generations;  // What each {% generation %} block wrote.
+  // For each mapping that a loop was at while it wrote something, the last such stretch.
+  std::unordered_map<const Dict*, Span> visits;
+};
+
+// An InputError starts with the template's line.
+Output run(const Node& program, Dict variables, Budget budget);
+
+}  // namespace switchyard::data::jinja
