@@ -1,9 +1,11 @@
 #include "data/chat_template.h"
 
 #include <algorithm>
+#include <atomic>
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "data/jinja.h"
 #include "data/unicode.h"
@@ -142,6 +144,7 @@ class ChatTemplate::Format {
 
   RenderedChat render(const Json& messages, const Json& tools, size_t first_answer) const {
     Rendering all = run(messages, tools, false);
+    warn_if_dropped(messages[0], all.text);
     size_t done = 0;
     for (size_t i = 0; i < std::min(first_answer, messages.size()); ++i)
       done = std::max(done, all.turns[i].end);
@@ -168,6 +171,16 @@ class ChatTemplate::Format {
     if (answer.ends_with(separator_)) answer.remove_suffix(separator_.size());
     const size_t begin = answer.data() - text.data();
     return {begin, begin + answer.size()};
+  }
+
+  // Some of Mistral's templates write the system message only if the user has the last word.
+  void warn_if_dropped(const Json& message, std::string_view text) const {
+    if (message["role"] != "system" || !message.value("content", Json()).is_string()) return;
+    const std::string_view content =
+        strip(message["content"].get_ref<const std::string&>(), true, true);
+    if (text.find(content.substr(0, 32)) == std::string::npos && !has_warned_.exchange(true))
+      log::warn("{} leaves out a record's system message; data.chat_template can replace it",
+                source_);
   }
 
   // Renders a made-up conversation, to see what stands around an answer.
@@ -209,6 +222,7 @@ class ChatTemplate::Format {
   std::string header_;
   std::string end_marker_;
   std::string separator_;
+  mutable std::atomic<bool> has_warned_ = false;
 };
 
 ChatTemplate::ChatTemplate(std::string_view jinja, const nlohmann::json& settings,

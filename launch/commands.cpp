@@ -83,7 +83,7 @@ struct GenerateFlags {
     Options options;
     options.add("model", model, kModelHelp);
     options.add("prompt", prompt, "The text to continue.").verbatim();
-    options.add("chat", chat, "Wrap the prompt in the model's chat template.").only_default();
+    options.add("chat", chat, "Answer the prompt as a user's turn in the model's chat template.");
     options.add("max_new_tokens", sampling.max_new_tokens, "Stop after this many tokens.")
         .at_least(0);
     options.add("temperature", sampling.temperature, "0 always takes the likeliest token.")
@@ -105,6 +105,30 @@ Flags read_flags(Arguments arguments) {
 data::Corpus read_dataset(const models::LoadedModel& loaded,
                           const std::vector<std::string>& dataset, int64_t seqlen) {
   return {dataset, loaded.companions.vocabulary(loaded.model.config()), seqlen, "--dataset"};
+}
+
+std::string continuation(const models::LoadedModel& loaded, const GenerateFlags& flags) {
+  const data::Vocabulary vocabulary = loaded.companions.vocabulary(loaded.model.config());
+  const data::Tokenizer& tokenizer = vocabulary.tokenizer();
+  const std::vector<int32_t>& begin = tokenizer.frame().begin;
+  std::vector<int32_t> ids = tokenizer.encode(flags.prompt);
+  if (!flags.prompt.starts_with(tokenizer.decode(begin)))
+    ids.insert(ids.begin(), begin.begin(), begin.end());
+  require(!ids.empty(), "the tokeniser has no token for any part of --prompt");
+  return tokenizer.decode(models::generate(loaded.model, ids, flags.sampling));
+}
+
+std::string answer(const models::LoadedModel& loaded, const GenerateFlags& flags) {
+  const data::Vocabulary vocabulary = loaded.companions.vocabulary(loaded.model.config());
+  const data::Tokenizer& tokenizer = vocabulary.tokenizer();
+  const data::ChatTemplate& chat = vocabulary.chat_template();
+  const std::vector<int32_t> ids = tokenizer.encode(
+      chat.prompt(Json::array({Json{{"role", "user"}, {"content", flags.prompt}}})));
+  require(!ids.empty(), "the chat template makes no tokens of --prompt");
+  std::string text = tokenizer.decode(models::generate(loaded.model, ids, flags.sampling));
+  // A base model that was tuned on chat keeps an end token other than the template's marker.
+  if (!chat.end_marker().empty()) text.resize(std::min(text.find(chat.end_marker()), text.size()));
+  return text.substr(text.starts_with(' '));
 }
 
 trainer::Job read_job(const char* command, Arguments arguments, const parallel::World& world) {
@@ -197,11 +221,8 @@ void generate(Arguments arguments, parallel::World& world) {
     const at::Device device = trainer::choose_device(flags.device, "--device");
     const models::LoadedModel loaded(flags.model, "--model", device,
                                      trainer::choose_dtype(flags.dtype, device));
-    const data::Vocabulary vocabulary = loaded.companions.vocabulary(loaded.model.config());
-    const data::Tokenizer& tokenizer = vocabulary.tokenizer();
-    const std::vector<int32_t> ids =
-        models::generate(loaded.model, tokenizer.encode(flags.prompt), flags.sampling);
-    fmt::print("{}\n", repair_utf8(tokenizer.decode(ids)));
+    fmt::print("{}\n",
+               repair_utf8(flags.chat ? answer(loaded, flags) : continuation(loaded, flags)));
   });
 }
 

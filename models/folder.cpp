@@ -2,27 +2,52 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "models/folder_files.h"
 
 namespace switchyard::models {
 namespace {
 
 constexpr const char* kTokenizer = "tokenizer.json";
+constexpr const char* kSettings = "tokenizer_config.json";
+constexpr const char* kSpecialTokens = "special_tokens_map.json";
 constexpr const char* kChatTemplate = "chat_template.jinja";
-constexpr const char* kTokenizerFiles[] = {kTokenizer,
-                                           "tokenizer_config.json",
-                                           "special_tokens_map.json",
-                                           "added_tokens.json",
-                                           "vocab.json",
-                                           "merges.txt",
-                                           "tokenizer.model",
-                                           kChatTemplate};
+constexpr const char* kTokenizerFiles[] = {kTokenizer,          kSettings,    kSpecialTokens,
+                                           "added_tokens.json", "vocab.json", "merges.txt",
+                                           "tokenizer.model",   kChatTemplate};
 constexpr const char* kGenerationFiles[] = {"generation_config.json"};
 
+// What tokenisers that do not say call their end token.
+constexpr std::string_view kUsualEndTokens[] = {data::kEndOfText, "<|end_of_text|>", "</s>",
+                                                "<｜end▁of▁sentence｜>"};
+
 // Without this file, transformers would build its own Qwen tokeniser from our one's vocabulary.
-std::string tokenizer_config(bool has_end_token) {
+std::string plain_settings(const data::Tokenizer& tokenizer) {
   Json settings = {{"tokenizer_class", "PreTrainedTokenizerFast"}};
-  if (has_end_token) settings["eos_token"] = data::kEndOfText;
+  const auto* end = std::ranges::find_if(kUsualEndTokens, [&](std::string_view token) {
+    return tokenizer.find_added(token).has_value();
+  });
+  if (end != std::end(kUsualEndTokens)) settings["eos_token"] = *end;
+  if (const auto& begin = tokenizer.frame().begin; begin.size() == 1)
+    settings["bos_token"] = repair_utf8(tokenizer.decode(begin));
   return settings.dump(2) + "\n";
+}
+
+// tokenizer_config.json holds one template, or several by name.
+std::optional<std::string> template_in(const nlohmann::json& settings) {
+  const nlohmann::json all = settings.value("chat_template", nlohmann::json());
+  if (all.is_string()) return all.get<std::string>();
+  const auto named = [&](const char* name) -> std::optional<std::string> {
+    for (const nlohmann::json& each : all) {
+      if (each.is_object() && each.value("name", nlohmann::json()) == name &&
+          each.value("template", nlohmann::json()).is_string())
+        return each["template"].get<std::string>();
+    }
+    return std::nullopt;
+  };
+  if (!named("default") || !named("tool_use")) return named("default");
+  return "{{ raise_exception('tools need the template tool_use; give it in data.chat_template') "
+         "if tools is not none }}" +
+         *named("default");
 }
 
 ModelConfig read_model_config(const fs::path& folder, std::string_view key) {
@@ -43,7 +68,10 @@ Companions::Companions(const fs::path& folder) : origin_(folder / kTokenizer) {
 
 void Companions::read(const fs::path& folder, std::span<const char* const> names) {
   for (const char* name : names) {
-    if (fs::exists(folder / name)) files_[name] = MappedFile(folder / name).bytes();
+    const fs::path path = file_within(folder, name);
+    if (!fs::exists(path)) continue;
+    const bool is_text = path.extension() == ".json" || path.extension() == ".jinja";
+    files_[name] = is_text ? read_text(path) : std::string(MappedFile(path).bytes());
   }
 }
 
@@ -51,31 +79,31 @@ void Companions::forget_tokenizer() {
   for (const char* name : kTokenizerFiles) files_.erase(name);
   tokenizer_.reset();
   chat_template_.reset();
+  chat_template_origin_.clear();
 }
 
 void Companions::use_tokenizer(const fs::path& file_or_folder) {
   forget_tokenizer();
-  origin_ = file_or_folder;
-  if (fs::is_directory(file_or_folder)) {
-    read(file_or_folder, kTokenizerFiles);
-    origin_ /= kTokenizer;
-  }
-  files_[kTokenizer] = read_text(origin_);
-  files_.try_emplace("tokenizer_config.json",
-                     tokenizer_config(tokenizer().find_added(data::kEndOfText).has_value()));
+  origin_ = fs::is_directory(file_or_folder) ? file_or_folder / kTokenizer : file_or_folder;
+  if (origin_.filename() == kTokenizer) read(origin_.parent_path(), kTokenizerFiles);
+  if (!has_tokenizer()) files_[kTokenizer] = read_text(origin_);
+  files_.try_emplace(kSettings, plain_settings(tokenizer()));
 }
 
 void Companions::use_byte_tokenizer(bool with_end_token) {
   forget_tokenizer();
   origin_ = "the byte tokeniser";
   files_[kTokenizer] = data::byte_tokenizer_json(with_end_token);
-  files_["tokenizer_config.json"] = tokenizer_config(with_end_token);
+  files_[kSettings] = plain_settings(tokenizer());
 }
 
 void Companions::use_chat_template(const Json& declared) {
   if (declared.empty()) return;
-  files_[kChatTemplate] = data::declared_chat_template(declared);
+  files_[kChatTemplate] =
+      data::declared_chat_template(declared, tokenizer().decode(tokenizer().frame().begin));
+  chat_template_origin_ = declared.value("file", "data.chat_template");
   chat_template_.reset();
+  chat_template();  // Rejects a bad one now.
 }
 
 void Companions::forget_generation_config() {
@@ -87,6 +115,29 @@ bool Companions::has_same_tokenizer(const Companions& other) const {
          files_.at(kTokenizer) == other.files_.at(kTokenizer);
 }
 
+void Companions::require_fit_with_weights(const Companions& own,
+                                          const nlohmann::json& config) const {
+  if (!own.has_tokenizer()) {
+    for (const nlohmann::json& id : config.value("eos_token_id", nlohmann::json())) {
+      require(!id.is_number() || id < tokenizer().size(),
+              "{} does not fit the model: it has {} tokens, but the model's eos_token_id is {}",
+              origin_.string(), tokenizer().size(), id.dump());
+    }
+  } else if (!has_same_tokenizer(own)) {
+    // Added tokens may differ, since fine-tuning often adds or renames some.
+    for (int32_t id = 0; id < own.tokenizer().size(); ++id) {
+      const std::string trained = own.tokenizer().decode({&id, 1});
+      const std::string given = tokenizer().decode({&id, 1});
+      if (given == trained || trained.empty() || own.tokenizer().find_added(trained) == id)
+        continue;
+      reject(
+          "{} does not fit the model: its token {} is {:?}, but in {} it is {:?}; leave "
+          "data.tokenizer unset, or set model.init to random",
+          origin_.string(), id, given, own.origin_.string(), trained);
+    }
+  }
+}
+
 bool Companions::has_tokenizer() const { return files_.contains(kTokenizer); }
 
 const data::Tokenizer& Companions::tokenizer() const {
@@ -96,32 +147,56 @@ const data::Tokenizer& Companions::tokenizer() const {
 }
 
 nlohmann::json Companions::tokenizer_settings() const {
-  const auto file = files_.find("tokenizer_config.json");
-  if (file == files_.end()) return nlohmann::json::object();
-  return parse_json_object(file->second, (origin_.parent_path() / file->first).string());
+  nlohmann::json settings = nlohmann::json::object();
+  for (const char* name : {kSpecialTokens, kSettings}) {
+    if (files_.contains(name))
+      settings.update(parse_json_object(files_.at(name), (origin_.parent_path() / name).string()));
+  }
+  return settings;
 }
 
 std::optional<int32_t> Companions::end_token() const {
-  return tokenizer().find_added(data::kEndOfText);
+  nlohmann::json token = tokenizer_settings()["eos_token"];
+  if (token.is_object()) token = nlohmann::json(token["content"]);
+  if (token.is_string()) {
+    if (const auto id = tokenizer().find_added(token.get<std::string>())) return id;
+  }
+  for (const std::string_view usual : kUsualEndTokens) {
+    if (const auto id = tokenizer().find_added(usual)) return id;
+  }
+  return std::nullopt;
 }
 
 const data::ChatTemplate& Companions::chat_template() const {
-  if (!chat_template_) {
-    require(files_.contains(kChatTemplate), "there is no chat template; set data.chat_template");
-    chat_template_.emplace(files_.at(kChatTemplate), tokenizer_settings(), kChatTemplate);
+  if (chat_template_) return *chat_template_;
+  const nlohmann::json settings = tokenizer_settings();
+  const fs::path folder = origin_.parent_path();
+  if (files_.contains(kChatTemplate)) {
+    return chat_template_.emplace(
+        files_.at(kChatTemplate), settings,
+        chat_template_origin_.empty() ? (folder / kChatTemplate).string() : chat_template_origin_);
   }
-  return *chat_template_;
+  const auto jinja = template_in(settings);
+  require(jinja.has_value(),
+          "chat needs a template, but none comes with {}; a job can declare one in "
+          "data.chat_template",
+          origin_.string());
+  return chat_template_.emplace(*jinja, settings,
+                                "the chat_template of " + (folder / kSettings).string());
 }
 
 data::Vocabulary Companions::vocabulary(const ModelConfig& config) const {
-  const auto fitting_tokenizer = [this, size = config.vocab_size]() -> const data::Tokenizer& {
+  if (config.end_tokens.empty()) return vocabulary(config.vocab_size, std::nullopt);
+  return vocabulary(config.vocab_size, config.end_tokens[0]);
+}
+
+data::Vocabulary Companions::vocabulary(int64_t size, std::optional<int32_t> end_token) const {
+  const auto fitting_tokenizer = [this, size]() -> const data::Tokenizer& {
     require(tokenizer().size() <= size, "{} has {} tokens, more than the model's vocab_size = {}",
             origin_.string(), tokenizer().size(), size);
     return tokenizer();
   };
-  std::optional<int32_t> end_token;
-  if (!config.end_tokens.empty()) end_token = config.end_tokens[0];
-  return {config.vocab_size, end_token, fitting_tokenizer,
+  return {size, end_token, fitting_tokenizer,
           [this]() -> const data::ChatTemplate& { return chat_template(); }};
 }
 
@@ -134,7 +209,7 @@ nlohmann::json read_config_json(const fs::path& folder, std::string_view key) {
   std::error_code ignored;
   require(fs::is_directory(folder, ignored),
           "{}: {} is not a folder (hub ids are not supported yet)", key, folder.string());
-  return read_json_object(folder / "config.json");
+  return read_json_object(file_within(folder, "config.json"));
 }
 
 void write_config_json(const fs::path& folder, const ModelConfig& config, at::ScalarType dtype,

@@ -28,11 +28,15 @@ class Companions {
 
   bool has_tokenizer() const;
   bool has_same_tokenizer(const Companions& other) const;
+  // Rejects a tokeniser that gives the ids of a trained model other meanings. `own` are the files
+  // of that model's folder, and `config` its config.json.
+  void require_fit_with_weights(const Companions& own, const nlohmann::json& config) const;
   const data::Tokenizer& tokenizer() const;  // Read on first use; rejected if there is none.
   // The tokeniser's own end token, for a model whose config names none.
   std::optional<int32_t> end_token() const;
   // Checks, on first use, that the tokeniser fits the model. Refers to this object.
   data::Vocabulary vocabulary(const ModelConfig& config) const;
+  data::Vocabulary vocabulary(int64_t size, std::optional<int32_t> end_token) const;
 
   void write(const fs::path& folder) const;
 
@@ -43,6 +47,7 @@ class Companions {
   const data::ChatTemplate& chat_template() const;
 
   fs::path origin_;
+  std::string chat_template_origin_;  // If it is not the folder's.
   std::map<std::string, std::string> files_;
   mutable std::optional<data::Tokenizer> tokenizer_;
   mutable std::optional<data::ChatTemplate> chat_template_;

@@ -9,6 +9,7 @@
 #include "formats/gptq.h"
 #include "formats/mapped_tensor.h"
 #include "formats/safetensors.h"
+#include "models/folder_files.h"
 
 namespace switchyard::models {
 namespace {
@@ -20,18 +21,20 @@ std::string layer_of(const std::string& weight_name) {
 }
 
 std::vector<fs::path> find_weight_files(const fs::path& folder) {
-  const fs::path single = folder / "model.safetensors";
-  const fs::path index = folder / "model.safetensors.index.json";
+  const fs::path single = file_within(folder, "model.safetensors");
   if (fs::exists(single)) return {single};
+  const fs::path index = file_within(folder, "model.safetensors.index.json");
   require(fs::exists(index), "{} holds no weights: it has neither {} nor {}", folder.string(),
           single.filename().string(), index.filename().string());
-  std::set<fs::path> files;
+  std::set<std::string> names;
   for (const nlohmann::json& name : read_json_object(index).value("weight_map", nlohmann::json())) {
-    require(name.is_string() && name.get<std::string>().find('/') == std::string::npos,
-            "{} names {}, which is not a file of its own folder", index.string(), name.dump());
-    files.insert(folder / name.get<std::string>());
+    require(name.is_string(), "{} names {}, which is not a file", index.string(), name.dump());
+    names.insert(name.get<std::string>());
   }
-  return {files.begin(), files.end()};
+  std::vector<fs::path> files;
+  files.reserve(names.size());
+  for (const std::string& name : names) files.push_back(file_within(folder, name));
+  return files;
 }
 
 // The bits and the group size.
@@ -86,8 +89,12 @@ void initialize_weights(const ModelConfig& config, Pieces pieces, uint64_t seed)
 }
 
 WeightFiles::WeightFiles(const fs::path& folder, const ModelConfig& config) : folder_(folder) {
-  for (const fs::path& file : find_weight_files(folder))
-    tensors_.merge(formats::read_safetensors(file));
+  for (const fs::path& file : find_weight_files(folder)) {
+    std::map<std::string, Tensor> shard = formats::read_safetensors(file);
+    tensors_.merge(shard);
+    if (!shard.empty())
+      reject("{} has the tensor {}, and so has another shard", file.string(), shard.begin()->first);
+  }
   if (const auto quantization = config.json.value("quantization_config", nlohmann::json());
       !quantization.is_null()) {
     std::tie(bits_, group_size_) = read_packing(quantization, folder);
