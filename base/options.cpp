@@ -35,7 +35,14 @@ YamlNode flag_text(const std::string& text) {
 // as YAML only where it plainly is.
 bool looks_like_yaml(const std::string& text) {
   return text == "null" || text.starts_with('"') || text.starts_with('\'') ||
-         (text.starts_with('[') && text.ends_with(']'));
+         (text.starts_with('[') && text.ends_with(']')) ||
+         (text.starts_with('{') && text.ends_with('}') && text.find(':') != std::string::npos);
+}
+
+// A Json target that starts as an array is a list. An entry is text, or else a section in which the
+// option's first key gives that text and the others give numbers.
+bool is_list(const Option::Target& target) {
+  return std::holds_alternative<Json*>(target) && std::get<Json*>(target)->is_array();
 }
 
 }  // namespace
@@ -100,10 +107,37 @@ Json Option::value() const {
 bool Option::is_text() const {
   return std::holds_alternative<std::string*>(target_) ||
          std::holds_alternative<std::optional<std::string>*>(target_) ||
-         std::holds_alternative<std::vector<std::string>*>(target_);
+         std::holds_alternative<std::vector<std::string>*>(target_) || is_list(target_);
 }
 
 void Option::set(const YamlNode& node) {
+  const auto read_entry = [&](const YamlNode& item) -> Json {
+    if (item.kind == Kind::kScalar) return item.text;
+    if (item.kind != Kind::kMap) expected(item, "a list of paths");
+    Json entry = Json::object();
+    for (const YamlNode& child : item.children) {
+      require(contains(choices_, child.key), "{}: unknown key '{}' in {}; the nearest is '{}'",
+              child.where, child.key, key_, nearest(child.key, choices_));
+      Option field(fmt::format("{}'s {}", key_, child.key), std::monostate(), "");
+      field.low_ = low_;
+      field.high_ = high_;
+      if (child.key == choices_[0]) {
+        field.store(child, (entry[child.key] = "").get_ref<std::string&>());
+      } else {
+        field.store(child, (entry[child.key] = 0.0).get_ref<double&>());
+      }
+    }
+    require(entry.contains(choices_[0]), "{}: an entry of {} has no {}", item.where, key_,
+            choices_[0]);
+    return entry;
+  };
+  if (is_list(target_)) {
+    Json& list = *std::get<Json*>(target_) = Json::array();
+    if (node.kind == Kind::kScalar || node.kind == Kind::kMap)
+      return list.push_back(read_entry(node));
+    for (const YamlNode& item : node.children) list.push_back(read_entry(item));
+    return;
+  }
   std::visit(
       [&]<typename T>(T target) {
         if constexpr (std::is_same_v<T, std::monostate>) {
@@ -161,6 +195,10 @@ void Option::store(const YamlNode& node, std::string& out) const {
   if (node.kind != Kind::kScalar) expected(node, "text");
   require(!contains(unbuilt_choices_, node.text), "{}: {} = {} is not supported yet; choose {}",
           node.where, key_, node.text, fmt::join(choices_, " or "));
+  if (const auto flag = node.as_bool(); flag && contains(choices_, fmt::to_string(*flag))) {
+    out = fmt::to_string(*flag);  // However YAML spells it.
+    return;
+  }
   if (!choices_.empty() && !contains(choices_, node.text)) {
     expected(node, fmt::format("{}", fmt::join(choices_, " or ")));
   }
@@ -172,7 +210,7 @@ void Option::store(const YamlNode& node, std::vector<std::string>& out) const {
   if (node.kind == Kind::kScalar) return store(node, out.emplace_back());
   if (node.kind == Kind::kMap) expected(node, "a list");
   for (const YamlNode& item : node.children) {
-    require(item.kind != Kind::kMap, "{}: an entry of {} with keys is not supported yet",
+    require(item.kind != Kind::kMap, "{}: an entry of {} must be text; it takes no keys",
             item.where, key_);
     store(item, out.emplace_back());
   }
@@ -208,7 +246,8 @@ void Options::assign(const std::string& key, const YamlNode& node) {
   std::vector<std::string> known;
   bool is_section = false;
   for (Option& option : options_) {
-    if (std::holds_alternative<Json*>(option.target_) && key.starts_with(option.key_ + ".")) {
+    if (std::holds_alternative<Json*>(option.target_) && !is_list(option.target_) &&
+        key.starts_with(option.key_ + ".")) {
       return option.set_entry(key.substr(option.key_.size() + 1), node);
     }
     is_section |= option.key_.starts_with(key + ".");
@@ -248,7 +287,8 @@ void Options::read_flags(std::span<const std::string> arguments) {
     } else if (i + 1 < arguments.size() && !arguments[i + 1].starts_with("--")) {
       text = arguments[++i];
     } else if (option != nullptr && !option->help_.empty()) {
-      require(std::holds_alternative<bool*>(option->target_), "--{} needs a value", key);
+      require(std::holds_alternative<bool*>(option->target_) || contains(option->choices_, "true"),
+              "--{} needs a value", key);
     }
     const bool as_typed =
         option && option->is_text() && (option->verbatim_ || !looks_like_yaml(text));
@@ -271,7 +311,7 @@ std::string Options::help() const {
     if (option.help_.empty()) continue;
     const Json& initial = option.default_;
     text += fmt::format("  --{}", option.key_);
-    if (option.is_text() && !option.choices_.empty()) {
+    if (option.is_text() && !is_list(option.target_) && !option.choices_.empty()) {
       text += fmt::format(" {}", fmt::join(option.choices_, "|"));
     }
     const std::string shown = initial.is_string() ? initial.get<std::string>() : initial.dump();

@@ -4,36 +4,14 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <numeric>
+#include <utility>
 
-#include "base/error.h"
+#include "base/text_decoder.h"
 
 namespace switchyard {
 namespace {
-
-size_t line_at(std::string_view text, size_t offset) {
-  return 1 + std::ranges::count(text.substr(0, offset), '\n');
-}
-
-std::string from_utf16(std::string_view bytes, const fs::path& path) {
-  const size_t high = bytes[0] == '\xFE' ? 0 : 1;
-  const auto unit = [&](size_t at) -> char32_t {
-    return static_cast<uint8_t>(bytes[at + high]) << 8 | static_cast<uint8_t>(bytes[at + 1 - high]);
-  };
-  require(bytes.size() % 2 == 0, "{}: the UTF-16 text ends in half a character", path.string());
-  std::string text;
-  for (size_t at = 2; at < bytes.size(); at += 2) {
-    char32_t code = unit(at);
-    if (code >> 10 == 0x36 && at + 2 < bytes.size() && unit(at + 2) >> 10 == 0x37) {
-      at += 2;
-      code = 0x10000 + ((code & 0x3FF) << 10) + (unit(at) & 0x3FF);
-    } else if (code >> 11 == 0x1B) {
-      reject("{}:{}: invalid UTF-16", path.string(), line_at(text, text.size()));
-    }
-    append_utf8(text, code);
-  }
-  return text;
-}
 
 size_t edit_distance(std::string_view a, std::string_view b) {
   std::vector<size_t> row(b.size() + 1);
@@ -51,25 +29,22 @@ size_t edit_distance(std::string_view a, std::string_view b) {
 }  // namespace
 
 std::string read_text(const fs::path& path) {
-  const MappedFile file(path);
-  std::string_view bytes = file.bytes();
-  const bool utf16 = bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF");
-  if (bytes.starts_with("\xEF\xBB\xBF")) bytes.remove_prefix(3);
-  std::string text = utf16 ? from_utf16(bytes, path) : std::string(bytes);
-  if (const size_t at = find_invalid_utf8(text); at != std::string::npos) {
-    reject("{}:{}: byte 0x{:02X} is not UTF-8; save the file as UTF-8", path.string(),
-           line_at(text, at), static_cast<uint8_t>(text[at]));
-  }
-  if (const size_t at = text.find('\0'); at != std::string::npos) {
-    reject("{}:{}: a NUL byte, so this is not text, or is UTF-16 without a byte-order mark",
-           path.string(), line_at(text, at));
-  }
+  std::string text;
+  TextDecoder(path).decode(MappedFile(path).bytes(), /*is_last=*/true, text);
+  check_text(text, path);
   return text;
 }
 
 size_t find_invalid_utf8(std::string_view text) {
   const auto* bytes = reinterpret_cast<const utf8proc_uint8_t*>(text.data());
   for (size_t at = 0; at < text.size();) {
+    if (uint64_t eight = 0; at + sizeof eight <= text.size()) {
+      std::memcpy(&eight, bytes + at, sizeof eight);
+      if ((eight & 0x8080'8080'8080'8080) == 0) {
+        at += sizeof eight;
+        continue;
+      }
+    }
     utf8proc_int32_t code = 0;
     const auto length =
         bytes[at] < 0x80 ? 1 : utf8proc_iterate(bytes + at, text.size() - at, &code);

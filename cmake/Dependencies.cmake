@@ -31,6 +31,7 @@ switchyard_find_library(zlib zlib.h z)
 switchyard_find_library(zstd zstd.h zstd)
 switchyard_find_library(simdjson simdjson.h simdjson)
 
+include(cmake/Parquet.cmake)
 include(cmake/Mpi.cmake)
 include(cmake/LibTorch.cmake)
 include(cmake/Cuda.cmake)

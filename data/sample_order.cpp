@@ -28,4 +28,8 @@ int64_t SampleOrder::window(int64_t cursor) const {
   return static_cast<int64_t>(index);
 }
 
+SampleOrder SampleOrder::of_source(uint64_t source, int64_t num_windows) const {
+  return {num_windows, shuffle_, hash_number(source, ~seed_)};
+}
+
 }  // namespace switchyard::data

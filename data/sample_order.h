@@ -13,6 +13,8 @@ class SampleOrder {
       : num_windows_(num_windows), shuffle_(shuffle), seed_(seed) {}
 
   int64_t window(int64_t cursor) const;
+  // The order within one source of a mix, which is unrelated to that within the others.
+  SampleOrder of_source(uint64_t source, int64_t num_windows) const;
 
  private:
   int64_t num_windows_;

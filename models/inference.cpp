@@ -5,12 +5,11 @@
 namespace switchyard::models {
 namespace {
 
-Tensor log_probabilities(const LanguageModel& model, const Tensor& ids_BS) {
+Tensor log_probabilities(const LanguageModel& model, const data::Batch& batch) {
   BlockRunner runner(model.config());
-  return model.logits(model.decode(ids_BS, runner).x_BSD).log_softmax(-1, at::kFloat);
+  const Tensor x_BSD = model.decode(batch.inputs_BS, runner, batch.positions_BS).x_BSD;
+  return model.logits(x_BSD).log_softmax(-1, at::kFloat);
 }
-
-double total(const Tensor& x) { return x.sum(at::kDouble).item<double>(); }
 
 }  // namespace
 
@@ -29,16 +28,22 @@ Score evaluate(const LanguageModel& model, const data::Corpus& corpus,
   const size_t batch_size = std::max<int64_t>(tokens_per_batch / corpus.seq_len(), 1);
   double loss = 0;
   double kl = 0;
+  int64_t tokens = 0;
   for (size_t start = 0; start < windows.size(); start += batch_size) {
     const auto part = windows.subspan(start, std::min(batch_size, windows.size() - start));
-    const auto [inputs_BS, labels_BS, positions_BS] = corpus.batch(part, model.device());
-    const Tensor log_q_BSV = log_probabilities(model, inputs_BS);
-    loss -= total(log_q_BSV.gather(2, labels_BS.unsqueeze(2)));
+    const data::Batch batch = corpus.batch(part, model.device());
+    const Tensor log_q_BSV = log_probabilities(model, batch);
+    const Tensor ignored_BS = batch.labels_BS == data::kIgnoredLabel;
+    const auto total = [&](const Tensor& x_BS) {
+      return x_BS.masked_fill(ignored_BS, 0).sum(at::kDouble).item<double>();
+    };
+    tokens += (~ignored_BS).sum().item<int64_t>();
+    loss -= total(log_q_BSV.gather(2, batch.labels_BS.clamp_min(0).unsqueeze(2)).squeeze(2));
     if (reference == nullptr) continue;
-    const Tensor log_p_BSV = log_probabilities(*reference, inputs_BS);
+    const Tensor log_p_BSV = log_probabilities(*reference, batch);
     kl += total((log_p_BSV.exp() * (log_p_BSV - log_q_BSV)).sum(-1));
   }
-  Score score{.tokens = std::ssize(windows) * corpus.seq_len()};
+  Score score{.tokens = tokens};
   score.loss = loss / static_cast<double>(score.tokens);
   if (reference != nullptr) score.kl = kl / static_cast<double>(score.tokens);
   return score;

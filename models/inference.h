@@ -8,7 +8,7 @@
 
 namespace switchyard::models {
 
-// Means per token, in nats.
+// Means per scored token, in nats.
 struct Score {
   int64_t tokens = 0;
   double loss = 0;

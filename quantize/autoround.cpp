@@ -1,5 +1,7 @@
 #include "quantize/autoround.h"
 
+#include <set>
+
 #include "base/error.h"
 #include "base/log.h"
 #include "data/sample_order.h"
@@ -9,10 +11,15 @@
 namespace switchyard::quantize {
 namespace {
 
-std::vector<int64_t> draw(const data::Corpus& corpus, int64_t seed, int64_t first, int64_t count) {
+// Different windows, in the proportions of a mix as far as its sources are long enough.
+std::vector<int64_t> draw(const data::Corpus& corpus, int64_t seed, int64_t count) {
   const data::SampleOrder order(corpus.num_windows(), true, seed);
-  std::vector<int64_t> windows(count);
-  for (int64_t i = 0; i < count; ++i) windows[i] = order.window(first + i);
+  std::vector<int64_t> windows;
+  std::set<int64_t> seen;
+  for (int64_t i = 0; std::ssize(windows) < count; ++i) {
+    const int64_t window = i < count ? corpus.window_of(i, order) : order.window(i - count);
+    if (seen.insert(window).second) windows.push_back(window);
+  }
   return windows;
 }
 
@@ -40,9 +47,10 @@ Json tune_blocks(Tuner& tuner, size_t count, QuantizedWeights& weights) {
 
 }  // namespace
 
-Calibration::Calibration(const Plan& plan, data::Corpus source,
+Calibration::Calibration(const Plan& plan, const data::Corpus& source,
                          const std::optional<data::Corpus>& held_out)
-    : tuning(std::move(source)), measuring(held_out.value_or(tuning)) {
+    : tuning(source.with_seq_len(plan.seqlen, plan.prefix + "dataset")),
+      measuring(held_out.value_or(tuning)) {
   const int64_t available = tuning.num_windows();
   const int64_t reserved = held_out ? 0 : std::clamp<int64_t>(available / 8, 1, plan.eval_nsamples);
   const int64_t count = std::min(plan.nsamples, available - reserved);
@@ -54,10 +62,12 @@ Calibration::Calibration(const Plan& plan, data::Corpus source,
     log::warn("the calibration data is short: tuning on {} sequences, not {}nsamples = {}", count,
               plan.prefix, plan.nsamples);
   }
-  tuning_windows = draw(tuning, plan.seed, 0, count);
-  const int64_t first = held_out ? 0 : count;
-  measuring_windows = draw(measuring, plan.seed, first,
-                           std::min(plan.eval_nsamples, measuring.num_windows() - first));
+  tuning_windows =
+      draw(tuning, plan.seed, held_out ? count : std::min(available, count + plan.eval_nsamples));
+  measuring_windows =
+      held_out ? draw(measuring, plan.seed, std::min(plan.eval_nsamples, measuring.num_windows()))
+               : std::vector(tuning_windows.begin() + count, tuning_windows.end());
+  tuning_windows.resize(count);
 }
 
 Json describe(uint64_t model_fingerprint, const Plan& plan, const Calibration& calibration) {

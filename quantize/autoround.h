@@ -9,7 +9,8 @@ namespace switchyard::quantize {
 // The sequences to tune on, and others to measure on.
 struct Calibration {
   // Draws both from `source`, unless `held_out` is given. A short source gives fewer sequences.
-  Calibration(const Plan& plan, data::Corpus source,
+  // Its records are taken as running text, since padding would mislead the tuning.
+  Calibration(const Plan& plan, const data::Corpus& source,
               const std::optional<data::Corpus>& held_out = {});
 
   data::Corpus tuning;

@@ -30,7 +30,9 @@ std::pair<int64_t, int64_t> parse_scheme(std::string scheme, const std::string& 
 }  // namespace
 
 void Settings::declare(Options& options) {
-  options.add("dataset", dataset, "Calibration text or token ids. In a job, data.train if unset.");
+  options.add(
+      "dataset", dataset,
+      "Files to calibrate on, of any kind that data.train takes. In a job, those if unset.");
   options.add("scheme", scheme,
               "Weight bits and group size, as in W4A16 (groups of 128) or W2A16G32.");
   options.add("bits", bits, "2, 3, 4 or 8, over the scheme's.");

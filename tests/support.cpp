@@ -124,11 +124,13 @@ std::vector<nlohmann::json> read_json_lines(const fs::path& path) {
 int main(int argc, char** argv) {
   using namespace switchyard;
   ::testing::InitGoogleMock(&argc, argv);
-  // Tests run side by side, so idle threads must not spin; and their kernels stay out of the
-  // user's cache.
+  // Tests run side by side, so idle threads must not spin; and their kernels and tokens stay out
+  // of the user's cache.
   setenv("OMP_WAIT_POLICY", "passive", 1);
   setenv("SWITCHYARD_CACHE",
          (fs::read_symlink("/proc/self/exe").parent_path() / "../cache").c_str(), 1);
+  const test::Scratch tokens;
+  setenv("SWITCHYARD_TOKEN_CACHE", (tokens / "tokens").c_str(), 1);
   at::set_num_threads(test::world().size() > 1 ? 1 : 2);
   ::testing::UnitTest::GetInstance()->listeners().Append(new test::Reseed);
   log::set_rank(test::world().rank());

@@ -43,7 +43,8 @@ json settings_without_paths(const Job& job) {
   json all = job.values();
   all["job"].erase("dump_folder");
   all["model"].erase("path");
-  for (const char* key : {"train", "validation", "tokenizer"}) all["data"].erase(key);
+  for (const char* key : {"train", "validation", "tokenizer", "cache_dir"}) all["data"].erase(key);
+  all["data"]["chat_template"].erase("file");
   all["quantize"].erase("dataset");
   return all;
 }

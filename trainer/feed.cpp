@@ -1,35 +1,32 @@
 #include "trainer/feed.h"
 
-#include <ATen/EmptyTensor.h>
-#include <c10/core/DeviceGuard.h>
+#include "kernels/pinned.h"
 
 namespace switchyard::trainer {
 namespace {
 
-at::Tensor pinned(const at::Tensor& x, at::Device device) {
-  if (device.is_cpu()) return x;
-  const c10::DeviceGuard its_context(device);  // Or a new thread would open the first card too.
-  const at::Tensor copy = at::detail::empty_generic(
-      x.sizes(), at::globalContext().getPinnedMemoryAllocator(device.type()),
-      c10::DispatchKeySet(c10::DispatchKey::CPU), x.scalar_type(), std::nullopt);
-  return copy.copy_(x);
+int64_t validation_batches(const Job& job, const data::Corpus& corpus) {
+  const int64_t all = (corpus.num_windows() - 1) / job.training.global_batch_size + 1;
+  return job.validation.steps > 0 ? std::min(all, job.validation.steps) : all;
 }
 
 }  // namespace
 
 Feed::Feed(const Inputs& inputs, const data::Corpus& corpus, std::optional<data::SampleOrder> order,
-           const parallel::Group& ranks)
+           const parallel::Group& ranks, std::optional<int64_t> end)
     : inputs_(inputs),
       corpus_(corpus),
       order_(order),
       share_(inputs.job.training.global_batch_size / ranks.size()),
-      first_(ranks.rank() * share_) {}
+      first_(ranks.rank() * share_),
+      end_(end.value_or(order ? inputs.job.training.steps
+                              : validation_batches(inputs.job, corpus))) {}
 
 Microbatches Feed::take(int64_t global_batch) {
   if (inputs_.device.is_cpu()) return read(global_batch);
   Microbatches batches = ahead_index_ == global_batch ? ahead_.get() : read(global_batch);
-  ahead_index_ = global_batch + 1;
-  ahead_ = std::async(std::launch::async, &Feed::read, this, ahead_index_);
+  ahead_index_ = global_batch + 1 == end_ ? -1 : global_batch + 1;
+  if (ahead_index_ >= 0) ahead_ = std::async(std::launch::async, &Feed::read, this, ahead_index_);
   for (data::Batch& batch : batches) {
     for (at::Tensor* x : {&batch.inputs_BS, &batch.labels_BS})
       *x = x->to(x->options().device(inputs_.device), /*non_blocking=*/true);
@@ -42,9 +39,12 @@ Microbatches Feed::read(int64_t global_batch) const {
   Microbatches batches(share_ / inputs_.microbatch_size);
   for (data::Batch& batch : batches) {
     std::vector<int64_t> windows(inputs_.microbatch_size);
-    for (int64_t& window : windows) window = order_ ? order_->window(cursor++) : cursor++;
+    for (int64_t& window : windows)
+      window = order_ ? corpus_.window_of(cursor++, *order_) : cursor++;
     batch = corpus_.batch(windows);
-    for (at::Tensor* x : {&batch.inputs_BS, &batch.labels_BS}) *x = pinned(*x, inputs_.device);
+    for (at::Tensor* x : {&batch.inputs_BS, &batch.labels_BS, &batch.positions_BS}) {
+      if (x->defined()) *x = kernels::pinned(*x, inputs_.device);
+    }
   }
   return batches;
 }

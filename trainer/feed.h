@@ -16,12 +16,14 @@ using Microbatches = std::vector<data::Batch>;
 class Feed {
  public:
   // `ranks` each have their own sequences. With no order, the windows come in turn. `inputs` and
-  // `corpus` must outlive this.
+  // `corpus` must outlive this. Reading ahead stops at global batch `end`: by default, the last of
+  // the job's steps, or with no order of its validation.
   Feed(const Inputs& inputs, const data::Corpus& corpus, std::optional<data::SampleOrder> order,
-       const parallel::Group& ranks);
+       const parallel::Group& ranks, std::optional<int64_t> end = {});
   Feed(const Feed&) = delete;
   Feed& operator=(const Feed&) = delete;
 
+  // A function of its argument alone. Positions stay on the host.
   Microbatches take(int64_t global_batch);
 
  private:
@@ -32,6 +34,7 @@ class Feed {
   std::optional<data::SampleOrder> order_;
   int64_t share_;
   int64_t first_;
+  int64_t end_;
   int64_t ahead_index_ = -1;
   std::future<Microbatches> ahead_;
 };

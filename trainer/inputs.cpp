@@ -2,6 +2,8 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "data/data_files.h"
+#include "data/sample_order.h"
 #include "trainer/device.h"
 #include "trainer/memory.h"
 
@@ -59,11 +61,69 @@ void check_layout(const Job& job, const models::ModelConfig& config, int64_t ran
   check_row_cap(job, job.parallelism, config);
 }
 
+// With no weight anywhere, the entries are one source.
+std::vector<data::Source> training_sources(const Job& job) {
+  const Json& entries = job.data.train;
+  const bool is_mix =
+      std::ranges::any_of(entries, [](const Json& entry) { return entry.contains("weight"); });
+  std::vector<data::Source> sources(is_mix ? 0 : 1);
+  for (const Json& entry : entries) {
+    const double weight = entry.is_object() ? entry.value("weight", 1.0) : 1;
+    if (weight == 0) continue;
+    if (is_mix) sources.push_back({.weight = weight});
+    sources.back().patterns.push_back(entry.is_object() ? entry["path"] : entry);
+  }
+  require(!sources.empty(), "every weight in data.train is 0");
+  return sources;
+}
+
 bool has_text(const Job& job) {
-  const auto is_text = [](const std::string& pattern) { return !pattern.ends_with(".npy"); };
-  return std::ranges::any_of(job.data.train, is_text) ||
-         std::ranges::any_of(job.data.validation, is_text) ||
-         (job.quantize_enable && std::ranges::any_of(job.quantize.dataset, is_text));
+  return std::ranges::any_of(training_sources(job), data::has_text, &data::Source::patterns) ||
+         data::has_text(job.data.validation) ||
+         (job.quantize_enable && data::has_text(job.quantize.dataset));
+}
+
+data::CorpusSettings corpus_settings(const Job& job) {
+  const std::string& isolate = job.data.isolate_documents;
+  return {job.data.text_field, isolate == "auto" ? std::nullopt : std::optional(isolate == "true"),
+          job.data.cache_dir};
+}
+
+// Also turns the job's epochs into steps.
+data::Corpus open_training_data(Job& job, const data::Vocabulary& vocabulary) {
+  auto& training = job.training;
+  data::Corpus corpus = data::Corpus::mix(training_sources(job), vocabulary, training.seq_len,
+                                          "data.train", corpus_settings(job));
+  if (const auto epochs = std::exchange(training.epochs, std::nullopt)) {
+    // Whole samples first, or the rounding of 1.1 * 100 could add a step.
+    const double samples = std::max(std::round(*epochs * corpus.num_windows()), 1.0);
+    const double steps = std::ceil(samples / training.global_batch_size);
+    require(steps <= INT32_MAX, "training.epochs = {} would take more than {} steps", *epochs,
+            INT32_MAX);
+    training.steps = static_cast<int64_t>(steps);
+  }
+  return corpus;
+}
+
+std::optional<data::Corpus> open_validation_data(const Job& job,
+                                                 const data::Vocabulary& vocabulary) {
+  if (job.data.validation.empty()) return std::nullopt;
+  return data::Corpus(job.data.validation, vocabulary, job.training.seq_len, "data.validation",
+                      corpus_settings(job));
+}
+
+data::Corpus open_calibration_data(const Job& job, const data::Vocabulary& vocabulary,
+                                   int64_t seqlen) {
+  return {job.quantize.dataset, vocabulary, seqlen, "quantize.dataset", corpus_settings(job)};
+}
+
+std::string describe_passes(const Job& job, const data::Corpus& train) {
+  const auto samples = static_cast<double>(job.training.steps * job.training.global_batch_size);
+  return fmt::format("data: {} tokens, {:.2f} passes in {} steps of {} x {}{}",
+                     log::with_commas(train.num_tokens()),
+                     samples / static_cast<double>(train.num_windows()), job.training.steps,
+                     job.training.global_batch_size, job.training.seq_len,
+                     train.describe_sources(samples));
 }
 
 // Returns whether the model's own token ids have lost their meaning.
@@ -73,6 +133,7 @@ bool choose_tokenizer(const Job& job, const nlohmann::json& config,
   if (choice && *choice != "bytes") {
     const models::Companions own = companions;
     companions.use_tokenizer(*choice);
+    if (job.loads_weights()) companions.require_fit_with_weights(own, config);
     const bool differs = own.has_tokenizer() && !own.has_same_tokenizer(companions);
     if (differs && job.loads_weights())
       log::warn("data.tokenizer differs from the tokenizer.json in model.path");
@@ -97,6 +158,7 @@ models::ModelConfig describe_model(const Job& job, models::Companions& companion
   json = models::merge_model_config(std::move(json), job.model.config);
 
   const bool ids_changed = choose_tokenizer(job, json, companions);
+  companions.use_chat_template(job.data.chat_template);
   if (ids_changed) {
     companions.forget_generation_config();
     for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
@@ -105,7 +167,7 @@ models::ModelConfig describe_model(const Job& job, models::Companions& companion
   }
   if (companions.has_tokenizer() && (ids_changed || !job.model.path)) {
     if (json["vocab_size"].is_null()) json["vocab_size"] = companions.tokenizer().size();
-    const auto end = companions.tokenizer().find_added(data::kEndOfText);
+    const auto end = companions.end_token();
     if (end && json["eos_token_id"].is_null() && json["vocab_size"] > *end)
       json["eos_token_id"] = *end;
   }
@@ -130,13 +192,13 @@ Inputs::Stage plan_stage(const Inputs& inputs) {
   data::Corpus tuning =
       job.quantize.dataset.empty()
           ? with_seqlen(inputs.train, "data.train")
-          : data::Corpus(job.quantize.dataset, inputs.companions.vocabulary(inputs.config),
-                         plan.seqlen, "quantize.dataset");
+          : with_seqlen(open_calibration_data(job, inputs.companions.vocabulary(inputs.config),
+                                              plan.seqlen),
+                        "quantize.dataset");
   std::optional<data::Corpus> held_out;
-  if (inputs.validation && inputs.validation->fingerprint() != tuning.fingerprint()) {
-    held_out = with_seqlen(*inputs.validation, "data.validation");
-  }
-  return {plan, {plan, std::move(tuning), held_out}};
+  if (inputs.validation) held_out = with_seqlen(*inputs.validation, "data.validation");
+  if (held_out && held_out->fingerprint() == tuning.fingerprint()) held_out.reset();
+  return {plan, {plan, tuning, held_out}, fits ? inputs.device : at::kCPU};
 }
 
 void warn_of_idle_keys(const parallel::Degrees& layout) {
@@ -195,8 +257,7 @@ Inputs::Inputs(Job given, int64_t ranks, int64_t ranks_here, at::Device on)
     : job(std::move(given)),
       device(on),
       compute_dtype(choose_dtype(job.training.mixed_precision_param, device)),
-      config(describe_model(job, companions)),
-      train(job.data.train, companions.vocabulary(config), job.training.seq_len, "data.train") {
+      config(describe_model(job, companions)) {
   const parallel::Degrees& layout = job.parallelism;
   check_layout(job, config, ranks);
   local_batch_size = choose_local_batch_size(job, layout, ranks);
@@ -220,20 +281,35 @@ Inputs::Inputs(Job given, int64_t ranks, int64_t ranks_here, at::Device on)
   job.moe.load_balance_coeff = job.moe.load_balance_coeff.value_or(0);
   job.moe.aux_loss_coeff = job.moe.aux_loss_coeff.value_or(config.aux_loss_coeff);
 
-  if (!job.data.validation.empty()) {
-    validation.emplace(job.data.validation, companions.vocabulary(config), job.training.seq_len,
-                       "data.validation");
-  }
+  // This may take hours, so it comes after the checks that do not need it.
+  train = open_training_data(job, companions.vocabulary(config));
+  validation = open_validation_data(job, companions.vocabulary(config));
   if (job.quantize_enable) quantization = plan_stage(*this);
   warn_of_likely_mistakes(*this);
 }
 
-std::string Inputs::describe_data() const {
-  const auto samples = static_cast<double>(job.training.steps * job.training.global_batch_size);
-  return fmt::format("data: {} tokens, {:.2f} passes in {} steps of {} x {}",
-                     log::with_commas(train.num_tokens()),
-                     samples / static_cast<double>(train.num_windows()), job.training.steps,
-                     job.training.global_batch_size, job.training.seq_len);
+std::string Inputs::describe_data() const { return describe_passes(job, train); }
+
+std::string prepare_data(Job job, int64_t num_shown) {
+  models::Companions companions;
+  const data::Vocabulary vocabulary = companions.vocabulary(describe_model(job, companions));
+  const data::Corpus train = open_training_data(job, vocabulary);
+  log::info("{}", describe_passes(job, train));
+  if (const auto validation = open_validation_data(job, vocabulary)) {
+    log::info("validation: {} tokens", log::with_commas(validation->num_tokens()));
+  }
+  if (job.quantize_enable && !job.quantize.dataset.empty()) {
+    const quantize::Plan plan(job.quantize, job.training.seq_len, "quantize.");
+    open_calibration_data(job, vocabulary, plan.seqlen);
+  }
+  const data::SampleOrder order(train.num_windows(), job.data.shuffle, job.debug.seed);
+  std::string text;
+  for (int64_t sample = 0; sample < num_shown; ++sample) {
+    text += fmt::format("sample {}\n{}", sample,
+                        train.show(train.window_of(sample, order),
+                                   companions.has_tokenizer() ? &companions.tokenizer() : nullptr));
+  }
+  return text;
 }
 
 }  // namespace switchyard::trainer

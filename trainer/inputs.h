@@ -6,14 +6,14 @@
 namespace switchyard::trainer {
 
 // All that a job names, opened and checked against each other. Constructing it is where bad input
-// is found: it writes nothing and does not communicate.
+// is found: it writes nothing but the cache of tokens, and does not communicate.
 struct Inputs {
   // At least `ranks_here` of the ranks share this machine.
   Inputs(Job given, int64_t ranks, int64_t ranks_here = 1, at::Device on = at::kCPU);
 
   std::string describe_data() const;  // Its tokens, and the passes over them.
 
-  Job job;  // With the defaults that depend on the model filled in.
+  Job job;  // With the defaults that depend on the model or the data filled in.
   int64_t local_batch_size;
   int64_t microbatch_size;  // Sequences per pass.
   at::Device device;
@@ -28,8 +28,13 @@ struct Inputs {
   struct Stage {
     quantize::Plan plan;
     quantize::Calibration calibration;
+    at::Device device;  // The job's, or the CPU if the whole model does not fit there.
   };
   std::optional<Stage> quantization;
 };
+
+// Fills the cache with all of a job's data, and describes that. It asks nothing of the machine or
+// the layout. Returns the first `num_shown` samples, as text that says which tokens are scored.
+std::string prepare_data(Job job, int64_t num_shown);
 
 }  // namespace switchyard::trainer

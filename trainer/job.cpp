@@ -26,24 +26,41 @@ void declare_inputs(Job& job, Options& options) {
       .with_keys(models::model_config_keys());
 
   options.section("data");
-  options.add("train", job.data.train, "Files or globs: text, or token ids as a 1-D .npy.");
-  options.add("validation", job.data.validation, "The same, to validate on.");
+  options
+      .add("train", job.data.train,
+           "Files, globs or folders: text or JSON (plain, .gz or .zst), Parquet, or token ids as a "
+           "1-D .npy or Megatron's .bin. {path: GLOB, weight: W} gives a share of the samples.")
+      .with_keys({"path", "weight"})
+      .at_least(0)
+      .at_most(1e18);
+  options.add("validation", job.data.validation, "The same without weights, to validate on.");
   options.add("tokenizer", job.data.tokenizer,
               "A tokenizer.json, its folder, or `bytes`. If unset, the model's, or bytes for "
               "random weights.");
-  options.add("text_field", job.data.text_field, "The field of a record that holds its text.")
-      .only_default();
+  options.add("text_field", job.data.text_field, "The field of a record that holds its text.");
+  options
+      .add("chat_template", job.data.chat_template,
+           "How chat turns are written: {file: a .jinja file}, or per role its text around "
+           "{content}. If unset, the model's template.")
+      .with_keys({"file", "system", "user", "assistant", "tool"});
   options
       .add("isolate_documents", job.data.isolate_documents,
-           "Whether attention stops at the ends of documents.")
-      .one_of({"auto", "false"}, {"true"});
+           "Whether attention and positions start anew with each document; auto is true for chat "
+           "and completion records.")
+      .one_of({"auto", "true", "false"});
+  options.add("cache_dir", job.data.cache_dir,
+              "Where tokenized text is kept; if unset, SWITCHYARD_TOKEN_CACHE or "
+              "~/.cache/switchyard/tokens.");
   options.add("shuffle", job.data.shuffle, "Visit the sequences in a new order on each pass.");
-  options.unbuilt({"cache_dir"});
 }
 
 void declare_training(Job& job, Options& options) {
   options.section("training");
   options.add("steps", job.training.steps, "Optimiser steps.").at_least(1).at_most(INT32_MAX);
+  options
+      .add("epochs", job.training.epochs,
+           "Passes over data.train, in place of steps, which it is rounded up to.")
+      .above(0);
   options.add("seq_len", job.training.seq_len, "Tokens per sequence.").at_least(1).at_most(1 << 24);
   options
       .add("global_batch_size", job.training.global_batch_size,
@@ -64,7 +81,6 @@ void declare_training(Job& job, Options& options) {
            "The type to compute in; auto is bfloat16 on a GPU and float32 on a CPU. Master "
            "weights, sums between ranks, routers and the loss stay float32.")
       .one_of({"auto", "float32", "bfloat16"});
-  options.unbuilt({"epochs"});
 
   options.section("optimizer");
   job.optimizer.declare(options);
@@ -153,6 +169,20 @@ void declare_outputs(Job& job, Options& options) {
   job.quantize.declare(options);
 }
 
+// The job's length is given as steps or as epochs, and a later `read` overrides an earlier one.
+void read_length_once(Job& job, const std::string& where, const std::function<void()>& read) {
+  auto& training = job.training;
+  const int64_t steps = std::exchange(training.steps, 0);
+  const std::optional<double> epochs = training.epochs;
+  if (epochs) training.epochs = 0;  // Neither can be set to 0, so a change shows.
+  read();
+  const bool has_steps = training.steps > 0;
+  require(!(has_steps && training.epochs > 0),
+          "{}: training.steps and training.epochs are both set; keep one", where);
+  if (training.epochs == 0) training.epochs = has_steps ? std::nullopt : epochs;
+  if (!has_steps) training.steps = steps;
+}
+
 }  // namespace
 
 Options Job::options() {
@@ -169,10 +199,10 @@ Json Job::values() const { return Job(*this).options().values(); }
 Job read_job(const fs::path& file, std::span<const std::string> overrides) {
   Job job;
   Options options = job.options();
-  options.read(read_yaml(file));
+  read_length_once(job, file, [&] { options.read(read_yaml(file)); });
   // A flag overrides the file even where the two spell a model's key differently.
   const Json from_file = std::exchange(job.model.config, Json::object());
-  options.read_flags(overrides);
+  read_length_once(job, "command line", [&] { options.read_flags(overrides); });
   job.model.config = models::merge_model_config(from_file, job.model.config);
 
   require(job.model.path || !job.model.config.empty(),
@@ -180,6 +210,7 @@ Job read_job(const fs::path& file, std::span<const std::string> overrides) {
   require(!job.data.train.empty(), "the job has no data: set data.train");
   require(job.validation.steps != 0, "validation.steps must be -1 or at least 1, not 0");
   job.activation_checkpoint.check();
+  job.checkpoint.skipped();
   return job;
 }
 

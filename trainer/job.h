@@ -21,15 +21,18 @@ struct Job {
     Json config = Json::object();
   } model;
   struct {
-    std::vector<std::string> train;
+    Json train = Json::array();  // Each entry is a path, or {path, weight}.
     std::vector<std::string> validation;
     std::optional<std::string> tokenizer;
     std::string text_field = "text";
+    Json chat_template = Json::object();
     std::string isolate_documents = "auto";
+    std::optional<std::string> cache_dir;
     bool shuffle = true;
   } data;
   struct {
     int64_t steps = 1000;
+    std::optional<double> epochs;  // Inputs turns it into steps, and unsets it.
     int64_t seq_len = 2048;
     int64_t global_batch_size = 32;
     std::optional<int64_t> local_batch_size;

@@ -11,6 +11,11 @@ transformers.logging.disable_progress_bar()
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
+@pytest.fixture(scope="session", autouse=True)
+def token_cache(tmp_path_factory):
+    os.environ["SWITCHYARD_TOKEN_CACHE"] = str(tmp_path_factory.mktemp("tokens"))
+
+
 @pytest.fixture(scope="session")
 def binary():
     return str(Path(__file__).parents[2] / "build" / "bin" / "switchyard")

@@ -1,0 +1,69 @@
+#include "base/progress.h"
+
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+
+#include "base/process.h"
+
+namespace switchyard {
+namespace {
+
+constexpr size_t kBarWidth = 20;
+constexpr const char* kEraseLine = "\033[K";
+constexpr const char* kLineUp = "\033[A";  // Undoes the newline that ends a line of the log.
+
+std::string as_size(double bytes) {
+  if (bytes < 1e6) return fmt::format("{:.1f} kB", bytes / 1e3);
+  return bytes < 1e9 ? fmt::format("{:.1f} MB", bytes / 1e6)
+                     : fmt::format("{:.1f} GB", bytes / 1e9);
+}
+
+size_t terminal_width() {
+  winsize size{};
+  return ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
+}
+
+}  // namespace
+
+Progress::Progress(std::string label, int64_t total_bytes)
+    : label_(std::move(label)),
+      total_(std::max<int64_t>(total_bytes, 1)),
+      on_terminal_(isatty(STDERR_FILENO) != 0 && environment("TERM") != "dumb"),
+      next_time_(on_terminal_ ? 0.3 : 2) {}
+
+Progress::~Progress() {
+  if (has_bar_) std::fputs(kEraseLine, stderr);
+}
+
+void Progress::set(int64_t bytes_done) {
+  const double now = watch_.seconds();
+  if (first_done_ <= 0) {
+    first_done_ = bytes_done;
+    first_time_ = now;
+  }
+  if (now < next_time_) return;
+  next_time_ = now + (on_terminal_ ? 0.2 : std::clamp(now / 4, 5.0, 60.0));
+  const double fraction = std::min(static_cast<double>(bytes_done) / total_, 1.0);
+  std::string state = fmt::format("{:.0f}% of {}", 100 * fraction, as_size(total_));
+  if (bytes_done > first_done_) {
+    const double rate = static_cast<double>(bytes_done - first_done_) / (now - first_time_);
+    state += fmt::format("  {}/s  left: {}", as_size(rate),
+                         log::as_clock((1 - fraction) * total_ / rate));
+  }
+  shown_ = true;
+  if (!on_terminal_) return log::info("{}: {}", label_, state);
+  const std::string filled(static_cast<size_t>(fraction * kBarWidth), '#');
+  const std::string line = fmt::format("{} [{:{}}] {}", label_, filled, kBarWidth, state);
+  log::info("{}{}{}", line.substr(0, terminal_width() - 1), kEraseLine, kLineUp);
+  has_bar_ = true;
+}
+
+void Progress::finish() {
+  log::info("{}{}: {} in {}", std::exchange(has_bar_, false) ? kEraseLine : "", label_,
+            as_size(total_), log::as_clock(watch_.seconds()));
+}
+
+}  // namespace switchyard

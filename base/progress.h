@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "base/log.h"
+
+namespace switchyard {
+
+// Shows the way through some bytes: as a bar on a terminal, and otherwise as a line now and then.
+// Work that ends at once shows nothing.
+class Progress {
+ public:
+  Progress(std::string label, int64_t total_bytes);
+  Progress(const Progress&) = delete;
+  Progress& operator=(const Progress&) = delete;
+  ~Progress();
+
+  void set(int64_t bytes_done);
+  void finish();  // Logs the size and the time taken.
+  bool was_shown() const { return shown_; }
+
+ private:
+  std::string label_;
+  int64_t total_;
+  bool on_terminal_;
+  log::Stopwatch watch_;
+  double next_time_;
+  // The rate is measured from the first report, since resumed work starts with a jump.
+  int64_t first_done_ = -1;
+  double first_time_ = 0;
+  bool shown_ = false;
+  bool has_bar_ = false;
+};
+
+}  // namespace switchyard
