@@ -10,6 +10,7 @@
 #include <cerrno>
 #include <system_error>
 
+#include "base/disk.h"
 #include "base/error.h"
 
 namespace switchyard {
@@ -23,13 +24,13 @@ std::string last_error() { return std::generic_category().message(errno); }
 
 // Hidden, and private to this process, since ranks and jobs may race for one name.
 std::string partial_name(const fs::path& path) {
-  return fmt::format(".{}.partial-{}", path.filename().string(), getpid());
+  return partial_path(path, std::to_string(getpid())).filename();
 }
 
 }  // namespace
 
 MappedFile::MappedFile(const fs::path& path) {
-  struct stat status{};
+  struct stat status {};
   if (stat(path.c_str(), &status) != 0) reject("cannot read {}: {}", path.string(), last_error());
   require(!S_ISDIR(status.st_mode), "cannot read {}: it is a folder", path.string());
   require(S_ISREG(status.st_mode), "cannot read {}: it is not a regular file", path.string());
@@ -97,14 +98,20 @@ StagedFolder::~StagedFolder() {
 }
 
 void StagedFolder::publish(const fs::path& last, const std::vector<fs::path>& outdated) {
-  if (!fs::exists(destination_)) return fs::rename(staging_, destination_);
+  sync_folder(staging_);
+  if (!fs::exists(destination_)) {
+    fs::rename(staging_, destination_);
+    return sync_folder(destination_.parent_path());
+  }
   fs::remove(destination_ / last);
   for (const fs::path& name : outdated) fs::remove(destination_ / name);
   const std::vector<fs::path> files(fs::directory_iterator(staging_), fs::directory_iterator{});
   for (const fs::path& file : files) {
     if (file.filename() != last) fs::rename(file, destination_ / file.filename());
   }
+  sync_folder(destination_);
   fs::rename(staging_ / last, destination_ / last);
+  sync_folder(destination_);
 }
 
 void require_writable_folder(const fs::path& path, std::string_view key) {

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/process.h"
+#include "base/stop_signals.h"
 #include "base/text.h"
 #include "kernels/allocator.h"
 #include "launch/commands.h"
@@ -91,6 +92,7 @@ void dispatch(Arguments arguments, parallel::World& world) {
 
 int run(Arguments arguments) {
   allow_most_open_files();
+  std::signal(SIGXFSZ, SIG_IGN);  // A write beyond `ulimit -f` then fails like any other.
   if (!arguments.empty() && arguments[0] == "launch" && std::ranges::none_of(arguments, is_help)) {
     return launch(arguments.subspan(1));
   }
@@ -104,7 +106,8 @@ int run(Arguments arguments) {
     if (std::fflush(stdout) != 0) throw std::runtime_error("cannot write to standard output");
     return 0;
   } catch (const JobError& error) {
-    if (place.speaks) fmt::print(stderr, "error: {}\n", error.what());
+    if (place.speaks)
+      fmt::print(stderr, "{}{}\n", error.status() == kSavedStatus ? "" : "error: ", error.what());
     return error.status();
   } catch (const std::exception& error) {
     const std::string who = world.size() > 1 ? fmt::format(" on rank {}", world.rank()) : "";

@@ -103,4 +103,8 @@ void Ranks::send(int signal) const {
   if (group_ != 0) kill(-group_, signal);
 }
 
+void Ranks::tell(int signal) const {
+  for (const auto& [child, rank] : running_) kill(child, signal);
+}
+
 }  // namespace switchyard::launch

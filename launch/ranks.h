@@ -41,6 +41,8 @@ class Ranks {
   std::optional<Failure> collect();
   // Reaches all at once, and the programs that they run.
   void send(int signal) const;
+  // Reaches the ranks alone, which may need a compiler that they run to finish their step.
+  void tell(int signal) const;
 
  private:
   std::map<pid_t, int64_t> running_;

@@ -1,20 +1,8 @@
 #include "launch/signals.h"
 
-#include <fmt/format.h>
-
 #include <cmath>
-#include <map>
 
 namespace switchyard::launch {
-
-std::string signal_name(int number) {
-  static const std::map<int, const char*> names = {
-      {SIGHUP, "SIGHUP"},   {SIGINT, "SIGINT"},   {SIGQUIT, "SIGQUIT"}, {SIGILL, "SIGILL"},
-      {SIGABRT, "SIGABRT"}, {SIGBUS, "SIGBUS"},   {SIGFPE, "SIGFPE"},   {SIGKILL, "SIGKILL"},
-      {SIGUSR1, "SIGUSR1"}, {SIGSEGV, "SIGSEGV"}, {SIGUSR2, "SIGUSR2"}, {SIGPIPE, "SIGPIPE"},
-      {SIGTERM, "SIGTERM"}};
-  return names.contains(number) ? names.at(number) : fmt::format("signal {}", number);
-}
 
 void die_of(int number) {
   sigset_t only;

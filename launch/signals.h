@@ -1,11 +1,8 @@
 #pragma once
 
 #include <csignal>
-#include <string>
 
 namespace switchyard::launch {
-
-std::string signal_name(int number);  // "SIGTERM"
 
 void die_of(int number);  // Blocked or not.
 

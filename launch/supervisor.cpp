@@ -2,12 +2,12 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/stop_signals.h"
 #include "launch/pmix_server.h"
 
 namespace switchyard::launch {
 namespace {
 
-constexpr int kSavedStatus = 75;
 constexpr double kPollSeconds = 0.05;
 // After a failure, ranks on several nodes tell each other which rank it was, and then end.
 constexpr double kSecondsForLastWords = 1;
@@ -59,7 +59,7 @@ class Supervisor {
     if (nodes_ && nodes_->cut_off() && (failure || ranks.running())) {
       log::info("error: node 0's launcher has gone");
     }
-    if (!failure) return;
+    if (!failure || failure->status == kSavedStatus) return;
     const int64_t node = failure->rank / flags_.nproc_per_node;
     const std::string where = flags_.nnodes > 1 ? fmt::format(" on node {}", node) : "";
     if (failure->signal != 0) {
@@ -84,7 +84,8 @@ class Supervisor {
     return false;
   }
 
-  // Waits a moment. The first signal goes to the ranks of every node; a second kills this node's.
+  // Waits a moment. The first signal goes to the ranks of every node, which then have all the time
+  // that they need to save; a second kills this node's.
   void heed_signals(const Ranks* ranks) {
     const auto send = [&](int signal) {
       if (ranks != nullptr) ranks->send(signal);
@@ -97,16 +98,19 @@ class Supervisor {
     }
     if (stop_) {
       // A scheduler may signal every node, and then this is only the first again.
-      if (signal != 0 && std::exchange(signalled_, true)) send(SIGKILL);
+      if (signal != 0 && !since_signal_) since_signal_.emplace();
+      if (signal != 0 && since_signal_->seconds() > kSecondsOfOneSignal) send(SIGKILL);
       return;
     }
-    signalled_ = signal != 0;
-    if (signalled_) stop_ = {signal, flags_.node_rank};
+    if (signal != 0) {
+      since_signal_.emplace();
+      stop_ = {signal, flags_.node_rank};
+    }
     if (nodes_) stop_ = nodes_->first_stop(stop_);
     if (!stop_) return;
     log::info("stopping the job on {}{}", signal_name(stop_->signal),
               stop_->node == flags_.node_rank ? "" : fmt::format(" to node {}", stop_->node));
-    send(stop_->signal);
+    if (ranks != nullptr) ranks->tell(stop_->signal);
     send(SIGCONT);  // A suspended rank would not act on it.
   }
 
@@ -122,7 +126,7 @@ class Supervisor {
   std::unique_ptr<PmixServer> pmix_;
   std::unique_ptr<Nodes> nodes_;
   std::optional<Stop> stop_;
-  bool signalled_ = false;
+  std::optional<log::Stopwatch> since_signal_;  // The first that this launcher got itself.
 };
 
 }  // namespace

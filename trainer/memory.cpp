@@ -12,11 +12,14 @@ namespace switchyard::trainer {
 
 // A system would grant the memory, and kill the process once it was used.
 void check_memory(const Inputs& inputs, int64_t ranks, int64_t ranks_here) {
-  constexpr double kBytesPerParameter = 16;  // The weight, its gradient and two moments.
+  // The weight, its gradient and two moments; a save in the background copies all but the gradient.
+  const SavingSettings& saving = inputs.job.checkpoint;
+  const bool copies = saving.enable && saving.async_mode != "disabled" && inputs.device.is_cpu();
+  const double bytes_per_parameter = copies ? 28 : 16;
   const int64_t parameters = inputs.config.num_parameters();
   const int64_t ranks_per_copy = ranks / inputs.job.parallelism.replicate;
   const double needed =
-      kBytesPerParameter * static_cast<double>(parameters) / static_cast<double>(ranks_per_copy);
+      bytes_per_parameter * static_cast<double>(parameters) / static_cast<double>(ranks_per_copy);
   const kernels::Gpu* gpu = kernels::find_gpu(inputs.device);
   const int64_t present =
       gpu ? gpu->info.memory_bytes : sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / ranks_here;
@@ -36,7 +39,9 @@ bool can_quantize_on(at::Device device, const models::ModelConfig& config) {
 }
 
 std::string state_advice(const Inputs& inputs) {
-  return fmt::format("{}shard the model over more ranks, or shrink model.config",
+  const bool copies = inputs.job.checkpoint.async_mode != "disabled" && inputs.device.is_cpu();
+  return fmt::format("{}{}shard the model over more ranks, or shrink model.config",
+                     copies ? "set checkpoint.async_mode to disabled, " : "",
                      inputs.job.parallelism.replicate > 1
                          ? "lower parallelism.data_parallel_replicate_degree, "
                          : "");

@@ -69,13 +69,14 @@ void Metrics::record_step(const StepStats& stats) {
               {"peak_rss_mb", memory_mb},
               {"aux_loss", stats.aux_loss},
               {"expert_load", to_json(stats.load_LE)}};
+  if (stats.batch != stats.step) row["batch"] = stats.batch;
   if (gpu_) row["peak_gpu_mb"] = gpu_mb;
   std::string dropped;
   if (job_.moe.capacity_factor) {
     row["dropped_fraction"] = stats.dropped;
     dropped = fmt::format("  dropped: {:.1f}%", 100 * stats.dropped);
   }
-  steps_file_->write(row.dump() + "\n");
+  steps_file_->append(row);
 
   // The first step compiles, so it says nothing about the rest.
   const std::string left =
@@ -92,9 +93,13 @@ void Metrics::record_step(const StepStats& stats) {
 
 void Metrics::record_validation(int64_t step, double loss) {
   if (!validation_file_) return;
-  validation_file_->write(
-      Json{{"step", step}, {"loss", loss}, {"perplexity", std::exp(loss)}}.dump() + "\n");
+  validation_file_->append({{"step", step}, {"loss", loss}, {"perplexity", std::exp(loss)}});
   log::info("validation at step {}  loss: {:.4f}  perplexity: {:.3f}", step, loss, std::exp(loss));
+}
+
+void Metrics::sync() {
+  if (steps_file_) steps_file_->sync();
+  if (validation_file_) validation_file_->sync();
 }
 
 }  // namespace switchyard::trainer

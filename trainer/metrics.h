@@ -2,6 +2,7 @@
 
 #include "kernels/gpu.h"
 #include "trainer/run_folder.h"
+#include "trainer/step_log.h"
 #include "trainer/trainer.h"
 
 namespace switchyard::trainer {
@@ -17,6 +18,7 @@ class Metrics {
   void count_step(double seconds);
   void record_step(const StepStats& stats);
   void record_validation(int64_t step, double loss);
+  void sync();  // Before a checkpoint, which a resume expects these rows with.
 
  private:
   double sum_over_ranks(double value) const;
@@ -26,8 +28,8 @@ class Metrics {
   double flops_per_token_;
   const kernels::Gpu* gpu_;  // Null on a CPU.
   double peak_flops_;        // NaN if a card is unknown.
-  std::optional<OutputFile> steps_file_;
-  std::optional<OutputFile> validation_file_;
+  std::optional<StepLog> steps_file_;
+  std::optional<StepLog> validation_file_;
   int64_t steps_since_log_ = 0;
   double seconds_since_log_ = 0;
 };

@@ -32,6 +32,11 @@ class AdamW {
   // device; if it is NaN, nothing changes.
   void update(double lr, const at::Tensor& gradient_scale);
 
+  // For checkpoints. The moments are those of a piece, by its index.
+  const at::Tensor& mean(size_t piece) const { return states_[piece].mean; }
+  const at::Tensor& variance(size_t piece) const { return states_[piece].variance; }
+  void set_steps(int64_t steps) { steps_ = steps; }
+
  private:
   struct State {
     at::Tensor weight;

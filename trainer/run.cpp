@@ -2,15 +2,20 @@
 
 #include <ATen/Parallel.h>
 
+#include <thread>
+
 #include "base/error.h"
 #include "base/log.h"
 #include "base/process.h"
+#include "base/stop_signals.h"
 #include "kernels/allocator.h"
 #include "kernels/simd.h"
 #include "trainer/agreement.h"
 #include "trainer/device.h"
 #include "trainer/memory.h"
 #include "trainer/metrics.h"
+#include "trainer/resume.h"
+#include "trainer/saver.h"
 
 namespace switchyard::trainer {
 namespace {
@@ -45,47 +50,96 @@ void introduce(const Inputs& inputs, const parallel::World& world) {
             job.compile.enable);
 }
 
-void run_steps(Trainer& trainer, const Inputs& inputs, const RunFolder* folder,
+// Throws on every rank if any has been signalled. All work must be saved.
+void stop_if_signalled(const parallel::World& world, int64_t step) {
+  world.together([&] {
+    if (StopSignals::received() == 0) return;
+    throw JobError(
+        fmt::format("saved step {} and stopped; the same command resumes. The signal was {}", step,
+                    signal_name(StopSignals::received())),
+        kSavedStatus);
+  });
+}
+
+void run_steps(Trainer& trainer, Saver& saver, const Inputs& inputs, const RunFolder* folder,
                parallel::World& world) {
   const Job& job = inputs.job;
   Metrics metrics(inputs, folder, world.all());
-  for (int64_t step = 1; step <= job.training.steps; ++step) {
+  for (int64_t step = trainer.progress().step + 1; step <= job.training.steps; ++step) {
     const bool validates =
         inputs.validation && (step % job.validation.freq == 0 || step == job.training.steps);
     const log::Stopwatch watch;
     trainer.start_step();
+    const auto [saves, stops] = saver.poll();
     // Asking a GPU for its numbers would leave it idle until the next step was queued.
-    const bool waits = metrics.logs(step) || validates || inputs.device.is_cpu();
+    const bool waits = metrics.logs(step) || validates || saves || inputs.device.is_cpu();
     const StepStats stats = waits ? trainer.finish_step() : StepStats();
     metrics.count_step(watch.seconds());
     if (metrics.logs(step)) metrics.record_step(stats);
     world.set_timeout(job.comm.train_timeout_seconds);
     if (validates) metrics.record_validation(step, trainer.validation_loss());
+    if (!saves) continue;
+    world.together([&] { metrics.sync(); });
+    saver.save();
+    if (!stops) continue;
+    saver.finish();
+    stop_if_signalled(world, step);
   }
 }
 
-void save_model(Trainer& trainer, const Inputs& inputs, const RunFolder* folder,
-                parallel::World& world) {
-  world.set_timeout(inputs.job.comm.init_timeout_seconds);
-  if (folder == nullptr) {
-    trainer.save({});
-    return;
+void run_and_save_steps(Trainer& trainer, const Inputs& inputs, const RunFolder* folder,
+                        const std::string& token, parallel::World& world) {
+  Saver saver(inputs, trainer, world, token);
+  try {
+    advising(step_advice(inputs), [&] { run_steps(trainer, saver, inputs, folder, world); });
+  } catch (const JobError&) {
+    saver.finish();  // What is being saved is from before the failure.
+    throw;
   }
-  StagedFolder staged(folder->model());
-  const at::ScalarType dtype = trainer.save(staged.path() / "model.safetensors");
-  inputs.companions.write(staged.path());
-  models::write_config_json(staged.path(), inputs.config, dtype);
-  write_json(folder->compile_report(), {{"regions", compile::to_json(trainer.reports())}});
-  staged.publish("config.json");
-  log::info("saved {}", folder->model().string());
+  if (folder != nullptr)
+    write_json(folder->compile_report(), {{"regions", compile::to_json(trainer.reports())}});
+  saver.finish();
+}
+
+void save_model(Trainer& trainer, const Inputs& inputs, RunFolder* folder, parallel::World& world) {
+  world.set_timeout(inputs.job.comm.init_timeout_seconds);
+  std::optional<StagedFolder> staged;
+  if (folder != nullptr) staged.emplace(folder->model());
+  const at::ScalarType dtype = trainer.save(staged ? staged->path() / "model.safetensors" : "");
+  world.together([&] {
+    if (folder == nullptr) return;
+    inputs.companions.write(staged->path());
+    models::write_config_json(staged->path(), inputs.config, dtype);
+    if (!fs::exists(folder->compile_report()))  // This start took no step.
+      write_json(folder->compile_report(), {{"regions", Json::array()}});
+    folder->publish_model(*staged);
+    log::info("saved {}", folder->model().string());
+  });
 }
 
 // `folder` is null on all ranks but the first.
-void train(const Inputs& inputs, const RunFolder* folder, parallel::World& world) {
+void train(const Inputs& inputs, RunFolder* folder, parallel::World& world) {
+  const std::string token = require_shared_folder(inputs, folder, world);
   const std::unique_ptr<Trainer> trainer = start_trainer(inputs, world);
-  if (folder != nullptr) folder->begin();
-  advising(step_advice(inputs), [&] { run_steps(*trainer, inputs, folder, world); });
+  resume(*trainer, inputs, folder, world);
+  world.together([&] {
+    if (folder != nullptr) folder->begin();
+  });
+  if (trainer->progress().step < inputs.job.training.steps)
+    run_and_save_steps(*trainer, inputs, folder, token, world);
   save_model(*trainer, inputs, folder, world);
+}
+
+// For as long as it lives, a signal ends the job at once. Quantising has nothing to save.
+std::jthread stop_at_a_signal(const parallel::World& world) {
+  return std::jthread([&world](const std::stop_token& done) {
+    while (!done.stop_requested() && StopSignals::received() == 0)
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    if (done.stop_requested()) return;
+    log::warn_on_any_rank(fmt::format("stopped on {}; the same command quantizes the saved model",
+                                      signal_name(StopSignals::received())));
+    world.abort(kSavedStatus);
+  });
 }
 
 // From the files, as any other user of the model would get it.
@@ -94,7 +148,7 @@ void quantize_model(const Inputs::Stage& stage, const RunFolder& folder, at::Dev
     models::LoadedModel model(folder.model(), "the trained model", device);
     const Json report =
         quantize::run_autoround(model, stage.calibration, stage.plan, folder.quantized());
-    folder.write_job();  // The run may have been trained without this stage.
+    folder.finish_quantizing();
     fmt::print("{}", quantize::summarize(report));
   } catch (const InputError& error) {
     reject("cannot quantize {}: {}", folder.model().string(), error.what());
@@ -130,11 +184,14 @@ std::unique_ptr<Trainer> start_trainer(const Inputs& inputs, const parallel::Wor
 void run_job(const Job& job, parallel::World& world) { run_job(*open_inputs(job, world), world); }
 
 void run_job(const Inputs& inputs, parallel::World& world) {
+  std::optional<StopSignals> signals;
+  if (inputs.job.checkpoint.enable) signals.emplace();
   std::unique_ptr<RunFolder> folder;
   world.together([&] {
     if (world.rank() == 0) folder = std::make_unique<RunFolder>(inputs);
+    if (folder && folder->is_trained()) folder->tidy();
   });
-  // Only the first rank looks at the folder: the others may be on machines that do not see it.
+  // Only the first rank decides: the others may be on machines that do not see the folder.
   const at::Tensor trained = at::scalar_tensor(folder && folder->is_trained(), at::kLong);
   if (world.all().all_sum(trained).item<bool>()) {
     log::info("{} holds this run, finished", inputs.job.job.dump_folder);
@@ -142,8 +199,10 @@ void run_job(const Inputs& inputs, parallel::World& world) {
     train(inputs, folder.get(), world);
   }
   kernels::release_cached_memory();  // The training state is gone by now.
+  if (!inputs.quantization) return;
+  const std::jthread watcher = signals ? stop_at_a_signal(world) : std::jthread();
   run_alone(world, quantization_advice("quantize."), [&] {
-    if (inputs.quantization && !folder->is_quantized())
+    if (folder->needs_quantizing())
       quantize_model(*inputs.quantization, *folder,
                      can_quantize_on(inputs.device, inputs.config) ? inputs.device : at::kCPU);
   });

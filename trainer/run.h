@@ -5,8 +5,9 @@
 
 namespace switchyard::trainer {
 
-// Checks the job, trains, saves the model, and quantises it if asked. Every rank calls it. Bad
-// input is found before anything is written.
+// Checks the job, trains from its last checkpoint, saves the model, and quantises it if asked.
+// Every rank calls it. Bad input is found before anything is written. If a signal stops it, it
+// throws a JobError with kSavedStatus.
 void run_job(const Job& job, parallel::World& world);
 
 // The same from inputs that are open.

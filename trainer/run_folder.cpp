@@ -1,79 +1,230 @@
 #include "trainer/run_folder.h"
 
-#include "base/error.h"
+#include "base/disk.h"
 #include "base/log.h"
-#include "trainer/agreement.h"
+#include "trainer/job_changes.h"
+#include "trainer/step_log.h"
 
 namespace switchyard::trainer {
 namespace {
 
 constexpr int kRecordVersion = 1;
+constexpr const char* kKey = "job.dump_folder";
+
+fs::path checked_root(const Job& job) {
+  check_saving_settings(job);
+  require_writable_folder(job.job.dump_folder, kKey);
+  return job.job.dump_folder;
+}
 
 }  // namespace
 
 RunFolder::RunFolder(const Inputs& inputs)
-    : inputs_(inputs),
-      root_(inputs.job.job.dump_folder),
-      trained_(fs::exists(model() / "config.json")) {
-  require_writable_folder(root_, "job.dump_folder");
-  if (models::holds_model(model())) require_same_job();
-  if (!fs::exists(record())) require_no_foreign_files();
-  std::optional<models::WeightFiles> weights;
-  try {
-    if (trained_) weights.emplace(model(), inputs.config);
-  } catch (const InputError& error) {
-    reject("{}; remove {} to train it again", error.what(), model().string());
+    : inputs_(inputs), root_(checked_root(inputs.job)), lock_(root_, kKey), shelf_(root_) {
+  read_record();
+  const bool has_model = models::holds_model(model());
+  const bool has_checkpoints = !shelf_.steps().empty();
+  require(!has_model || !record_.is_null(), "{} holds a model already; choose another {}",
+          root_.string(), kKey);
+  if (record_.is_null() && !has_checkpoints) require_no_foreign_files();
+  if (inputs.quantization) require_writable_folder(quantized(), "job.dump_folder's quantized/");
+
+  const bool finished = is_finished();
+  if (finished || (has_model && !has_checkpoints)) require_same_job();
+  if (finished) {
+    model_fingerprint();
+    needs_quantizing();
+    return;
   }
-  if (!trained_) require_writable_folder(model(), "job.dump_folder's model/");
-  if (!inputs.quantization) return;
-  require_writable_folder(quantized(), "job.dump_folder's quantized/");
-  if (inputs.job.quantize.overwrite || !models::holds_model(quantized())) return;
-  quantized_ = weights && holds_this_quantization(weights->fingerprint());
-  require(quantized_, "{} holds another result; set quantize.overwrite to replace it",
-          quantized().string());
+  origin_.emplace(inputs);
+  require(!has_model || origin_->is_rollback() || recorded_steps() <= inputs.job.training.steps,
+          "{} is from step {}, beyond training.steps = {}; raise that, or set checkpoint.load_step",
+          model().string(), recorded_steps(), inputs.job.training.steps);
+  require(!inputs.quantization || has_checkpoints || inputs.job.quantize.overwrite ||
+              !models::holds_model(quantized()),
+          "{} holds another result; set quantize.overwrite to replace it", quantized().string());
+  require_writable_folder(model(), "job.dump_folder's model/");
+  if (inputs.job.checkpoint.enable)
+    require_writable_folder(shelf_.root(), "job.dump_folder's checkpoint/");
+}
+
+void RunFolder::read_record() {
+  if (!fs::exists(record_file())) return;
+  const nlohmann::json saved = read_json_object(record_file());
+  record_ = saved.value("job", nlohmann::json());
+  require(saved.value("version", nlohmann::json()) == kRecordVersion && record_.is_object() &&
+              recorded_value(record_, "training.steps").is_number_integer(),
+          "{} was written by another version; choose another {}", record_file().string(), kKey);
+}
+
+void RunFolder::write_record() {
+  record_ = recorded_job(inputs_);
+  write_json(record_file(), {{"version", kRecordVersion}, {"job", record_}});
+}
+
+void RunFolder::write_job() const { write_file(job_file(), to_yaml(inputs_.job.values())); }
+
+int64_t RunFolder::recorded_steps() const { return recorded_value(record_, "training.steps"); }
+
+// These leave the run the same, but not its model/.
+std::vector<Difference> RunFolder::changes_of_length_or_type() const {
+  const nlohmann::json job = recorded_job(inputs_);
+  std::vector<Difference> changes;
+  for (const char* key : {"training.steps", "checkpoint.export_dtype"}) {
+    const nlohmann::json was = recorded_value(record_, key);
+    const nlohmann::json is = recorded_value(job, key);
+    if (was != is) changes.push_back({key, was.dump(), is.dump()});
+  }
+  return changes;
+}
+
+bool RunFolder::is_finished() const {
+  const std::vector<int64_t> steps = shelf_.steps();
+  return fs::exists(model() / "config.json") && changes_of_length_or_type().empty() &&
+         (steps.empty() || steps.back() <= recorded_steps()) &&
+         !wants_rollback(record_, inputs_, recorded_steps());
 }
 
 void RunFolder::require_same_job() const {
-  require(fs::exists(record()), "{} holds a model already; choose another job.dump_folder",
+  std::vector<Difference> changes = find_changes(record_, inputs_);
+  if (is_finished()) changes = forbidden(changes, inputs_.job);
+  require(changes.empty(), "{} holds a finished run of another job: {}; choose another {}",
+          root_.string(), describe(changes), kKey);
+  changes = changes_of_length_or_type();
+  require(changes.empty(),
+          "{} holds a finished run with no checkpoint to go on from, and {}; choose another {}",
+          root_.string(), describe(changes), kKey);
+  require(!late_skip(record_, inputs_.job, recorded_steps()),
+          "{} holds a finished run that has trained on checkpoint.skip_batches; roll back with "
+          "checkpoint.load_step",
           root_.string());
-  const nlohmann::json saved = read_json_object(record());
-  require(saved.value("version", nlohmann::json()) == kRecordVersion,
-          "{} was written by another version; choose another job.dump_folder", record().string());
-  if (const auto change =
-          find_difference(saved.value("job", nlohmann::json()), identity(inputs_))) {
-    reject(
-        "{} holds a finished run of another job: {} was {} and is {}; choose another "
-        "job.dump_folder",
-        root_.string(), change->key, change->first, change->second);
-  }
 }
 
 void RunFolder::require_no_foreign_files() const {
   for (const fs::path& file : {job_file(), metrics(), validation(), compile_report()}) {
     require(!fs::exists(file),
-            "{} is not from a run of switchyard, and this one would replace it; choose another "
-            "job.dump_folder",
-            file.string());
+            "{} is not from a run of switchyard, and this one would replace it; choose another {}",
+            file.string(), kKey);
   }
 }
 
-bool RunFolder::holds_this_quantization(uint64_t model_fingerprint) const {
+uint64_t RunFolder::model_fingerprint() const {
+  try {
+    return models::WeightFiles(model(), inputs_.config).fingerprint();
+  } catch (const InputError& error) {
+    reject("{}; remove {} to have it made again", error.what(), model().string());
+  }
+}
+
+bool RunFolder::needs_quantizing() const {
+  const auto& stage = inputs_.quantization;
+  if (!stage) return false;
+  if (inputs_.job.quantize.overwrite || !models::holds_model(quantized())) return true;
   const fs::path report = quantized() / "quantize.json";
-  return inputs_.quantization && fs::exists(report) && fs::exists(quantized() / "config.json") &&
-         read_json_object(report).value("settings", nlohmann::json()) ==
-             nlohmann::json(quantize::describe(model_fingerprint, inputs_.quantization->plan,
-                                               inputs_.quantization->calibration));
+  const nlohmann::json wanted =
+      quantize::describe(model_fingerprint(), stage->plan, stage->calibration);
+  const bool is_ours =
+      fs::exists(report) && read_json_object(report).value("settings", nlohmann::json()) == wanted;
+  require(is_ours, "{} holds another result; set quantize.overwrite to replace it",
+          quantized().string());
+  return !fs::exists(quantized() / "config.json");
 }
 
-void RunFolder::begin() const {
-  if (fs::exists(metrics()))
-    log::info("{} holds an unfinished run; starting it again", root_.string());
-  fs::create_directories(root_);
-  for (const fs::path& stale : {metrics(), validation(), compile_report()}) fs::remove(stale);
-  write_json(record(), {{"version", kRecordVersion}, {"job", identity(inputs_)}});
+void RunFolder::finish_quantizing() const {
+  write_job();  // The run may have been trained without this stage.
+  if (fs::exists(outdated_quantized())) remove_whole(outdated_quantized());
+}
+
+void RunFolder::tidy() const {
+  for (const fs::path& folder : {root_, shelf_.root(), model(), quantized()})
+    remove_partials(folder);
+  if (!fs::exists(job_file()) && !record_.is_null()) write_job();
+}
+
+void RunFolder::begin() {
+  tidy();
+  for (const auto& [step, cause] : origin_->damaged()) {
+    const fs::path aside = shelf_.set_aside_as_damaged(step);
+    log::warn("{} is damaged, and is now {}: {}", shelf_.path(step).string(), aside.string(),
+              cause);
+  }
+  if (origin_->is_rollback()) roll_back();
+  if (origin_->is_own()) {
+    for (const fs::path& log : {metrics(), validation()}) StepLog::keep_until(log, origin_->step());
+  } else {
+    if (fs::exists(metrics()))
+      log::info("{} holds an unfinished run with no checkpoint; starting it again", root_.string());
+    for (const fs::path& stale : {metrics(), validation(), compile_report()}) fs::remove(stale);
+  }
+  if (record_.is_null() || !(models::holds_model(model()) || models::holds_model(quantized())))
+    write_record();
   write_job();
+  origin_->announce();
+  warn_of_little_space();
 }
 
-void RunFolder::write_job() const { write_file(job_file(), to_yaml(inputs_.job.values())); }
+// The checkpoints go last: while one is left, a job that was killed in here comes here again.
+void RunFolder::roll_back() {
+  const int64_t step = origin_->step();
+  std::vector<fs::path> later;
+  for (const fs::path& result : {quantized(), model()}) {
+    if (fs::exists(result) && recorded_steps() > step) later.push_back(result);
+  }
+  for (const int64_t other : shelf_.steps()) {
+    if (other > step) later.push_back(shelf_.path(other));
+  }
+  if (later.empty()) return;
+
+  const fs::path aside = unused_path(root_ / fmt::format("rolled-back-to-{}", step));
+  fs::create_directories(CheckpointShelf(aside).root());
+  for (const fs::path& file : {metrics(), validation(), job_file(), record_file()}) {
+    if (fs::exists(file)) fs::copy_file(file, aside / file.filename());
+  }
+  for (const fs::path& path : later) fs::rename(path, aside / path.lexically_relative(root_));
+  log::info("rolling back to step {}; what came after it is now in {}", step, aside.string());
+}
+
+void RunFolder::publish_model(StagedFolder& staged) {
+  const bool is_another =
+      !changes_of_length_or_type().empty() || !find_changes(record_, inputs_).empty();
+  if (is_another && models::holds_model(quantized())) {
+    if (fs::exists(outdated_quantized())) remove_whole(outdated_quantized());
+    fs::rename(quantized(), outdated_quantized());
+    log::info("{} is of the earlier model, and is now {}", quantized().string(),
+              outdated_quantized().string());
+  }
+  // Without that file a model is unfinished, so the record never describes the wrong one.
+  const std::vector<fs::path> outdated = models::model_files(model());
+  if (fs::remove(model() / "config.json")) sync_folder(model());
+  write_record();
+  staged.publish("config.json", outdated);
+}
+
+void RunFolder::warn_of_little_space() const {
+  const Job& job = inputs_.job;
+  const SavingSettings& settings = job.checkpoint;
+  const auto present = std::ssize(shelf_.steps());
+  const int64_t steps = job.training.steps - origin_->step();
+  int64_t more = settings.interval_minutes && settings.keep_latest_k > 0
+                     ? steps
+                     : (job.training.steps + settings.interval - 1) / settings.interval -
+                           origin_->step() / settings.interval;
+  // The new one is whole before the oldest goes.
+  if (settings.keep_latest_k > 0)
+    more = std::min(more, std::max<int64_t>(settings.keep_latest_k - present, 0) + 1);
+  if (!settings.enable || steps == 0) more = 0;
+
+  const double gib = static_cast<double>(inputs_.config.num_parameters()) / 0x1p30;
+  const double each = 3 * sizeof(float) * gib;
+  const double needed = each * static_cast<double>(more) +
+                        gib * static_cast<double>(at::elementSize(inputs_.export_dtype));
+  std::error_code unknown;
+  const double free = static_cast<double>(fs::space(root_, unknown).available) / 0x1p30;
+  if (unknown || free >= needed) return;
+  log::warn(
+      "{} has {:.3g} GiB of disk space free, but the model and {} more checkpoints of {:.3g} GiB "
+      "need {:.3g}; make room, or lower checkpoint.keep_latest_k",
+      root_.string(), free, more, each, needed);
+}
 
 }  // namespace switchyard::trainer

@@ -1,21 +1,31 @@
 #pragma once
 
-#include "trainer/inputs.h"
+#include "base/folder_lock.h"
+#include "trainer/origin.h"
 
 namespace switchyard::trainer {
 
 // A job's dump_folder: what is there already, and where each output goes.
 class RunFolder {
  public:
-  // Writes nothing. Rejects a folder in which this job would replace a result of another.
+  // Locks it, and changes nothing else. Rejects a folder in which this job would replace a result
+  // of another, or go on from another's checkpoint.
   explicit RunFolder(const Inputs& inputs);
 
-  bool is_trained() const { return trained_; }
-  bool is_quantized() const { return quantized_; }
+  const std::string& token() const { return lock_.token(); }
+  bool is_trained() const { return !origin_; }
+  Origin& origin() { return *origin_; }  // Unless it is trained.
 
-  // Records the job, and clears away the logs of an earlier start that did not finish.
-  void begin() const;
-  void write_job() const;
+  // Once the origin is loaded: sets aside what is damaged or rolled back, drops the rows logged
+  // after it, and records the job.
+  void begin();
+  // In place of any that this run left before. `staged` is for model().
+  void publish_model(StagedFolder& staged);
+  // Whether the job's quantised model is missing. Rejects another in its place.
+  bool needs_quantizing() const;
+  void finish_quantizing() const;
+  // For a finished run.
+  void tidy() const;
 
   fs::path metrics() const { return root_ / "metrics.jsonl"; }
   fs::path validation() const { return root_ / "validation.jsonl"; }
@@ -24,16 +34,28 @@ class RunFolder {
   fs::path quantized() const { return root_ / "quantized"; }
 
  private:
-  fs::path record() const { return root_ / "run.json"; }
+  fs::path record_file() const { return root_ / "run.json"; }
   fs::path job_file() const { return root_ / "config.yaml"; }
+  fs::path outdated_quantized() const { return root_ / "outdated-quantized"; }
+
+  void read_record();
+  void write_record();
+  void write_job() const;
+  int64_t recorded_steps() const;
+  std::vector<Difference> changes_of_length_or_type() const;
+  bool is_finished() const;
   void require_same_job() const;
   void require_no_foreign_files() const;
-  bool holds_this_quantization(uint64_t model_fingerprint) const;
+  uint64_t model_fingerprint() const;
+  void roll_back();
+  void warn_of_little_space() const;
 
   const Inputs& inputs_;
   fs::path root_;
-  bool trained_;
-  bool quantized_ = false;
+  FolderLock lock_;
+  CheckpointShelf shelf_;
+  nlohmann::json record_;  // The job of model/ and quantized/, or without them the last to start.
+  std::optional<Origin> origin_;
 };
 
 }  // namespace switchyard::trainer

@@ -31,9 +31,17 @@ Trainer::Trainer(const Inputs& inputs, parallel::Mesh mesh)
       feed_(inputs, inputs.train,
             data::SampleOrder(inputs.train.num_windows(), job_.data.shuffle, job_.debug.seed),
             mesh_.data),
+      skipped_(job_.checkpoint.skipped()),
       record_(at::zeros({kRecordSize}, at::TensorOptions(at::kDouble).device(inputs.device))) {}
 
-void Trainer::start_step() { start_step(feed_.take(steps_done_)); }
+void Trainer::start_step() {
+  for (const auto& [first, last] : skipped_) {
+    if (batches_done_ + 1 < first || batches_done_ >= last) continue;
+    log::info("skipping batches {} to {}", batches_done_ + 1, last);
+    batches_done_ = last;
+  }
+  start_step(feed_.take(batches_done_++));
+}
 
 void Trainer::start_step(const Microbatches& batches) {
   const int64_t step = ++steps_done_;
@@ -69,8 +77,9 @@ StepStats Trainer::finish_step() {
   const auto step = static_cast<int64_t>(record[kStep]);
   check_finite(record[kLoss], "loss", step);
   check_finite(record[kGradNorm], "gradient norm", step);
-  return {step,           record[kLoss],   record[kAuxLoss], record[kGradNorm], learning_rate(step),
-          load_LE_.cpu(), record[kDropped]};
+  return {
+      step,           record[kLoss],    record[kAuxLoss], record[kGradNorm], learning_rate(step),
+      load_LE_.cpu(), record[kDropped], batches_done_};
 }
 
 StepStats Trainer::step() {
@@ -115,20 +124,51 @@ double Trainer::mean_loss(int64_t count, const std::function<Microbatches(int64_
   return (mesh_.all.all_sum(loss) / num_labels).item<double>();
 }
 
+bool Trainer::weights_fit(at::ScalarType dtype) const {
+  const Tensor misfits = at::zeros({}, record_.options().dtype(at::kLong));
+  for (const nn::Piece& piece : pieces()) {
+    const auto [lowest, highest] = piece.values.aminmax();
+    misfits.add_(~at::maximum(-lowest, highest).to(dtype).isfinite());
+  }
+  return !mesh_.all.all_sum(misfits).item<bool>();
+}
+
+void Trainer::require_finite_weights() const {
+  if (!weights_fit(at::kFloat))
+    throw JobError("the last update left weights that are not finite; try a lower optimizer.lr");
+}
+
+State Trainer::state() const {
+  // Kind by kind, so that an export reads a third of each file.
+  State all;
+  const auto add = [&](const char* kind, const std::function<Tensor(size_t)>& values) {
+    for (size_t i = 0; i < pieces().size(); ++i)
+      all.push_back(HeldSlice::of(kind, pieces()[i], values(i)));
+  };
+  add(kWeights, [&](size_t i) { return pieces()[i].values; });
+  add(kMeans, std::bind_front(&AdamW::mean, &optimizer_));
+  add(kVariances, std::bind_front(&AdamW::variance, &optimizer_));
+  if (const Tensor& bias_LE = expert_bias(); bias_LE.defined()) {
+    all.push_back({Slice::whole(kExpertBias, bias_LE.sizes().vec()), bias_LE.view(-1),
+                   mesh_.all.rank() == 0});
+  }
+  return all;
+}
+
+Progress Trainer::progress() const {
+  return {steps_done_, batches_done_ * job_.training.global_batch_size};
+}
+
+void Trainer::go_on_from(const Progress& progress) {
+  steps_done_ = progress.step;
+  batches_done_ = progress.batches(job_.training.global_batch_size);
+  optimizer_.set_steps(progress.step);
+}
+
 at::ScalarType Trainer::save(const fs::path& file) {
   at::ScalarType dtype = inputs_.export_dtype;
-  const auto is_finite_as = [&](at::ScalarType type) {
-    const Tensor misfits = at::zeros({}, record_.options().dtype(at::kLong));
-    for (const nn::Piece& piece : pieces()) {
-      const auto [lowest, highest] = piece.values.aminmax();
-      misfits.add_(~at::maximum(-lowest, highest).to(type).isfinite());
-    }
-    return !mesh_.all.all_sum(misfits).item<bool>();
-  };
-  if (!is_finite_as(at::kFloat)) {
-    throw JobError("the last update left weights that are not finite; try a lower optimizer.lr");
-  }
-  if (dtype != at::kFloat && !is_finite_as(dtype)) {
+  require_finite_weights();
+  if (dtype != at::kFloat && !weights_fit(dtype)) {
     log::warn("some weights are too large for {}; saving them as float32",
               c10::getDtypeNames(dtype).first);
     dtype = at::kFloat;
@@ -137,7 +177,7 @@ at::ScalarType Trainer::save(const fs::path& file) {
   return dtype;
 }
 
-void Trainer::gather(Tensor nn::Piece::* field,
+void Trainer::gather(Tensor nn::Piece::*field,
                      const std::function<void(const models::FileTensor&, const Tensor&)>& visit) {
   models::gather_pieces(stages_.model(), pieces(), field, mesh_.all, visit);
 }

@@ -2,6 +2,7 @@
 
 #include "trainer/feed.h"
 #include "trainer/stages.h"
+#include "trainer/state.h"
 
 namespace switchyard::trainer {
 
@@ -14,6 +15,7 @@ struct StepStats {
   double lr;
   at::Tensor load_LE;  // On the host.
   double dropped;      // The fraction of that load which found its expert full.
+  int64_t batch;       // Counted from 1. It is the step, unless some were skipped.
 };
 
 // A model in training, on one rank of a mesh. Every rank makes the same calls.
@@ -36,9 +38,16 @@ class Trainer {
   // The weights, into `file` on the first rank. Returns their type: the job's, unless they would
   // overflow it. Throws a JobError, on every rank, if one is not finite.
   at::ScalarType save(const fs::path& file);
+  void require_finite_weights() const;  // Likewise.
+
+  // These are all that the next step depends on; no step draws a random number. The tensors are the
+  // live ones, so to resume is to overwrite them and go on from their progress.
+  State state() const;
+  Progress progress() const;
+  void go_on_from(const Progress& progress);
 
   // Shows the first rank each whole tensor of the weights, or of the last step's gradients.
-  void gather(at::Tensor nn::Piece::* field,
+  void gather(at::Tensor nn::Piece::*field,
               const std::function<void(const models::FileTensor&, const at::Tensor&)>& visit);
 
   const std::vector<nn::Piece>& pieces() const { return stages_.weights().pieces(); }
@@ -48,6 +57,7 @@ class Trainer {
  private:
   void start_step(const Microbatches& batches);
   at::Tensor count_labels(const Microbatches& batches) const;
+  bool weights_fit(at::ScalarType dtype) const;
   double learning_rate(int64_t step) const;
 
   const Inputs& inputs_;
@@ -56,7 +66,9 @@ class Trainer {
   Stages stages_;
   AdamW optimizer_;
   Feed feed_;
+  std::vector<SavingSettings::Stretch> skipped_;
   int64_t steps_done_ = 0;
+  int64_t batches_done_ = 0;
   at::Tensor record_;  // The latest step's numbers, or those of the first that were not finite.
   at::Tensor load_LE_;
 };

@@ -254,7 +254,6 @@ TEST(Inputs, EveryRefusalNamesItsKey) {
       {"--moe.max_rows_per_round=1", "moe.max_rows_per_round must be at least 2"},
       {"--training.global_batch_size=7", "training.global_batch_size"},
       {"--training.local_batch_size=3", "training.local_batch_size"},
-      {"--training.epochs=1", "training.epochs is not supported yet"},
       {"--checkpoint.interval=0", "checkpoint.interval must be at least 1"},
       {"--activation_checkpoint.selective_ac_option=0", "selective_ac_option must be op or"},
       {"--activation_checkpoint.memory_budget=1.5", "memory_budget must be at most 1"},

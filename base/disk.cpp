@@ -1,0 +1,54 @@
+#include "base/disk.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <system_error>
+
+namespace switchyard {
+namespace {
+
+constexpr std::string_view kPartial = ".partial-";
+
+}  // namespace
+
+void sync_folder(const fs::path& folder) {
+  // A folder may be ours to write and not to read, and some file systems cannot sync one.
+  const int descriptor = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  const int error = descriptor >= 0 && fsync(descriptor) == 0 ? 0 : errno;
+  if (descriptor >= 0) close(descriptor);
+  if (error != 0 && error != EINVAL && error != EACCES && error != ENOTSUP)
+    throw std::system_error(error, std::generic_category(), "cannot write " + folder.string());
+}
+
+fs::path partial_path(const fs::path& path, std::string_view mark) {
+  return path.parent_path() / fmt::format(".{}{}{}", path.filename().string(), kPartial, mark);
+}
+
+void remove_partials(const fs::path& folder) {
+  std::error_code ignored;
+  const std::vector<fs::path> paths(fs::directory_iterator(folder, ignored),
+                                    fs::directory_iterator{});
+  for (const fs::path& path : paths) {
+    const std::string name = path.filename();
+    if (name.starts_with('.') && name.find(kPartial) != std::string::npos)
+      fs::remove_all(path, ignored);
+  }
+}
+
+void remove_whole(const fs::path& folder) {
+  const fs::path doomed = unused_path(partial_path(folder, "removed"));
+  fs::rename(folder, doomed);
+  std::error_code ignored;  // What is left goes with the other partials.
+  fs::remove_all(doomed, ignored);
+}
+
+fs::path unused_path(const fs::path& path) {
+  fs::path candidate = path;
+  for (int number = 2; fs::exists(fs::symlink_status(candidate)); ++number)
+    candidate = fmt::format("{}.{}", path.string(), number);
+  return candidate;
+}
+
+}  // namespace switchyard

@@ -1,0 +1,21 @@
+// What it takes for files to outlast a crash.
+#pragma once
+
+#include "base/files.h"
+
+namespace switchyard {
+
+// Syncing a file saves its bytes; this saves the names in a folder, after a rename or a creation.
+void sync_folder(const fs::path& folder);
+
+// A hidden name beside `path` for something that is not whole. `mark` tells writers apart.
+fs::path partial_path(const fs::path& path, std::string_view mark);
+// Removes what killed writers left under such names. No live one may be at work in `folder`.
+void remove_partials(const fs::path& folder);
+// A folder goes at once, and not file by file.
+void remove_whole(const fs::path& folder);
+
+// `path`, or if that is taken, the first of path.2, path.3, … that is not.
+fs::path unused_path(const fs::path& path);
+
+}  // namespace switchyard

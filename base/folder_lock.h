@@ -1,0 +1,30 @@
+#pragma once
+
+#include "base/files.h"
+
+namespace switchyard {
+
+// One process's right to write to a folder. The system takes it back when that process ends,
+// however it does.
+class FolderLock {
+ public:
+  // Makes the folder if need be. Rejects one that a live process holds, naming it and `key`.
+  FolderLock(const fs::path& folder, std::string_view key);
+  FolderLock(const FolderLock&) = delete;
+  FolderLock& operator=(const FolderLock&) = delete;
+  ~FolderLock();  // Leaves no trace, not even a folder that it made and that stayed empty.
+
+  const std::string& token() const { return token_; }  // Random, and fit for a file's name.
+  // Whether `folder`, on whichever machine, is the one that the lock with this token holds.
+  static bool is_on(const fs::path& folder, const std::string& token);
+
+ private:
+  bool take(std::string_view key);
+
+  fs::path file_;
+  std::string token_;
+  std::vector<fs::path> made_;  // The innermost first.
+  int descriptor_ = -1;
+};
+
+}  // namespace switchyard

@@ -1,0 +1,83 @@
+#include "trainer/checkpoint_shelf.h"
+
+#include <algorithm>
+#include <charconv>
+
+#include "base/disk.h"
+#include "base/log.h"
+#include "trainer/manifest.h"
+
+namespace switchyard::trainer {
+namespace {
+
+std::string name_of(int64_t step) { return fmt::format("step-{}", step); }
+
+// 0 for another name.
+int64_t step_of(const std::string& name) {
+  int64_t step = 0;
+  std::from_chars(name.data() + name.find('-') + 1, name.data() + name.size(), step);
+  return step > 0 && name == name_of(step) ? step : 0;
+}
+
+std::vector<int64_t> steps_in(const fs::path& folder) {
+  std::vector<int64_t> steps;
+  std::error_code error;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
+    if (const int64_t step = step_of(entry.path().filename()); step > 0) steps.push_back(step);
+  }
+  // To take an unreadable folder for an empty one would start the run again.
+  require(!error || error == std::errc::no_such_file_or_directory ||
+              error == std::errc::not_a_directory,
+          "cannot read {}: {}", folder.string(), error.message());
+  std::ranges::sort(steps);
+  return steps;
+}
+
+}  // namespace
+
+fs::path CheckpointShelf::path(int64_t step) const { return root_ / name_of(step); }
+
+std::vector<int64_t> CheckpointShelf::steps() const { return steps_in(root_); }
+
+fs::path CheckpointShelf::staging(int64_t step, const std::string& token) const {
+  return partial_path(path(step), token);
+}
+
+void CheckpointShelf::publish(int64_t step, const std::string& token, int64_t keep) const {
+  sync_folder(staging(step, token));
+  fs::rename(staging(step, token), path(step));
+  sync_folder(root_);
+  sync_folder(root_.parent_path());
+  const std::vector<int64_t> all = steps();
+  for (int64_t i = 0; keep > 0 && i < std::ssize(all) - keep; ++i) {
+    try {
+      remove_whole(path(all[i]));
+    } catch (const fs::filesystem_error& error) {
+      log::warn("cannot remove {}: {}", path(all[i]).string(), error.code().message());
+    }
+  }
+}
+
+fs::path CheckpointShelf::set_aside_as_damaged(int64_t step) const {
+  fs::path aside = unused_path(root_ / ("damaged-" + name_of(step)));
+  fs::rename(path(step), aside);
+  return aside;
+}
+
+fs::path find_checkpoint(const fs::path& path, int64_t step, std::string_view key) {
+  std::error_code ignored;
+  require(fs::is_directory(path, ignored), "{}: {} is not a folder", key, path.string());
+  if (fs::exists(path / Manifest::kName, ignored)) return path;
+  for (const fs::path& folder : {CheckpointShelf(path).root(), path}) {
+    const std::vector<int64_t> steps = steps_in(folder);
+    if (steps.empty()) continue;
+    require(step == -1 || std::ranges::count(steps, step) > 0,
+            "checkpoint.load_step = {}, but {} has only {}", step, folder.string(),
+            log::numbered("step", steps));
+    return folder / name_of(step == -1 ? steps.back() : step);
+  }
+  reject("{}: {} is no checkpoint and holds none: it has neither {} nor checkpoint/step-N", key,
+         path.string(), Manifest::kName);
+}
+
+}  // namespace switchyard::trainer

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "base/files.h"
+
+namespace switchyard::trainer {
+
+// A run's checkpoint/ folder. A step-N in it is always whole: it comes and goes by a rename.
+class CheckpointShelf {
+ public:
+  explicit CheckpointShelf(const fs::path& dump_folder) : root_(dump_folder / "checkpoint") {}
+
+  const fs::path& root() const { return root_; }
+  fs::path path(int64_t step) const;
+  std::vector<int64_t> steps() const;  // The oldest first.
+
+  // Where the job that has `token` fills one.
+  fs::path staging(int64_t step, const std::string& token) const;
+  // Gives that its name, and only then removes all but the newest `keep`, or none if that is 0.
+  void publish(int64_t step, const std::string& token, int64_t keep) const;
+  // Returns its new path.
+  fs::path set_aside_as_damaged(int64_t step) const;
+
+ private:
+  fs::path root_;
+};
+
+// The checkpoint that a user means by `path`: itself, or in a run's folder or its checkpoint/, that
+// of `step`, or the newest if that is -1. `key` names the option that gave the path.
+fs::path find_checkpoint(const fs::path& path, int64_t step, std::string_view key);
+
+}  // namespace switchyard::trainer

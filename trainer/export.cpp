@@ -1,0 +1,148 @@
+#include "trainer/export.h"
+
+#include <c10/util/accumulate.h>
+
+#include "base/log.h"
+#include "formats/safetensors.h"
+#include "models/folder.h"
+#include "trainer/checkpoint_files.h"
+#include "trainer/checkpoint_shelf.h"
+#include "trainer/state.h"
+
+namespace switchyard::trainer {
+namespace {
+
+using at::Tensor;
+using models::FileTensor;
+using Shard = std::vector<FileTensor>;
+
+const std::map<std::string, at::ScalarType> kTypes = {
+    {"float32", at::kFloat}, {"bfloat16", at::kBFloat16}, {"float16", at::kHalf},
+    {"fp32", at::kFloat},    {"bf16", at::kBFloat16},     {"fp16", at::kHalf}};
+
+// As transformers spells it.
+double parse_size(const std::string& text) {
+  const std::map<std::string, double> units = {{"", 1},        {"KB", 1e3},     {"MB", 1e6},
+                                               {"GB", 1e9},    {"KIB", 0x1p10}, {"MIB", 0x1p20},
+                                               {"GIB", 0x1p30}};
+  char* end = nullptr;
+  const double number = std::strtod(text.c_str(), &end);
+  std::string unit;
+  for (; *end != '\0'; ++end) {
+    if (*end != ' ') unit += static_cast<char>(std::toupper(static_cast<unsigned char>(*end)));
+  }
+  require(number > 0 && units.contains(unit),
+          "--max_shard_size must be a size such as 5GB or 200MiB, not {}", text);
+  return number * units.at(unit);
+}
+
+int64_t bytes_of(const FileTensor& tensor, at::ScalarType dtype) {
+  return c10::multiply_integers(tensor.sizes) * static_cast<int64_t>(at::elementSize(dtype));
+}
+
+// A tensor above the limit gets a shard to itself.
+std::vector<Shard> plan_shards(nn::Module& model, at::ScalarType dtype, double limit) {
+  std::vector<Shard> shards;
+  double filled = INFINITY;
+  for (const FileTensor& tensor : models::file_tensors(model)) {
+    const auto bytes = static_cast<double>(bytes_of(tensor, dtype));
+    if (shards.empty() || filled + bytes > limit) {
+      shards.emplace_back();
+      filled = 0;
+    }
+    shards.back().push_back(tensor);
+    filled += bytes;
+  }
+  return shards;
+}
+
+Tensor read_tensor(CheckpointReader& checkpoint, const FileTensor& tensor, int64_t num_experts,
+                   at::ScalarType dtype) {
+  std::vector<int64_t> shape = tensor.sizes;
+  if (tensor.expert) shape.insert(shape.begin(), num_experts);
+  Slice wanted = Slice::whole(kWeights + tensor.parameter, shape);
+  checkpoint.require_tensor(wanted);
+  wanted.count = c10::multiply_integers(tensor.sizes);
+  wanted.begin = tensor.expert.value_or(0) * wanted.count;
+  const Tensor values = at::empty(tensor.sizes, at::TensorOptions(at::kCPU).dtype(at::kFloat));
+  checkpoint.read(wanted, values.mutable_data_ptr<float>());
+  const auto [lowest, highest] = values.aminmax();
+  require(at::maximum(-lowest, highest).to(dtype).isfinite().item<bool>(),
+          "{} has weights that {} cannot hold; use --dtype float32", tensor.name,
+          c10::getDtypeNames(dtype).first);
+  return values;
+}
+
+void write_weights(CheckpointReader& checkpoint, const models::ModelConfig& config,
+                   at::ScalarType dtype, double shard_bytes, const fs::path& folder) {
+  models::LanguageModel shapes(config);
+  const std::vector<Shard> shards = plan_shards(shapes, dtype, shard_bytes);
+  nlohmann::json weight_map;
+  int64_t total = 0;
+  for (size_t i = 0; i < shards.size(); ++i) {
+    const std::string name =
+        shards.size() == 1 ? "model.safetensors"
+                           : fmt::format("model-{:05}-of-{:05}.safetensors", i + 1, shards.size());
+    std::vector<formats::TensorEntry> entries;
+    for (const FileTensor& tensor : shards[i]) {
+      entries.push_back({tensor.name, dtype, tensor.sizes});
+      weight_map[tensor.name] = name;
+      total += bytes_of(tensor, dtype);
+    }
+    formats::SafetensorsWriter writer(folder / name, std::move(entries));
+    for (const FileTensor& tensor : shards[i])
+      writer.write(read_tensor(checkpoint, tensor, config.num_experts, dtype));
+    writer.finish();
+    log::info("wrote {}", name);
+  }
+  if (shards.size() == 1) return;
+  const nlohmann::json index = {{"metadata", {{"total_size", total}}}, {"weight_map", weight_map}};
+  write_file(folder / "model.safetensors.index.json", index.dump(2) + "\n");
+}
+
+}  // namespace
+
+Options ExportSettings::options() {
+  Options options;
+  options.add("output_dir", output_dir, "The folder that the files go into.");
+  options.add("dtype", dtype, "The type of the weights; auto is the job's checkpoint.export_dtype.")
+      .one_of({"auto", "float32", "bfloat16", "float16", "fp32", "bf16", "fp16"});
+  options.add("max_shard_size", max_shard_size, "The size at which another file is begun.");
+  options.add("overwrite", overwrite, "Replace a model that is in output_dir.");
+  return options;
+}
+
+void export_checkpoint(const fs::path& source, const ExportSettings& settings) {
+  const fs::path output = settings.output_dir;
+  const double shard_bytes = parse_size(settings.max_shard_size);
+  require_writable_folder(output, "--output_dir");
+  require(!fs::exists(output / Manifest::kName), "--output_dir {} is a checkpoint; choose another",
+          output.string());
+  require(settings.overwrite || !models::holds_model(output),
+          "--output_dir {} holds another result; add --overwrite to replace it", output.string());
+
+  CheckpointReader checkpoint(find_checkpoint(source, -1, "export"));
+  checkpoint.check_files();
+  const fs::path& folder = checkpoint.folder();
+  const models::ModelConfig config =
+      models::parse_model_config(models::read_config_json(folder, "export"));
+  const nlohmann::json type = settings.dtype == "auto"
+                                  ? config.json.value("dtype", nlohmann::json())
+                                  : nlohmann::json(settings.dtype);
+  const at::ScalarType dtype =
+      type.is_string() && kTypes.contains(type) ? kTypes.at(type) : at::kFloat;
+  if (checkpoint.holds(kExpertBias)) {
+    log::warn(
+        "this family's folders have no place for the expert bias, so the model will route "
+        "without it");
+  }
+
+  StagedFolder staged(output);
+  write_weights(checkpoint, config, dtype, shard_bytes, staged.path());
+  models::Companions(folder).write(staged.path());
+  models::write_config_json(staged.path(), config, dtype);
+  staged.publish("config.json", models::model_files(output));
+  log::info("saved step {} as {}", checkpoint.manifest().progress.step, output.string());
+}
+
+}  // namespace switchyard::trainer

@@ -1,0 +1,20 @@
+// `switchyard export`: a checkpoint's weights as a Hugging Face folder.
+#pragma once
+
+#include "base/options.h"
+
+namespace switchyard::trainer {
+
+struct ExportSettings {
+  std::string output_dir;
+  std::string dtype = "auto";
+  std::string max_shard_size = "5GB";
+  bool overwrite = false;
+
+  Options options();  // Bound to this object.
+};
+
+// `source` is a checkpoint, or a run's folder for its newest. One tensor is in memory at a time.
+void export_checkpoint(const fs::path& source, const ExportSettings& settings);
+
+}  // namespace switchyard::trainer

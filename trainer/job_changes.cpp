@@ -1,0 +1,154 @@
+#include "trainer/job_changes.h"
+
+#include <set>
+
+#include "base/error.h"
+#include "base/text.h"
+
+namespace switchyard::trainer {
+namespace {
+
+using nlohmann::json;
+using Values = std::map<std::string, json>;  // By dotted key.
+
+constexpr const char* kBranch = "checkpoint.initial_load_path";
+constexpr std::string_view kFreeKeys[] = {"training.steps", "training.epochs",
+                                          "checkpoint.export_dtype", "checkpoint.load_step",
+                                          "checkpoint.skip_batches"};
+
+void flatten(const json& value, const std::string& key, Values& values) {
+  if (!value.is_object()) {
+    values[key] = value;
+    return;
+  }
+  for (const auto& [name, child] : value.items())
+    flatten(child, key.empty() ? name : key + "." + name, values);
+}
+
+Values flatten(const json& value) {
+  Values values;
+  flatten(value, "", values);
+  return values;
+}
+
+json value_of(const Values& values, const std::string& key) {
+  return values.contains(key) ? values.at(key) : json();
+}
+
+bool is_within(const std::string& key, const std::string& section) {
+  return key == section || key.starts_with(section + ".");
+}
+
+// A later release may read more of a model's keys, and fills in their defaults as it parses.
+json with_model_defaults(json record) {
+  const json::json_pointer config("/model/config");
+  try {
+    if (record.contains(config) && record[config].is_object())
+      record[config] = models::parse_model_config(record[config]).json;
+  } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): it is then compared as it is.
+  }
+  return record;
+}
+
+json schedule_length(const Values& values) {
+  const json total = value_of(values, "lr_scheduler.total_steps");
+  return total.is_null() ? value_of(values, "training.steps") : total;
+}
+
+}  // namespace
+
+json recorded_job(const Inputs& inputs) {
+  const SavingSettings& settings = inputs.job.checkpoint;
+  json record = identity(inputs);
+  record["training"]["steps"] = inputs.job.training.steps;
+  json& saving = record["checkpoint"];
+  saving["export_dtype"] = c10::getDtypeNames(inputs.export_dtype).first;
+  saving["load_step"] = settings.load_step;
+  saving["skip_batches"] = json::array();
+  for (const auto& [first, last] : settings.skipped())
+    saving["skip_batches"].push_back({first, last});
+  saving["initial_load_path"] =
+      settings.initial_load_path
+          ? json((fs::path(*settings.initial_load_path) / "").lexically_normal().parent_path())
+          : json();
+  return record;
+}
+
+json recorded_value(const json& record, const std::string& key) {
+  const Values values = flatten(record);
+  return values.contains(key) ? values.at(key) : value_of(flatten(Job().values()), key);
+}
+
+std::vector<Difference> find_changes(const json& record, const Inputs& inputs) {
+  const Values before = flatten(with_model_defaults(record));
+  const Values now = flatten(recorded_job(inputs));
+  const Values given = flatten(inputs.job.values());
+  const Values defaults = flatten(Job().values());
+  std::set<std::string> keys;
+  for (const Values* values : {&before, &now}) {
+    for (const auto& [key, value] : *values) keys.insert(key);
+  }
+  std::vector<Difference> changes;
+  for (const std::string& key : keys) {
+    const bool is_new = !before.contains(key) && !is_within(key, "model.config");
+    const json was = value_of(is_new ? defaults : before, key);
+    // The record may spell out a new key's default, as it does `auto`.
+    const bool is_same = was == value_of(now, key) || (is_new && was == value_of(given, key));
+    const bool is_free =
+        std::ranges::count(kFreeKeys, key) > 0 || (key == kBranch && now.at(key).is_null()) ||
+        (key == "lr_scheduler.total_steps" && schedule_length(before) == schedule_length(now));
+    if (!is_same && !is_free) changes.push_back({key, was.dump(), value_of(now, key).dump()});
+  }
+  return changes;
+}
+
+std::string describe(const std::vector<Difference>& changes) {
+  std::vector<std::string> parts;
+  parts.reserve(changes.size());
+  for (const auto& [key, was, is] : changes)
+    parts.push_back(fmt::format("{} was {} and is {}", key, was, is));
+  return fmt::to_string(fmt::join(parts, ", "));
+}
+
+void check_saving_settings(const Job& job) {
+  job.checkpoint.skipped();
+  std::vector<std::string> keys;
+  const Json defaults = Job().values();
+  for (const auto& [section, values] : defaults.items()) {
+    keys.push_back(section);
+    for (const auto& [name, value] : values.items()) keys.push_back(section + "." + name);
+  }
+  for (const std::string& key : job.checkpoint.allow_changes) {
+    if (std::ranges::count(keys, key) > 0 || is_within(key, "model.config")) continue;
+    reject("checkpoint.allow_changes: unknown key '{}'; the nearest is '{}'", key,
+           nearest(key, keys));
+  }
+}
+
+std::vector<Difference> forbidden(std::vector<Difference> changes, const Job& job) {
+  for (const std::string& allowed : job.checkpoint.allow_changes)
+    std::erase_if(changes,
+                  [&](const Difference& change) { return is_within(change.key, allowed); });
+  return changes;
+}
+
+std::optional<SavingSettings::Stretch> late_skip(const json& record, const Job& job,
+                                                 int64_t batches) {
+  const json skipped = recorded_value(record, "checkpoint.skip_batches");
+  for (const SavingSettings::Stretch& stretch : job.checkpoint.skipped()) {
+    const json entry = {stretch.first, stretch.last};
+    if (stretch.first <= batches &&
+        std::find(skipped.begin(), skipped.end(), entry) == skipped.end())
+      return stretch;
+  }
+  return std::nullopt;
+}
+
+bool wants_rollback(const json& record, const Inputs& inputs, int64_t batches) {
+  const int64_t step = inputs.job.checkpoint.load_step;
+  return step != -1 &&
+         (recorded_value(record, "checkpoint.load_step") != step ||
+          !find_changes(record, inputs).empty() || late_skip(record, inputs.job, batches));
+}
+
+}  // namespace switchyard::trainer

@@ -1,0 +1,150 @@
+#include "trainer/origin.h"
+
+#include <set>
+
+#include "base/log.h"
+#include "trainer/job_changes.h"
+#include "trainer/state.h"
+
+namespace switchyard::trainer {
+namespace {
+
+constexpr const char* kBranchKey = "checkpoint.initial_load_path";
+
+[[noreturn]] void reject_damaged(const char* key, const std::string& damage) {
+  reject("the checkpoint of {} is damaged: {}; choose another", key, damage);
+}
+
+void require_same_tensors(const CheckpointReader& checkpoint, const models::ModelConfig& config) {
+  models::LanguageModel shapes(config);
+  std::set<std::string> known{kExpertBias};
+  for (const auto& [name, slot] : shapes.named_parameters()) {
+    for (const char* kind : {kWeights, kMeans, kVariances}) {
+      checkpoint.require_tensor(Slice::whole(kind + name, slot->whole_sizes()));
+      known.insert(kind + name);
+    }
+  }
+  for (const SavedFile& file : checkpoint.manifest().files) {
+    for (const Slice& slice : file.slices) {
+      if (known.contains(slice.tensor)) continue;
+      reject("{} has the tensor {}, for which the model's config has no place",
+             checkpoint.folder().string(), slice.tensor);
+    }
+  }
+}
+
+}  // namespace
+
+Origin::Origin(const Inputs& inputs)
+    : inputs_(inputs), shelf_(inputs.job.job.dump_folder), steps_(shelf_.steps()) {
+  choose();
+}
+
+void Origin::pass_over(const std::string& damage) {
+  if (!is_own()) reject_damaged(kBranchKey, damage);
+  if (is_rollback_) reject_damaged("checkpoint.load_step", damage);
+  damaged_[step()] = damage;
+  choose();
+}
+
+void Origin::choose() {
+  const SavingSettings& settings = inputs_.job.checkpoint;
+  try {
+    if (is_own()) {
+      choose_own();
+    } else if (settings.initial_load_path) {
+      open(find_checkpoint(*settings.initial_load_path, settings.load_step, kBranchKey));
+    }
+  } catch (const Damaged& error) {
+    reject_damaged(is_own() ? "checkpoint.load_step" : kBranchKey, error.what());
+  }
+  require(is_own() || settings.load_step == -1 || (exists() && step() == settings.load_step),
+          "checkpoint.load_step = {}, but {} has no such checkpoint; set it to -1",
+          settings.load_step, settings.initial_load_path.value_or(shelf_.root()));
+  if (exists()) check();
+}
+
+void Origin::choose_own() {
+  checkpoint_.reset();
+  for (auto step = steps_.rbegin(); step != steps_.rend() && !exists(); ++step) {
+    try {
+      if (!damaged_.contains(*step)) open_own(*step);
+    } catch (const Damaged& error) {
+      damaged_[*step] = error.what();
+      checkpoint_.reset();
+    }
+  }
+  if (!exists()) {
+    reject("every checkpoint in {0} is damaged: {1}; restore one, or move {0} away to start again",
+           shelf_.root().string(), damaged_.rbegin()->second);
+  }
+  is_rollback_ = wants_rollback(checkpoint_->manifest().job, inputs_, batches());
+  if (!is_rollback_) return;
+  const int64_t wanted = inputs_.job.checkpoint.load_step;
+  require(std::ranges::count(steps_, wanted) > 0,
+          "checkpoint.load_step = {}, but {} has only {}; -1 takes the newest", wanted,
+          shelf_.root().string(), log::numbered("step", steps_));
+  open_own(wanted);
+}
+
+void Origin::open(const fs::path& folder) { checkpoint_.emplace(folder).check_files(); }
+
+void Origin::open_own(int64_t number) {
+  open(shelf_.path(number));
+  if (step() != number) throw Damaged(fmt::format("{} holds step {}", path().string(), step()));
+}
+
+int64_t Origin::batches() const {
+  return checkpoint_->manifest().progress.batches(inputs_.job.training.global_batch_size);
+}
+
+void Origin::check() const {
+  const Job& job = inputs_.job;
+  const nlohmann::json& record = checkpoint_->manifest().job;
+  // A branch is made to differ, and harms nothing.
+  if (const auto changes = forbidden(find_changes(record, inputs_), job);
+      is_own() && !changes.empty()) {
+    reject(
+        "{} is a checkpoint of another job: {}; choose another job.dump_folder, or to go on from "
+        "it all the same, list the keys in checkpoint.allow_changes",
+        path().string(), describe(changes));
+  }
+  require_same_tensors(*checkpoint_, inputs_.config);
+  require(step() <= job.training.steps,
+          "{} is beyond training.steps = {}; raise that, or choose an earlier checkpoint with "
+          "checkpoint.load_step",
+          path().string(), job.training.steps);
+  if (const auto stretch = late_skip(record, job, batches())) {
+    reject(
+        "checkpoint.skip_batches: {} has trained on batch {} already; choose an earlier checkpoint "
+        "with checkpoint.load_step",
+        path().string(), stretch->first);
+  }
+}
+
+void Origin::announce() const {
+  if (!exists()) return;
+  const Job& job = inputs_.job;
+  log::info("{} from {}", is_own() ? "resuming" : "branching", path().string());
+  if (is_own() && !is_rollback_ && job.checkpoint.load_step != -1)
+    log::info("this job has rolled back to step {} already", job.checkpoint.load_step);
+
+  const nlohmann::json& record = checkpoint_->manifest().job;
+  std::vector<Difference> changes = find_changes(record, inputs_);
+  std::erase_if(changes, [](const Difference& change) { return change.key == kBranchKey; });
+  if (!changes.empty()) log::warn("from here on the job differs: {}", describe(changes));
+
+  const nlohmann::json steps = recorded_value(record, "training.steps");
+  if (job.lr_scheduler.total_steps || !steps.is_number_unsigned() || steps == job.training.steps)
+    return;
+  const auto rate = [&](int64_t at, int64_t length) {
+    return job.optimizer.lr.value_or(0) * job.lr_scheduler.factor(at, length);
+  };
+  log::warn(
+      "training.steps was {} and is {}, and the schedule follows it: the rate goes from {:.2e} to "
+      "{:.2e} at step {}. lr_scheduler.total_steps would hold the schedule's length",
+      steps.dump(), job.training.steps, rate(step(), steps), rate(step() + 1, job.training.steps),
+      step() + 1);
+}
+
+}  // namespace switchyard::trainer
