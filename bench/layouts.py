@@ -36,6 +36,7 @@ def train(binary: str, job: Path, ranks: int, flags: list[str]) -> Result:
     launcher = ["launch", "--nproc-per-node", str(ranks)] if ranks > 1 else []
     with tempfile.TemporaryDirectory() as out, tempfile.TemporaryFile("w+") as log:
         command = [binary, *launcher, "train", str(job), "--job.dump_folder", out, *flags]
+        command.append("--checkpoint.enable=false")
         _, status, usage = os.wait4(subprocess.Popen(command, stderr=log).pid, 0)
         if status:
             log.seek(0)

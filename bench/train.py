@@ -80,6 +80,7 @@ def run_switchyard(binary: str, job: Path, ranks: int, threads: int) -> Result:
     launcher = ["launch", "--nproc-per-node", str(ranks)] if ranks > 1 else []
     with tempfile.TemporaryDirectory() as out:
         flags = ["--job.dump_folder", out, "--parallelism.expert_parallel_degree", str(ranks)]
+        flags.append("--checkpoint.enable=false")
         run([binary, *launcher, "train", str(job), *flags], {"OMP_NUM_THREADS": str(threads)})
         lines = (Path(out) / "metrics.jsonl").read_text().splitlines()
     rows = [json.loads(line) for line in lines[WARMUP_STEPS:]]

@@ -7,6 +7,7 @@
 #       --master-addr FIRST_MACHINE train configs/four_nodes_long_context.yaml
 
 job:
+  # Every rank writes its part of a checkpoint, so all machines must share this folder.
   dump_folder: outputs/four_nodes_long_context
 
 model:

@@ -62,7 +62,10 @@ moe:
 parallelism:
   expert_parallel_degree: 8     # The rest of the model is sharded over the same ranks.
 
-activation_checkpoint:
+activation_checkpoint:                     # 366 GB each, and three while a new one replaces the oldest.
+  interval_minutes: 60
+  keep_latest_k: 2
+  async_mode: async
   mode: full
 
 compile:

@@ -6,6 +6,7 @@
 #       --master-addr FIRST_MACHINE train configs/two_nodes.yaml
 
 job:
+  # Every rank writes its part of a checkpoint, so all machines must share this folder.
   dump_folder: outputs/two_nodes
 
 model:

@@ -3,7 +3,11 @@
 #
 #   sbatch slurm.sbatch train job.yaml --parallelism.expert_parallel_degree 4
 #
-# SWITCHYARD is the program, if it is not on PATH. Every node must see it, the job and the data.
+# SWITCHYARD is the program, if it is not on PATH. Every node must see it, the job, the data and
+# job.dump_folder.
+#
+# Five minutes before the time limit the ranks are signalled. They save and exit with 75, and the
+# job goes back into the queue to resume. Allow for a step and a save.
 #
 #SBATCH --job-name=switchyard
 #SBATCH --nodes=2
@@ -11,6 +15,9 @@
 #SBATCH --cpus-per-task=8
 ##SBATCH --gpus-per-node=4 # One for each task. Remove the first # to use it.
 #SBATCH --time=24:00:00
+#SBATCH --signal=B:USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
 set -euo pipefail
 
 # With PMIx the ranks use MPI. Without it they meet at the first node, and use Gloo.
@@ -20,6 +27,25 @@ if srun --mpi=pmix --nodes=1 --ntasks=1 true 2>/dev/null; then
   mpi=pmix
 fi
 
+# After scancel or pre-emption, Slurm decides whether the job runs again. This script only waits for
+# the save.
+reason=none
+trap 'reason=cancelled' TERM
+trap 'reason=time; scancel --signal=USR1 "$SLURM_JOB_ID" || true' USR1
+
 # Some versions of srun do not inherit --cpus-per-task.
-exec srun --mpi="$mpi" --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
-  "${SWITCHYARD:-switchyard}" "$@"
+srun --mpi="$mpi" --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
+  "${SWITCHYARD:-switchyard}" "$@" &
+step=$!
+while kill -0 "$step" 2>/dev/null; do # A trap ends a wait early.
+  wait "$step" || true
+done
+status=0
+wait "$step" || status=$?
+
+# When time is up, 75 is not the only good end: ranks that are still reading their data die of the
+# signal, and srun reports a rank that it killed for being slow to exit before all the others.
+if [[ $reason == time && $status != [02] || $reason == none && $status == 75 ]]; then
+  scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"

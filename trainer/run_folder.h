@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/folder_lock.h"
+#include "trainer/agreement.h"
 #include "trainer/origin.h"
 
 namespace switchyard::trainer {

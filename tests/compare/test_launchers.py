@@ -87,11 +87,13 @@ def test_torchrun_gives_the_losses_of_one_process(torchrun, switchyard, train, t
 
 def test_torchrun_restarts_a_job_whose_rank_died(torchrun, tmp_path):
     steps = 100
-    with torchrun(["--max-restarts=1"], [f"--training.steps={steps}"]) as process:
-        wait_until(lambda: rows(tmp_path / "out"))
+    settings = [f"--training.steps={steps}", "--checkpoint.interval=10"]
+    with torchrun(["--max-restarts=1"], settings) as process:
+        wait_until(lambda: len(rows(tmp_path / "out")) > 10)
         os.kill(rank_pid(process, 1), signal.SIGKILL)
         assert process.wait(120) == 0, (tmp_path / "log").read_text()
     assert (tmp_path / "log").read_text().count("ranks: 2") == 2
+    assert "resuming from" in (tmp_path / "log").read_text()
     assert [row["step"] for row in rows(tmp_path / "out")] == list(range(1, steps + 1))
 
 

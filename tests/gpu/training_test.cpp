@@ -20,7 +20,7 @@ TEST_P(GpuTraining, InFloat32StepsMatchTheCpu) {
        {"--compile.enable=false", "--compile.verify", "--activation_checkpoint.mode=full",
         "--moe.capacity_factor=1 --model.config.tie_word_embeddings"}) {
     SCOPED_TRACE(words);
-    const Flags flags = joined(joined(kFloat32, kTwoPasses), layout(words));
+    const Flags flags = kFloat32 + kTwoPasses + layout(words);
     Training cpu(kAlone, flags);
     Training here(kOnAllRanks, flags, gpu());
     expect_close(here.weights(), cpu.weights(), 0);
@@ -44,8 +44,8 @@ TEST_P(GpuTraining, ByDefaultItIsBFloat16AndNeverWaitsForTheDevice) {
   settings.insert(settings.end(), std::begin(kCheckpointingModes), std::end(kCheckpointingModes));
   for (const std::string& setting : settings) {
     SCOPED_TRACE(setting);
-    Training cpu(kAlone, joined(kTwoPasses, {setting}));
-    Training here(kOnAllRanks, joined(kTwoPasses, {setting}), gpu());
+    Training cpu(kAlone, kTwoPasses + Flags{setting});
+    Training here(kOnAllRanks, kTwoPasses + Flags{setting}, gpu());
     EXPECT_EQ(here.inputs.compute_dtype, at::kBFloat16);
     EXPECT_NEAR(here.trainer.step().loss / cpu.trainer.step().loss, 1, 5e-3);
     EXPECT_EQ(count_syncs(gpu(), [&] { here.trainer.start_step(); }) == 0, never_waits(gpu()));
@@ -75,7 +75,7 @@ TEST_P(GpuTraining, AJobWaitsOnlyToLogAndItsModelIsQuantizedScoredAndSampledTher
   const Scratch scratch;
   const auto syncs_of_a_job = [&](const Flags& flags) {
     fs::remove_all(scratch / "out");
-    const trainer::Inputs inputs(tiny_job(scratch, joined({"--metrics.log_freq=100"}, flags)), 1, 1,
+    const trainer::Inputs inputs(tiny_job(scratch, Flags{"--metrics.log_freq=100"} + flags), 1, 1,
                                  gpu());
     return count_syncs(gpu(), [&] { trainer::run_job(inputs, world()); });
   };

@@ -27,11 +27,6 @@ bool has_variable(pid_t process, const std::string& entry) {
 
 }  // namespace
 
-Words operator+(Words a, const Words& b) {
-  a.insert(a.end(), b.begin(), b.end());
-  return a;
-}
-
 std::string own_program() { return fs::read_symlink("/proc/self/exe"); }
 std::string program() { return fs::path(own_program()).replace_filename("switchyard"); }
 

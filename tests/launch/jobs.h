@@ -5,11 +5,9 @@
 
 #include "base/process.h"
 #include "tests/support.h"
+#include "tests/words.h"
 
 namespace switchyard::test {
-
-using Words = std::vector<std::string>;
-Words operator+(Words a, const Words& b);
 
 std::string program();  // `switchyard`, beside the tests' own program.
 std::string own_program();

@@ -16,6 +16,7 @@ using ::testing::Each;
 using ::testing::Not;
 
 constexpr const char* kFirstStep = " 1/100000 ";
+const Words kForLong{"--training.steps=100000", "--checkpoint.enable=false"};
 // Far more than it takes, and far less than any limit that would end the job by other means.
 constexpr double kPromptly = 20;
 
@@ -28,7 +29,8 @@ class Launchers : public ::testing::Test {
   Words train(const std::string& folder = "out") const {
     return Words{program()} + arguments(folder);
   }
-  Words train_for_long() const { return train() + Words{"--training.steps=100000"}; }
+  // Without checkpoints, so that each starts from the first step.
+  Words train_for_long() const { return train() + kForLong; }
 
   Words node(int rank, const Words& flags = {}, const Words& settings = {}) const {
     return Words{program(), "launch", "--nnodes=2", fmt::format("--node-rank={}", rank),
@@ -158,11 +160,12 @@ TEST_F(Launchers, ASuspendedRankEndsTheJobAfterTheTimeoutAndIsNamed) {
 }
 
 TEST_F(Launchers, ASignalStopsEveryNodeEvenASuspendedRankAndIsNotRestarted) {
-  Job run(Launcher::kTwoNodes, 2, train_for_long(), {"--max-restarts=1"});
+  Job run(Launcher::kTwoNodes, 2, train_for_long() + Words{"--checkpoint.enable"},
+          {"--max-restarts=1"});
   ASSERT_TRUE(run.prints(kFirstStep));
   kill(run.rank(1), SIGSTOP);
   kill(run.command(1), SIGTERM);
-  EXPECT_THAT(run.wait(), Each(128 + SIGTERM)) << run.output();
+  EXPECT_THAT(run.wait(), Each(75)) << run.output();
   EXPECT_THAT(run.output(0), HasSubstr("stopping the job on SIGTERM to node 1\n"));
   EXPECT_THAT(run.output(1), HasSubstr("stopping the job on SIGTERM\n"));
   EXPECT_THAT(run.output(), Not(HasSubstr("restarting")));
@@ -238,7 +241,7 @@ TEST_F(Launchers, NodesThatDisagreeAreAllRefused) {
 TEST_F(Launchers, ANodeThatIsEarlyForTheNextJobOnAPortWaitsForIt) {
   const Words flags{"--master-addr=127.0.1.1"};
   Job first;
-  for (const int rank : {0, 1}) first.start(node(rank, flags, {"--training.steps=100000"}));
+  for (const int rank : {0, 1}) first.start(node(rank, flags, kForLong));
   ASSERT_TRUE(first.prints(kFirstStep));
   Job second;
   second.start(node(1, flags));
@@ -266,7 +269,7 @@ TEST_F(Launchers, TakesTorchrunsSpellingsAndMoreFilesThanTheSoftLimit) {
               HasSubstr("nodes meet by --master-addr"));
 }
 
-TEST_F(Launchers, AnInterruptEndsTheLauncherAsItWouldARank) {
+TEST_F(Launchers, WithNothingToSaveAnInterruptEndsTheLauncherAsItWouldARank) {
   const Job run(Launcher::kLaunch, 2, train_for_long());
   ASSERT_TRUE(run.prints(kFirstStep));
   kill(run.command(0), SIGINT);
@@ -405,7 +408,9 @@ TEST(Placement, TheInnermostLauncherCountsAndBadVariablesAreNamed) {
                 {"MASTER_PORT", "29500"}});
   EXPECT_EQ(std::tuple(place.meeting, place.rank, place.size, place.master_addr),
             std::tuple(Meeting::kStore, 5, 8, "head"));
-  EXPECT_THAT(rejection([&] { with({{"RANK", "8"}}); }),
+  EXPECT_THAT(rejection([&] {
+                with({{"RANK", "8"}});
+              }),
               HasSubstr("RANK must be a number from 0 to 7"));
   for (const std::string& name : names) unsetenv(name.c_str());
 }

@@ -179,13 +179,13 @@ void expect_every_pipeline(const Group& group, at::Device device) {
 const Flags kSmall = layout(
     "--compile.enable=false --training.seq_len=4 --training.global_batch_size=4 "
     "--model.config.moe_intermediate_size=16");
-const Flags kPlain = joined(kSmall, {"--training.mixed_precision_param=float32"});
+const Flags kPlain = kSmall + Flags{"--training.mixed_precision_param=float32"};
 
 void expect_a_sharded_step(at::Device device) {
   for (const char* words : {"--activation_checkpoint.mode=full", "--moe.max_rows_per_round=12"}) {
     SCOPED_TRACE(words);
     Training alone(Training::kAlone, kPlain, device);
-    Training sharded(Training::kLoopedBack, joined(kPlain, layout(words)), device);
+    Training sharded(Training::kLoopedBack, kPlain + layout(words), device);
     expect_the_same_step(sharded, alone);
     for (const nn::Piece& piece : sharded.trainer.pieces())
       EXPECT_EQ((*piece.parameter.slot)->storage().nbytes(), 0) << "only the shards have memory";
@@ -194,7 +194,7 @@ void expect_a_sharded_step(at::Device device) {
 
 // In a step of the two-layer model that is not the first. In float32, the experts would add theirs.
 int64_t syncs_in_a_step(Training::Where where, const std::string& words, at::Device device) {
-  Training training(where, joined(kSmall, layout(words)), device);
+  Training training(where, kSmall + layout(words), device);
   training.trainer.step();
   const int64_t before = host_syncs();
   training.trainer.start_step();
@@ -280,8 +280,8 @@ TEST(Routing, WithoutExpertParallelismTheHostNeverWaitsWhateverTheLimits) {
   for (const char* words : {"--moe.capacity_factor=1", "--moe.max_rows_per_round=12",
                             "--moe.capacity_factor=1 --moe.max_rows_per_round=12"}) {
     EXPECT_EQ(syncs_in_a_step(Training::kAlone, words, simulated_gpu()), 0) << words;
-    Training on_device(Training::kAlone, joined(kPlain, layout(words)), simulated_gpu());
-    Training on_cpu(Training::kAlone, joined(kPlain, layout(words)));
+    Training on_device(Training::kAlone, kPlain + layout(words), simulated_gpu());
+    Training on_cpu(Training::kAlone, kPlain + layout(words));
     expect_the_same_step(on_device, on_cpu);
   }
 }
@@ -325,8 +325,7 @@ TEST(Deferred, TheHostWaitsOnceForEachLayerOfSplitExpertsAndForNothingElse) {
 TEST(Deferred, SavesFromTheDeviceWhatOneProcessSaves) {
   const DeferredDevice deferred;
   Training alone(Training::kAlone, kPlain);
-  Training together(Training::kOnAllRanks, joined(kPlain, layout("tensor=2 expert=2")),
-                    deferred.device);
+  Training together(Training::kOnAllRanks, kPlain + layout("tensor=2 expert=2"), deferred.device);
   for (const auto& [name, weight] : together.weights()) EXPECT_TRUE(weight.is_cpu()) << name;
   for (Training* training : {&alone, &together}) training->trainer.save(training->scratch / "file");
   if (world().rank() != 0) return;

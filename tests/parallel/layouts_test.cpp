@@ -1,7 +1,10 @@
 // Every layout against one eager process. These run under mpirun, on 2, 4 and 8 ranks.
 #include "base/log.h"
+#include "parallel/texts.h"
 #include "tests/parallel/deferred.h"
 #include "tests/parallel/training.h"
+#include "tests/trainer/runs.h"
+#include "trainer/run.h"
 
 namespace switchyard::test {
 namespace {
@@ -97,7 +100,7 @@ void expect_like_one_process(const Flags& job, const std::vector<std::string>& l
   const Record want(kAlone, job, steps);
   for (const std::string& words : layouts) {
     SCOPED_TRACE(words);
-    Record(kOnAllRanks, joined(job, layout(words)), steps, device).expect_like(want);
+    Record(kOnAllRanks, job + layout(words), steps, device).expect_like(want);
   }
 }
 
@@ -105,27 +108,26 @@ TEST(Layouts, TwentyCompiledAndRecomputedStepsMatchOneEagerProcess) {
   const Record want(kAlone, kModel, 20);
   for (const std::string& words : matrix()) {
     SCOPED_TRACE(words);
-    Record(kOnAllRanks, joined(joined(kModel, kRecompute), layout(words)), 20).expect_like(want);
+    Record(kOnAllRanks, kModel + kRecompute + layout(words), 20).expect_like(want);
   }
 }
 
 TEST(Deferred, EveryLayoutMatchesOneProcessOnTheCpu) {
   const DeferredDevice deferred;
-  expect_like_one_process(joined(joined(kModel, kRecompute), kOnTheSimulator), matrix(), 2,
-                          deferred.device);
+  expect_like_one_process(kModel + kRecompute + kOnTheSimulator, matrix(), 2, deferred.device);
 }
 
 TEST(Deferred, SoDoTiedEmbeddingsRoundsAndACapacity) {
   const DeferredDevice deferred;
   expect_like_one_process(
-      joined(layout("--model.config.tie_word_embeddings --moe.capacity_factor=1"), kOnTheSimulator),
+      layout("--model.config.tie_word_embeddings --moe.capacity_factor=1") + kOnTheSimulator,
       on_these_ranks({{2, {"pipeline=2 microbatch=4", "expert=2 --moe.max_rows_per_round=32"}},
                       {4, {"pipeline=2 expert=2 microbatch=2 --moe.max_rows_per_round=16"}}}),
       1, deferred.device);
 }
 
 TEST(Layouts, TheSameOneTwiceIsBitForBit) {
-  const Flags flags = joined(joined(kModel, kRecompute), layout(matrix().back()));
+  const Flags flags = kModel + kRecompute + layout(matrix().back());
   const Record first(kOnAllRanks, flags, 5);
   const Record second(kOnAllRanks, flags, 5);
   EXPECT_EQ(second.report_loss_gap(first), 0);
@@ -154,7 +156,7 @@ TEST(Layouts, RegionsCanBeDynamicAndVerified) {
 
 TEST(Layouts, TiedEmbeddingsStayOneTensor) {
   expect_like_one_process(
-      joined(kModel, {"--model.config.tie_word_embeddings", "--compile.enable=false"}),
+      kModel + Flags{"--model.config.tie_word_embeddings", "--compile.enable=false"},
       on_these_ranks({
           {2,
            {"shard=2 --training.local_batch_size=2", "tensor=2", "pipeline=2 microbatch=2",
@@ -192,13 +194,35 @@ TEST(Layouts, ACapacityDropsTheSameTokensAndABiasSteersAlike) {
 // The bounds are those in docs/parallelism.md.
 TEST(Layouts, BFloat16StaysNearFloat32) {
   const Record want(kAlone, kModel, 20);
-  const Flags job =
-      joined(joined(kModel, kRecompute), {"--training.mixed_precision_param=bfloat16"});
+  const Flags job = kModel + kRecompute + Flags{"--training.mixed_precision_param=bfloat16"};
   const Record alone(kAlone, job, 20);
-  const Record got(kOnAllRanks, joined(job, layout(matrix().back())), 20);
+  const Record got(kOnAllRanks, job + layout(matrix().back()), 20);
   expect_close(got.initial, want.initial, 0);
   EXPECT_THAT(got.report_loss_gap(want), AllOf(::testing::Gt(1e-5), ::testing::Lt(5e-3)));
   EXPECT_LT(got.report_loss_gap(alone), 5e-3);
+}
+
+// One run takes a step on each layout in turn. Another takes them all on the last, and a third does
+// too, but stops and resumes.
+TEST(Layouts, ACheckpointResumesExactlyOnItsOwnAndCloselyOnEveryOther) {
+  const Scratch scratch;
+  const fs::path shared = parallel::broadcast_text(world().all(), scratch / "");
+  const auto run = [&](const char* folder, const std::string& words, size_t steps) {
+    const Flags flags = layout(fmt::format(
+        "{} --training.steps={} --lr_scheduler.total_steps=20 --compile.enable=false "
+        "--model.config.tie_word_embeddings --moe.load_balance_coeff=0.01 --validation.freq=1 "
+        "--validation.steps=1 --checkpoint.async_mode={}",
+        words, steps, steps % 2 == 0 ? "async" : "disabled"));
+    trainer::run_job(
+        tiny_job(scratch, kModel + flags + Flags{"--job.dump_folder", shared / folder}), world());
+  };
+  const std::vector<std::string> all = matrix();
+  for (size_t i = 0; i <= all.size(); ++i) run("moved", all[i % all.size()], i + 1);
+  for (const size_t steps : {all.size(), all.size() + 1}) run("stopped", all.back(), steps);
+  run("whole", all.back(), all.size() + 1);
+  if (world().rank() != 0) return;
+  expect_the_same_run(shared / "stopped", shared / "whole");
+  expect_a_close_run(shared / "moved", shared / "whole");
 }
 
 }  // namespace

@@ -45,7 +45,7 @@ TEST(Ranks, RawGradientsAndValidationMatchOneProcessAtEveryExpertDegree) {
     for (const char* mode : kCheckpointingModes) {
       SCOPED_TRACE(fmt::format("degree {} {}", degree, mode));
       Training alone(kAlone, {});
-      Training together(kOnAllRanks, joined(layout(fmt::format("expert={}", degree)), {mode}));
+      Training together(kOnAllRanks, layout(fmt::format("expert={}", degree)) + Flags{mode});
       // 19 windows are five batches on two ranks, which run out of data at different times.
       EXPECT_NEAR(together.trainer.validation_loss(), alone.trainer.validation_loss(), 1e-6);
       expect_the_same_step(together, alone);
@@ -60,7 +60,7 @@ TEST(Ranks, ARankThatGetsNoTokensStillTakesPart) {
     SCOPED_TRACE(more);
     Training alone(kAlone, {});
     Training together(kOnAllRanks,
-                      joined({"--activation_checkpoint.mode=full"}, all_split_experts(more)));
+                      Flags{"--activation_checkpoint.mode=full"} + all_split_experts(more));
     for (Training* training : {&alone, &together})
       training->edit_weights(route_all_to_the_first_experts);
     EXPECT_EQ(expect_the_same_step(together, alone).load_LE.slice(1, 2).sum().item<int64_t>(), 0);
@@ -99,7 +99,7 @@ TEST(Ranks, TwoHundredStepsMakeOneTracePerRegionInEveryMode) {
   if (world().size() > 2) GTEST_SKIP() << "two ranks show it in half the time";
   for (const char* mode : kCheckpointingModes) {
     SCOPED_TRACE(mode);
-    Training training(kOnAllRanks, joined(layout("expert=2 --training.steps=200"), {mode}));
+    Training training(kOnAllRanks, layout("expert=2 --training.steps=200") + Flags{mode});
     for (int step = 0; step < 200; ++step) training.trainer.step();
     expect_one_trace_per_region(training.trainer);
     for (const compile::RegionReport& report : training.trainer.reports()) {
@@ -111,7 +111,7 @@ TEST(Ranks, TwoHundredStepsMakeOneTracePerRegionInEveryMode) {
 
 TEST(Ranks, OnlyAWholeBlocksCheckpointRepeatsAnExchange) {
   const auto exchanges = [](const char* compile, const char* mode) {
-    Training training(kOnAllRanks, joined(all_split_experts(compile), {mode}));
+    Training training(kOnAllRanks, all_split_experts(compile) + Flags{mode});
     int count = 0;
     watch([&](const auto& call) { count += std::string_view(call.name()) == "all-to-all"; },
           [&] { training.trainer.step(); });
@@ -187,7 +187,7 @@ TEST(Ranks, TheLossIsNoMeanOfMeans) {
   for (const char* words : {"", "tensor=2", "context=2", "pipeline=2"}) {
     Training training(
         kOnAllRanks,
-        joined(layout(words), layout("--compile.enable=false --training.local_batch_size=1")));
+        layout(words) + layout("--compile.enable=false --training.local_batch_size=1"));
     training.edit_weights(fix_predictions);
     const parallel::Group& data = training.mesh.data;
     const auto own = [&](int64_t turn) { return sequence(turn * data.size() + data.rank()); };
@@ -275,8 +275,11 @@ TEST(Ranks, AJobThatDiffersOnOneIsNamedByItsKey) {
       ThrowsMessage<JobError>(HasSubstr("optimizer.eps is 1e-08 on rank 0, but 0.5 (on rank 1)")));
   EXPECT_THAT([&] { agree({"--model.config.rope_theta=5"}); },
               ThrowsMessage<JobError>(HasSubstr("model.config.rope_theta")));
-  EXPECT_THAT([&] { agree({"--data.train", scratch / "valid.npy"}); },
-              ThrowsMessage<JobError>(HasSubstr("data.train")));
+  EXPECT_THAT(
+      [&] {
+        agree({"--data.train", scratch / "valid.npy"});
+      },
+      ThrowsMessage<JobError>(HasSubstr("data.train")));
 }
 
 }  // namespace

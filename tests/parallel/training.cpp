@@ -43,12 +43,12 @@ Flags layout(const std::string& words) {
 }
 
 Training::Training(Where where, const Flags& flags, at::Device device)
-    : inputs(tiny_job(scratch, where == kAlone ? joined(flags, {"--compile.enable=false"}) : flags),
+    : inputs(tiny_job(scratch, where == kAlone ? flags + Flags{"--compile.enable=false"} : flags),
              where == kOnAllRanks ? world().size() : 1, 1, device),
       mesh(make_mesh(where, inputs.job.parallelism)),
       trainer(inputs, mesh) {}
 
-Named Training::gather(Tensor nn::Piece::* field) {
+Named Training::gather(Tensor nn::Piece::*field) {
   Named all;
   trainer.gather(field, [&](const models::FileTensor& tensor, const Tensor& value) {
     all[tensor.name] = value.clone();

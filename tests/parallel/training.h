@@ -2,17 +2,13 @@
 #pragma once
 
 #include "tests/support.h"
+#include "tests/words.h"
 #include "trainer/trainer.h"
 
 namespace switchyard::test {
 
-using Flags = std::vector<std::string>;
+using Flags = Words;
 using Named = std::map<std::string, Tensor>;
-
-inline Flags joined(Flags a, const Flags& b) {
-  a.insert(a.end(), b.begin(), b.end());
-  return a;
-}
 
 // "tensor=2 expert=4 schedule=GPipe", as flags. Words that are flags already stay as they are.
 Flags layout(const std::string& words);
@@ -27,7 +23,7 @@ struct Training {
   // Each whole tensor. Only the first of all ranks gets them.
   Named weights() { return gather(&nn::Piece::values); }
   Named gradients() { return gather(&nn::Piece::gradients); }
-  Named gather(Tensor nn::Piece::* field);
+  Named gather(Tensor nn::Piece::*field);
 
   // Draws the initial weights again, and lets `change` write to each.
   void edit_weights(const std::function<void(const std::string&, const Tensor&)>& change);
