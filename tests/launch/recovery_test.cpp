@@ -1,4 +1,5 @@
 // Jobs that are killed, signalled or moved to other ranks, and then go on.
+#include <ATen/Parallel.h>
 #include <fcntl.h>
 #include <sys/wait.h>
 

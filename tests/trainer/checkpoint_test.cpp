@@ -2,6 +2,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <sys/resource.h>
 
+#include <csignal>
 #include <random>
 
 #include "formats/npy.h"
