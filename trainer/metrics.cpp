@@ -1,5 +1,7 @@
 #include "trainer/metrics.h"
 
+#include <ATen/Parallel.h>
+
 #include "base/log.h"
 #include "base/process.h"
 #include "kernels/matmul.h"
@@ -17,6 +19,14 @@ Json to_json(const at::Tensor& load_LE) {
   return layers;
 }
 
+// Measuring takes a moment, and a process may run many jobs.
+double cpu_peak_flops() {
+  static std::map<int, double> by_threads;
+  double& peak = by_threads[at::get_num_threads()];
+  if (peak == 0) peak = kernels::measure_peak_flops();
+  return peak;
+}
+
 }  // namespace
 
 Metrics::Metrics(const Inputs& inputs, const RunFolder* folder, parallel::Group ranks)
@@ -26,7 +36,7 @@ Metrics::Metrics(const Inputs& inputs, const RunFolder* folder, parallel::Group 
       gpu_(kernels::find_gpu(inputs.device)),
       peak_flops_(sum_over_ranks(
           gpu_ ? known_peak_flops(gpu_->info.name, inputs.compute_dtype).value_or(NAN)
-               : kernels::measure_peak_flops())) {
+               : cpu_peak_flops())) {
   if (folder == nullptr) return;
   steps_file_.emplace(folder->metrics());
   if (inputs.validation) validation_file_.emplace(folder->validation());

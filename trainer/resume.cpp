@@ -19,46 +19,44 @@ std::string load(Trainer& trainer, const fs::path& path) {
 
 }  // namespace
 
-std::string require_shared_folder(const Inputs& inputs, RunFolder* folder,
-                                  const parallel::World& world) {
-  const bool must_share =
-      folder != nullptr && (inputs.job.checkpoint.enable || folder->origin().is_own());
-  std::string token = parallel::broadcast_text(world.all(), must_share ? folder->token() : "");
+Start agree_on_start(const Inputs& inputs, RunFolder* folder, const parallel::World& world) {
+  const bool is_first = folder != nullptr;
+  const auto from_first = std::bind_front(parallel::broadcast_text, world.all());
+  const std::string token = from_first(is_first ? folder->token() : "");
+  const bool is_own = !from_first(is_first && folder->origin().is_own() ? "own" : "").empty();
+  const fs::path path =
+      from_first(is_first && folder->origin().exists() ? folder->origin().path() : "");
+
   const std::string& root = inputs.job.job.dump_folder;
+  const bool must_share = inputs.job.checkpoint.enable || is_own;
   world.together([&] {
-    require(
-        token.empty() || world.rank() == 0 || FolderLock::is_on(root, token),
-        "every rank writes its part of a checkpoint, but job.dump_folder = {} is not the folder "
-        "that rank 0 sees; put it on a file system that all machines share, or set "
-        "checkpoint.enable to false",
-        root);
+    require(is_first || !must_share || FolderLock::is_on(root, token),
+            "every rank writes its part of a checkpoint, but job.dump_folder = {} is not the "
+            "folder that rank 0 sees; put it on a file system that all machines share, or set "
+            "checkpoint.enable to false",
+            root);
   });
-  return token;
+  if (path.empty()) return {token};
+  // Machines may mount the run's folder at different paths.
+  return {token, is_own ? CheckpointShelf(root).root() / path.filename() : path};
 }
 
-void resume(Trainer& trainer, const Inputs& inputs, RunFolder* folder,
+void resume(Trainer& trainer, fs::path checkpoint, RunFolder* folder,
             const parallel::World& world) {
-  Origin* origin = folder != nullptr ? &folder->origin() : nullptr;
-  const auto from_first = [&](const std::function<std::string()>& text) {
-    return parallel::broadcast_text(world.all(), origin != nullptr ? text() : "");
-  };
-  // Machines may mount the run's folder at different paths.
-  const fs::path base = from_first([&] { return origin->is_own() ? "own" : ""; }).empty()
-                            ? fs::path()
-                            : CheckpointShelf(inputs.job.job.dump_folder).root();
-  for (std::string name = from_first([&]() -> std::string {
-         if (!origin->exists()) return "";
-         return origin->is_own() ? origin->path().filename() : origin->path();
-       });
-       !name.empty();) {
+  while (true) {
     std::string damage;
-    world.together([&] { damage = load(trainer, base / name); });
+    world.together([&] { damage = load(trainer, checkpoint); });
     std::vector<std::string> found = parallel::gather_texts(world.all(), damage);
     std::erase(found, "");
+    std::string earlier;
     world.together([&] {
-      if (!found.empty()) origin->pass_over(found[0]);
+      if (found.empty()) return;
+      folder->origin().pass_over(found[0]);
+      earlier = folder->origin().path().filename();
     });
-    name = from_first([&] { return found.empty() ? "" : origin->path().filename().string(); });
+    earlier = parallel::broadcast_text(world.all(), earlier);
+    if (earlier.empty()) return;
+    checkpoint.replace_filename(earlier);
   }
 }
 

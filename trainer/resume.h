@@ -7,13 +7,16 @@
 
 namespace switchyard::trainer {
 
-// Returns the token of the folder's lock. If the job saves or resumes, rejects a folder that some
-// rank does not share with the first.
-std::string require_shared_folder(const Inputs& inputs, RunFolder* folder,
-                                  const parallel::World& world);
+// What the first rank has found there.
+struct Start {
+  std::string token;  // Of the folder's lock.
+  std::optional<fs::path> checkpoint;
+};
 
-// Loads the folder's origin, if it has one, or the newest before it that proves whole.
-void resume(Trainer& trainer, const Inputs& inputs, RunFolder* folder,
-            const parallel::World& world);
+// If the job saves or resumes, rejects a folder that some rank does not share with the first.
+Start agree_on_start(const Inputs& inputs, RunFolder* folder, const parallel::World& world);
+
+// Loads that start's checkpoint, or the newest before it that proves whole.
+void resume(Trainer& trainer, fs::path checkpoint, RunFolder* folder, const parallel::World& world);
 
 }  // namespace switchyard::trainer

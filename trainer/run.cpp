@@ -119,9 +119,10 @@ void save_model(Trainer& trainer, const Inputs& inputs, RunFolder* folder, paral
 
 // `folder` is null on all ranks but the first.
 void train(const Inputs& inputs, RunFolder* folder, parallel::World& world) {
-  const std::string token = require_shared_folder(inputs, folder, world);
-  const std::unique_ptr<Trainer> trainer = start_trainer(inputs, world);
-  resume(*trainer, inputs, folder, world);
+  const auto [token, checkpoint] = agree_on_start(inputs, folder, world);
+  const std::unique_ptr<Trainer> trainer =
+      start_trainer(inputs, world, /*fills_weights=*/!checkpoint);
+  if (checkpoint) resume(*trainer, *checkpoint, folder, world);
   world.together([&] {
     if (folder != nullptr) folder->begin();
   });
@@ -171,11 +172,13 @@ std::unique_ptr<Inputs> open_inputs(const Job& job, parallel::World& world) {
   return inputs;
 }
 
-std::unique_ptr<Trainer> start_trainer(const Inputs& inputs, const parallel::World& world) {
+std::unique_ptr<Trainer> start_trainer(const Inputs& inputs, const parallel::World& world,
+                                       bool fills_weights) {
   const parallel::Mesh mesh(world, inputs.job.parallelism);
   std::unique_ptr<Trainer> trainer;
-  advising(state_advice(inputs),
-           [&] { world.together([&] { trainer = std::make_unique<Trainer>(inputs, mesh); }); });
+  advising(state_advice(inputs), [&] {
+    world.together([&] { trainer = std::make_unique<Trainer>(inputs, mesh, fills_weights); });
+  });
   kernels::release_cached_memory();  // What initialising left would fit nothing of a step.
   introduce(inputs, world);
   return trainer;

@@ -15,7 +15,8 @@ void run_job(const Inputs& inputs, parallel::World& world);
 
 // The first two parts of that, which every rank calls too. Ranks must have the same job and data.
 std::unique_ptr<Inputs> open_inputs(const Job& job, parallel::World& world);
-std::unique_ptr<Trainer> start_trainer(const Inputs& inputs, const parallel::World& world);
+std::unique_ptr<Trainer> start_trainer(const Inputs& inputs, const parallel::World& world,
+                                       bool fills_weights = true);
 
 // Runs `task` on the first rank, with every core that it may use, while the others sleep. The
 // advice is for when it runs out of memory.

@@ -1,8 +1,7 @@
 #include "trainer/state.h"
 
-#include <ATen/EmptyTensor.h>
-
 #include "formats/mapped_tensor.h"
+#include "kernels/pinned.h"
 #include "trainer/checkpoint_files.h"
 
 namespace switchyard::trainer {
@@ -15,10 +14,7 @@ constexpr int64_t kSlabElements = 1 << 22;
 
 Tensor make_slab(int64_t elements, at::Device device) {
   const int64_t size = std::min(elements, kSlabElements);
-  if (device.is_cpu()) return at::empty({size}, at::TensorOptions(device).dtype(at::kFloat));
-  return at::detail::empty_generic(
-      at::IntArrayRef(size), at::globalContext().getPinnedMemoryAllocator(device.type()),
-      c10::DispatchKeySet(c10::DispatchKey::CPU), at::kFloat, std::nullopt);
+  return kernels::pinned(at::empty({size}, at::TensorOptions(at::kCPU).dtype(at::kFloat)), device);
 }
 
 int64_t count_elements(const State& state) {

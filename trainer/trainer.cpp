@@ -22,11 +22,11 @@ void check_finite(double value, const char* what, int64_t step) {
 
 }  // namespace
 
-Trainer::Trainer(const Inputs& inputs, parallel::Mesh mesh)
+Trainer::Trainer(const Inputs& inputs, parallel::Mesh mesh, bool fills_weights)
     : inputs_(inputs),
       job_(inputs.job),
       mesh_(std::move(mesh)),
-      stages_(inputs, mesh_),
+      stages_(inputs, mesh_, fills_weights),
       optimizer_(pieces(), job_.optimizer),
       feed_(inputs, inputs.train,
             data::SampleOrder(inputs.train.num_windows(), job_.data.shuffle, job_.debug.seed),

@@ -21,8 +21,9 @@ struct StepStats {
 // A model in training, on one rank of a mesh. Every rank makes the same calls.
 class Trainer {
  public:
-  // Does not communicate. `inputs` must outlive this.
-  Trainer(const Inputs& inputs, parallel::Mesh mesh);
+  // Does not communicate. `inputs` must outlive this. Without `fills_weights`, they are left
+  // for a checkpoint to fill.
+  Trainer(const Inputs& inputs, parallel::Mesh mesh, bool fills_weights = true);
 
   // Queues a step, without waiting for the device. From the first step whose loss or gradient is
   // not finite, the device skips every update.

@@ -11,6 +11,7 @@
 #include "tests/launch/jobs.h"
 #include "tests/trainer/runs.h"
 #include "trainer/checkpoint_shelf.h"
+#include "trainer/metrics.h"
 #include "trainer/run.h"
 
 namespace switchyard::test {
@@ -89,6 +90,8 @@ TEST_F(Recovery, FiftyKillsAtRandomMomentsLoseNothing) {
     return fmt::print("{}", result.output);
   }
   at::set_num_threads(1);
+  // It measures the processor, which no copy then has to.
+  trainer::Metrics(trainer::Inputs(tiny_job(scratch), 1), nullptr, {}).sync();
   const auto start = [&](int64_t steps, const char* folder, const Words& more) {
     const Words small{"--training.global_batch_size=2", "--validation.freq=3"};
     return Fork(trainer::read_job(job, flags(steps, folder) + small + more), scratch / "log");

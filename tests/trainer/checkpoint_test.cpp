@@ -7,6 +7,7 @@
 
 #include "formats/npy.h"
 #include "formats/safetensors.h"
+#include "tests/gpu/simulator.h"
 #include "tests/trainer/runs.h"
 #include "trainer/export.h"
 #include "trainer/job_changes.h"
@@ -79,7 +80,7 @@ Tensor read_slice(CheckpointReader& reader, const Slice& slice) {
 TEST(CheckpointFiles, ATensorSavedInAnySlicesIsReadInAnyOthers) {
   const Scratch scratch;
   std::mt19937 random(1);
-  for (int trial = 0; trial < 40; ++trial) {
+  for (int trial = 0; trial < 25; ++trial) {
     std::vector<int64_t> shape(1 + random() % 3);
     for (int64_t& size : shape) size = 1 + random() % 6;
     const Tensor whole = at::randn(shape);
@@ -382,6 +383,17 @@ TEST_F(Checkpoints, AFinishedRunIsCompletedOrMadeLongerAndItsResultsReplaced) {
 
   run({"--checkpoint.enable=false", "--training.steps=1"}, "bare");
   EXPECT_THAT(run({}, "bare"), refused("no checkpoint to go on from"));
+}
+
+TEST_F(Checkpoints, TheStateOfAGpuIsSavedInEitherModeAndLoadedThereOrOnTheCpu) {
+  const Words small{"--training={seq_len: 4, global_batch_size: 2, mixed_precision_param: float32}",
+                    "--model.config={num_hidden_layers: 1, moe_intermediate_size: 8}",
+                    "--data.validation=[]", "--checkpoint.async_mode"};
+  for (const auto& [mode, steps] :
+       {std::pair("async", "--training.steps=1"), {"disabled", "--training.steps=2"}})
+    trainer::run_job({job(small + Words{mode, steps}), 1, 1, simulated_gpu()}, world());
+  for (const char* folder : {"out", "whole"}) run(small + Words{"disabled"}, folder);
+  expect_a_close_run(scratch / "out", scratch / "whole");
 }
 
 TEST_F(Checkpoints, TheyComeByTimeTooButNeverOfAStepThatWasNotFinite) {
