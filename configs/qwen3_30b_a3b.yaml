@@ -62,10 +62,7 @@ moe:
 parallelism:
   expert_parallel_degree: 8     # The rest of the model is sharded over the same ranks.
 
-activation_checkpoint:                     # 366 GB each, and three while a new one replaces the oldest.
-  interval_minutes: 60
-  keep_latest_k: 2
-  async_mode: async
+activation_checkpoint:
   mode: full
 
 compile:
@@ -74,5 +71,8 @@ compile:
 comm:
   init_timeout_seconds: 1800    # Loading and saving move 61 GB.
 
-checkpoint:
+checkpoint:                     # 366 GB each, and three while a new one replaces the oldest.
+  interval_minutes: 60
+  keep_latest_k: 2
+  async_mode: async
   export_dtype: bfloat16
