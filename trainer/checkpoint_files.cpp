@@ -6,6 +6,7 @@
 #include <fstream>
 
 #include "base/hash.h"
+#include "models/folder_files.h"
 
 namespace switchyard::trainer {
 namespace {
@@ -92,7 +93,7 @@ CheckpointReader::CheckpointReader(fs::path folder)
 
 void CheckpointReader::check_files() {
   for (const SavedFile& file : manifest_.files) {
-    check_size(folder_ / file.name, file.bytes);
+    check_size(models::file_within(folder_, file.name), file.bytes);
     for (int64_t block = 0; file.slices.empty() && block < std::ssize(file.checksums); ++block)
       fetch(file, block);
   }

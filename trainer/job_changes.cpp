@@ -110,8 +110,7 @@ std::string describe(const std::vector<Difference>& changes) {
   return fmt::to_string(fmt::join(parts, ", "));
 }
 
-void check_saving_settings(const Job& job) {
-  job.checkpoint.skipped();
+void check_allowed_changes(const Job& job) {
   std::vector<std::string> keys;
   const Json defaults = Job().values();
   for (const auto& [section, values] : defaults.items()) {

@@ -16,8 +16,8 @@ nlohmann::json recorded_value(const nlohmann::json& record, const std::string& k
 std::vector<Difference> find_changes(const nlohmann::json& record, const Inputs& inputs);
 std::string describe(const std::vector<Difference>& changes);  // "KEY was A and is B, …"
 
-// Rejects a name in checkpoint.allow_changes that is no key and no section, and bad skip_batches.
-void check_saving_settings(const Job& job);
+// Rejects a name in checkpoint.allow_changes that is no key and no section.
+void check_allowed_changes(const Job& job);
 // Those that checkpoint.allow_changes does not cover.
 std::vector<Difference> forbidden(std::vector<Difference> changes, const Job& job);
 

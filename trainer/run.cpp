@@ -144,9 +144,9 @@ std::jthread stop_at_a_signal(const parallel::World& world) {
 }
 
 // From the files, as any other user of the model would get it.
-void quantize_model(const Inputs::Stage& stage, const RunFolder& folder, at::Device device) {
+void quantize_model(const Inputs::Stage& stage, const RunFolder& folder) {
   try {
-    models::LoadedModel model(folder.model(), "the trained model", device);
+    models::LoadedModel model(folder.model(), "the trained model", stage.device);
     const Json report =
         quantize::run_autoround(model, stage.calibration, stage.plan, folder.quantized());
     folder.finish_quantizing();
@@ -205,9 +205,7 @@ void run_job(const Inputs& inputs, parallel::World& world) {
   if (!inputs.quantization) return;
   const std::jthread watcher = signals ? stop_at_a_signal(world) : std::jthread();
   run_alone(world, quantization_advice("quantize."), [&] {
-    if (folder->needs_quantizing())
-      quantize_model(*inputs.quantization, *folder,
-                     can_quantize_on(inputs.device, inputs.config) ? inputs.device : at::kCPU);
+    if (folder->needs_quantizing()) quantize_model(*inputs.quantization, *folder);
   });
 }
 

@@ -12,7 +12,7 @@ constexpr int kRecordVersion = 1;
 constexpr const char* kKey = "job.dump_folder";
 
 fs::path checked_root(const Job& job) {
-  check_saving_settings(job);
+  check_allowed_changes(job);
   require_writable_folder(job.job.dump_folder, kKey);
   return job.job.dump_folder;
 }

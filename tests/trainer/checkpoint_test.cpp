@@ -315,7 +315,8 @@ TEST_F(Checkpoints, RollingBackToSkipBatchesKeepsWhatCameLaterAndHappensOnce) {
   const Words skip{"--checkpoint.skip_batches=[4-5, 7]"};
   EXPECT_THAT(run(skip), refused("checkpoint.load_step"));
   EXPECT_THAT(run(skip + Words{"--training.steps=7"}), refused("has trained on batch 4"));
-  EXPECT_THAT(run({"--checkpoint.skip_batches=5-4"}), HasSubstr("'5-4' is neither"));
+  EXPECT_THAT(rejection([&] { job({"--checkpoint.skip_batches=5-4"}); }),
+              HasSubstr("'5-4' is neither"));
   EXPECT_THAT(run({"--checkpoint.load_step=3"}), refused("has only steps 2, 4 and 6"));
 
   const Words back = skip + Words{"--checkpoint.load_step=2"};
