@@ -1,5 +1,6 @@
 #include "formats/gptq.h"
 #include "formats/npy.h"
+#include "formats/npy_layout.h"
 #include "formats/safetensors.h"
 #include "tests/support.h"
 
@@ -45,6 +46,11 @@ TEST(Safetensors, ALyingHeaderIsRejected) {
       {R"({"w":{"dtype":"F32","shape":[4294967296,4294967296],"data_offsets":[0,0]}})",
        "impossibly large"},
       {R"({"w":{"dtype":"F8_E4M3","shape":[8],"data_offsets":[0,8]}})", "F8_E4M3"},
+      {R"({"w":{"dtype":"U8","shape":[4],"data_offsets":[4,8]}})", "w starts at byte"},
+      {R"({"v":{"dtype":"U8","shape":[8],"data_offsets":[0,8]},
+           "w":{"dtype":"U8","shape":[4],"data_offsets":[4,8]}})",
+       "w starts at byte"},
+      {R"({"w":{"dtype":"U8","shape":[4],"data_offsets":[0,4]}})", "4 bytes after its last"},
       {R"({"w":3})", "lacks a dtype"},
       {"[]", "JSON object"}};
   for (const auto& [header, message] : cases) {
@@ -69,11 +75,28 @@ TEST(Npy, ReadsEveryIntegerTypeAndNamesWhatIsWrong) {
       {edited("(100,), }", "(10,10),}"), "must be a 1-D array"},
       {whole.substr(0, whole.size() - 4), "99 of its 100 values"},
       {whole + whole, "one array per file"},
+      {whole + "x", "data after its 100 values"},
       {whole.substr(0, 50), "truncated"},
       {"1 2 3 4 5 6 7 8", "not a NumPy array"}};
   for (const auto& [bytes, message] : cases) {
     const fs::path path = scratch.write("bad.npy", bytes);
     EXPECT_THAT(rejection([&] { formats::read_npy(path); }), HasSubstr(message));
+  }
+}
+
+TEST(Npy, AStreamedFileAppearsWholeOrNotAtAll) {
+  const Scratch scratch;
+  const fs::path path = scratch / "t.npy";
+  formats::NpyWriter(path, 10).append(std::vector<int32_t>{1, 2});
+  EXPECT_TRUE(fs::is_empty(scratch / ""));
+  for (const auto& [size, dtype] : {std::pair(65'536, at::kUInt16), {65'537, at::kInt}}) {
+    formats::NpyWriter writer(path, size);
+    const Tensor ids = at::arange(size, at::kInt);
+    for (int i = 0; i < 20; ++i) writer.append({ids.const_data_ptr<int32_t>(), size_t(size)});
+    EXPECT_FALSE(fs::exists(path));
+    writer.finish();
+    EXPECT_TRUE(formats::read_npy(path).equal(ids.repeat(20).to(dtype)));
+    fs::remove(path);
   }
 }
 

@@ -1,0 +1,387 @@
+// tests/compare checks the ids against the `tokenizers` library, and chat against transformers.
+#include "data/tokenizer.h"
+
+#include <random>
+
+#include "data/examples.h"
+#include "data/regex.h"
+#include "models/folder.h"
+#include "tests/support.h"
+
+namespace switchyard::test {
+namespace {
+
+using Ids = std::vector<int32_t>;
+using Merges = std::vector<std::pair<std::string, std::string>>;
+
+constexpr int32_t kEnd = 256;
+
+// The byte tokeniser with its end token, then a token for each merge, and then `patch`.
+std::string file_with(const Merges& merges, const char* patch = "{}") {
+  auto file = nlohmann::json::parse(data::byte_tokenizer_json(true));
+  auto& vocabulary = file["model"]["vocab"];
+  vocabulary[data::kEndOfText] = kEnd;
+  for (const auto& [left, right] : merges) {
+    vocabulary.emplace(left + right, vocabulary.size());
+    file["model"]["merges"].push_back(nlohmann::json::array({left, right}));
+  }
+  file.merge_patch(nlohmann::json::parse(patch));
+  return file.dump();
+}
+
+data::Tokenizer tokenizer_with(const Merges& merges, const char* patch = "{}") {
+  return {file_with(merges, patch), "tokenizer.json"};
+}
+
+std::vector<std::string> pieces(const data::Tokenizer& tokenizer, const Ids& ids) {
+  std::vector<std::string> all;
+  for (const int32_t id : ids) all.push_back(tokenizer.decode({&id, 1}));
+  return all;
+}
+
+TEST(Tokenizer, BytesAreTheirOwnIds) {
+  const data::Tokenizer bytes(data::byte_tokenizer_json(true), "bytes");
+  const Ids ids = bytes.encode("aé<|endoftext|>\n<|");
+  EXPECT_THAT(ids, ElementsAre('a', 0xC3, 0xA9, kEnd, '\n', '<', '|'));
+  EXPECT_EQ(bytes.decode(ids), "aé<|endoftext|>\n<|");
+  EXPECT_EQ(bytes.size(), 257);
+}
+
+TEST(Tokenizer, MergesByRankAndNeverAcrossASplit) {
+  const data::Tokenizer tokenizer =
+      tokenizer_with({{"b", "c"}, {"a", "b"}, {"a", "a"}, {"a", "bc"}, {"c", "Ġ"}},
+                     R"({"pre_tokenizer": {"use_regex": true}, "normalizer": {"type": "NFC"}})");
+  EXPECT_THAT(pieces(tokenizer, tokenizer.encode("abc")), ElementsAre("abc"));
+  EXPECT_THAT(pieces(tokenizer, tokenizer.encode("aaac ab")),
+              ElementsAre("aa", "a", "c", " ", "ab"));
+  EXPECT_EQ(tokenizer.encode("e\u0301"), tokenizer.encode("é"));
+  EXPECT_EQ(tokenizer.encode(std::string(200'000, 'a')).size(), 100'000);
+  EXPECT_EQ(tokenizer.encode(std::string(2'000'000, ' ')).size(), 2'000'000);
+}
+
+// The definition, with no cache, heap or window.
+std::vector<std::string> merge_plainly(std::string_view word, const Merges& merges) {
+  std::vector<std::string> tokens;
+  for (const char letter : word) tokens.emplace_back(1, letter);
+  for (size_t rank = 0; rank < merges.size();) {
+    const auto left = std::ranges::adjacent_find(tokens, [&](const auto& a, const auto& b) {
+      return a == merges[rank].first && b == merges[rank].second;
+    });
+    if (left == tokens.end()) {
+      ++rank;
+      continue;
+    }
+    *left += left[1];
+    tokens.erase(left + 1);
+    rank = 0;
+  }
+  return tokens;
+}
+
+TEST(Tokenizer, ALongWordGivesWhatPlainMergingGivesWhateverTheRanks) {
+  std::mt19937 random(1);
+  for (int round = 0; round < 24; ++round) {
+    std::vector<std::string> known = {"a", "b"};
+    Merges merges;
+    while (merges.size() < 16) {
+      const std::pair pair{known[random() % known.size()], known[random() % known.size()]};
+      if (pair.first.size() + pair.second.size() > 5 || std::ranges::count(merges, pair) > 0)
+        continue;
+      merges.push_back(pair);
+      known.push_back(pair.first + pair.second);
+    }
+    if (round % 2 == 1) std::ranges::shuffle(merges, random);
+    std::string word;
+    while (word.size() < 900) word += known[random() % known.size()];
+    const data::Tokenizer tokenizer = tokenizer_with(merges);
+    EXPECT_EQ(pieces(tokenizer, tokenizer.encode(word)), merge_plainly(word, merges)) << round;
+  }
+}
+
+TEST(Tokenizer, TheLastLetterOfALongWordCanChangeItsFirstToken) {
+  // No pair repeats, and later pairs merge first, so the word pairs up from its end.
+  std::string word;
+  for (char a = 'a'; a <= 'z'; ++a) {
+    for (char b = 'A'; b <= 'Z'; ++b) word += {a, b};
+    word += {'0', a, '1'};
+  }
+  Merges merges;
+  for (size_t i = word.size() - 1; i > 0; --i) {
+    const std::pair pair{word.substr(i - 1, 1), word.substr(i, 1)};
+    if (std::ranges::count(merges, pair) == 0) merges.push_back(pair);
+  }
+  const data::Tokenizer tokenizer = tokenizer_with(merges);
+  const auto shorter = pieces(tokenizer, tokenizer.encode(word.substr(0, 800)));
+  const auto longer = pieces(tokenizer, tokenizer.encode(word.substr(0, 801)));
+  EXPECT_NE(shorter[0], longer[0]);
+  EXPECT_EQ(shorter, merge_plainly(word.substr(0, 800), merges));
+  EXPECT_EQ(longer, merge_plainly(word.substr(0, 801), merges));
+}
+
+TEST(Tokenizer, ATextCutWhereItAllowsKeepsItsIds) {
+  const Merges merges = {{"a", "b"}, {"Ġ", "ab"}, {"Ġ", "Ġ"}, {"1", "1"},
+                         {"b", "Ċ"}, {"Ċ", "Ċ"},  {"'", "s"}};
+  const std::vector<std::string> parts = {"a", "b",      "s", " ",  " ",   "\n", "1",
+                                          "'", "\u0301", "é", "好", "<x>", "<"};
+  std::mt19937 random(2);
+  for (
+      const char* patch :
+      {"{}", R"({"pre_tokenizer": {"use_regex": true, "add_prefix_space": true}})",
+       R"({"normalizer": {"type": "NFC"}, "model": {"ignore_merges": true}, "pre_tokenizer": {"use_regex": true}})",
+       R"({"normalizer": {"type": "Prepend", "prepend": " "}, "added_tokens": [{"id": 0, "content": "<x>", "normalized": false}]})",
+       R"({"added_tokens": [{"id": 0, "content": "<x>", "lstrip": true, "rstrip": true}, {"id": 0, "content": "sa", "single_word": true}]})",
+       R"({"pre_tokenizer": {"type": "Sequence", "pretokenizers": [
+               {"type": "Split", "pattern": {"Regex": "\\d{1,3}|\\s+$"}, "behavior": "MergedWithNext"},
+               {"type": "Metaspace", "replacement": "s", "prepend_scheme": "first"},
+               {"type": "ByteLevel", "add_prefix_space": false}]}})"}) {
+    const data::Tokenizer tokenizer = tokenizer_with(merges, patch);
+    std::string whole;
+    while (whole.size() < 20'000) whole += parts[random() % parts.size()];
+    data::Encoder encoder(tokenizer);
+    Ids ids;
+    int cuts = 0;
+    std::string_view text = whole;
+    for (size_t seen = 1; seen < text.size(); ++seen) {
+      const size_t cut = tokenizer.last_cut(text.substr(0, seen));
+      if (cut == 0) continue;
+      encoder.encode(text.substr(0, cut), ids, cuts++ > 0);
+      text.remove_prefix(cut);
+      seen = 0;
+    }
+    encoder.encode(text, ids, cuts > 0);
+    EXPECT_EQ(ids, tokenizer.encode(whole)) << patch;
+    EXPECT_GT(cuts, 500) << patch;
+  }
+}
+
+TEST(Tokenizer, RefusesByNameWhatItDoesNotDo) {
+  const std::pair<const char*, const char*> cases[] = {
+      {R"({"normalizer": {"type": "Lowercase"}})", "the normalizer Lowercase"},
+      {R"({"normalizer": {"type": "Replace", "pattern": {"Regex": "a"}, "content": ""}})", "Regex"},
+      {R"({"pre_tokenizer": {"type": "Whitespace"}})", "the pre-tokenizer Whitespace"},
+      {R"({"post_processor": {"type": "BertProcessing"}})", "BertProcessing"},
+      {R"({"decoder": {"type": "WordPiece"}})", "the decoder WordPiece"},
+      {R"({"model": {"type": "Unigram"}})", "Unigram"},
+      {R"({"model": {"dropout": 0.1}})", "dropout"},
+      {R"({"model": {"merges": ["no such"]}})", "\"no such\" needs a token"},
+      {R"({"model": {"merges": 3}})", "not a valid tokenizer.json: in model"},
+      {R"({"model": {"vocab": {"a": 99999999999}}})", "token id 99999999999"},
+      {R"({"model": {"vocab": {"aa": 7}}})", "token id 7 is given twice"},
+      {R"({"post_processor": {"type": "RobertaProcessing", "cls": ["", 999], "sep": ["", 1]}})",
+       "999 is not in the vocabulary"}};
+  for (const auto& [patch, message] : cases) {
+    EXPECT_THAT(rejection([&] { tokenizer_with({}, patch); }),
+                AllOf(HasSubstr("tokenizer.json: "), HasSubstr(message)));
+  }
+}
+
+TEST(Tokenizer, RefusesAPatternThatPcre2WouldReadDifferently) {
+  const std::pair<const char*, const char*> cases[] = {
+      {R"(\w+)", R"(\w)"},  {"[a&&b]", "within a class"},
+      {"a*", "empty text"}, {"(?i:ss)", "(?i:ss)"},
+      {"(?m:.)", "(?m"},    {"a{2}?", "repeats nothing"},
+      {"(a", "unmatched"},  {R"((a)\1)", R"(\1)"}};
+  for (const auto& [pattern, message] : cases)
+    EXPECT_THAT(rejection([&] { data::Regex{pattern}; }), HasSubstr(message));
+  EXPECT_EQ(data::Regex("1{1,3}+").find("11111")->end, 5);
+  EXPECT_FALSE(data::Regex(R"(\s)").find("\u180E"));
+  EXPECT_THAT(rejection([] { data::Regex("(a|a)+b$").find(std::string(64, 'a') + "bb"); }),
+              HasSubstr("fails on this text"));
+}
+
+std::string with_template(const char* single) {
+  return fmt::format(
+      R"({{"post_processor": {{"type": "TemplateProcessing", "single": [{}], "special_tokens": {{"e": {{"ids": [256]}}}}}}}})",
+      fmt::format(fmt::runtime(single), fmt::arg("text", R"({"Sequence": {"id": "A"}})"),
+                  fmt::arg("end", R"({"SpecialToken": {"id": "e"}})")));
+}
+
+TEST(Vocabulary, EachDocumentGetsEachMarkerOnceWhenBeginAndEndAreOneToken) {
+  const std::pair<const char*, Ids> cases[] = {
+      {"{end}, {text}", {kEnd, 'a', kEnd, kEnd, 'b', kEnd}},
+      {"{end}, {text}, {end}", {kEnd, 'a', kEnd, kEnd, 'b', kEnd}},
+      {"{text}", {'a', kEnd, 'b', kEnd}}};
+  const Scratch scratch;
+  scratch.write("1.txt", "a");
+  scratch.write("2.txt", "b");
+  for (const auto& [single, expected] : cases) {
+    const data::Tokenizer tokenizer = tokenizer_with({}, with_template(single).c_str());
+    const data::Corpus corpus({scratch / "*.txt"},
+                              {257, kEnd, [&]() -> const data::Tokenizer& { return tokenizer; }},
+                              std::ssize(expected) - 1, "data.train");
+    EXPECT_EQ(corpus.num_tokens(), expected.size()) << single;
+    const data::Batch batch = corpus.batch(std::vector<int64_t>{0});
+    EXPECT_EQ(batch.inputs_BS[0][0].item<int>(), expected[0]) << single;
+    EXPECT_TRUE(batch.labels_BS[0].equal(at::tensor(expected, at::kLong).slice(0, 1))) << single;
+  }
+}
+
+// A folder with a tokeniser that merges " a" and "\n\n", and starts a text with its end token.
+class Examples : public ::testing::Test {
+ protected:
+  Examples() {
+    scratch.write("tokenizer.json",
+                  file_with({{"Ġ", "a"}, {"Ċ", "Ċ"}}, with_template("{end}, {text}").c_str()));
+  }
+
+  // The text, with [ and ] around what is scored and $ for the end token.
+  template <typename Encode>
+  std::string shown(Encode encode, const char* declared = "{}") const {
+    models::Companions companions(scratch / "");
+    companions.use_chat_template(Json::parse(declared));
+    const data::Vocabulary vocabulary = companions.vocabulary(300, kEnd);
+    data::ExampleEncoder encoder(vocabulary);
+    const auto [ids, scored] = encode(encoder);
+    std::string text;
+    for (size_t i = 0; i < ids.size(); ++i) {
+      if (scored[i] && (i == 0 || !scored[i - 1])) text += '[';
+      text += ids[i] == kEnd ? "$" : vocabulary.tokenizer().decode({&ids[i], 1});
+      if (scored[i] && (i + 1 == ids.size() || !scored[i + 1])) text += ']';
+    }
+    return text;
+  }
+
+  std::string chat(const char* messages, const char* declared = "{}", size_t first = 0) const {
+    return shown(
+        [&](data::ExampleEncoder& e) { return e.chat(Json::parse(messages), nullptr, first); },
+        declared);
+  }
+
+  static constexpr const char* kTwoRounds = R"([
+      {"role": "user", "content": "1"}, {"role": "assistant", "content": "a2"},
+      {"role": "user", "content": "3"}, {"role": "assistant", "content": "4"}])";
+  Scratch scratch;
+};
+
+TEST_F(Examples, ACompletionIsScoredWithItsEndTokenAndWithATokenThatItShares) {
+  const auto completion = [&](const char* prompt, const char* text) {
+    return shown([&](data::ExampleEncoder& e) { return e.completion(prompt, text); });
+  };
+  EXPECT_EQ(completion("Q: ", "b"), "$Q: [b$]");
+  EXPECT_EQ(completion("Q: ", "ab"), "$Q:[ ab$]");
+  EXPECT_EQ(completion("", "b<|endoftext|>"), "$[b$]");
+  EXPECT_EQ(completion("Q", ""), "$Q[$]");
+}
+
+TEST_F(Examples, AnswersAreFoundWhenATemplateWritesTheLastOneDifferently) {
+  scratch.write(
+      "chat_template.jinja",
+      "{% for m in messages %}<{{ m.role[0] }}>{{ '~' if loop.last and m.role != 'user' }}"
+      "{{ m.content + eos_token + '\\n' }}{% endfor %}{{ '<a>' if add_generation_prompt }}\r\n");
+  scratch.write("tokenizer_config.json",
+                R"({"eos_token": {"content": "<|endoftext|>"}, "chat_template": "older"})");
+  EXPECT_EQ(chat(kTwoRounds), "<u>1$\n<a>[a2$]\n<u>3$\n<a>[~4$]\n");
+  EXPECT_EQ(chat(kTwoRounds, "{}", 3), "<u>1$\n<a>a2$\n<u>3$\n<a>[~4$]\n");
+}
+
+TEST_F(Examples, DeclaredMarkersBecomeTheModelsTemplate) {
+  const char* markers = R"({"user": "\n\"Q\": {content}", "assistant": "A: {content}\n"})";
+  EXPECT_EQ(chat(kTwoRounds, markers), "$\n\"Q\": 1A:[ a2\n\n]\"Q\": 3A:[ 4\n]");
+  EXPECT_THAT(rejection([&] { chat(R"([{"role": "system", "content": ""}])", markers); }),
+              HasSubstr("no markers are declared for the role system"));
+
+  models::Companions companions(scratch / "");
+  companions.use_chat_template(Json::parse(markers));
+  companions.write(scratch / "");
+  EXPECT_EQ(chat(kTwoRounds), chat(kTwoRounds, markers));
+}
+
+TEST_F(Examples, BadRecordsAndDeclarationsAreNamed) {
+  EXPECT_THAT(rejection([&] { chat(kTwoRounds); }), HasSubstr("declare one in data.chat_template"));
+  const std::pair<const char*, const char*> declarations[] = {
+      {R"({"user": "{content}"})", "data.chat_template.assistant is missing"},
+      {R"({"user": "Q", "assistant": "{content}."})", "user must hold {content} once"},
+      {R"({"user": "{content}", "assistant": "A{content}"})", "needs an end marker"},
+      {R"({"user": {"content": null}, "assistant": "{content}."})", "put it in quotes"},
+      {R"({"file": "absent.jinja"})", "absent.jinja"}};
+  for (const auto& [declared, message] : declarations)
+    EXPECT_THAT(rejection([&] { chat(kTwoRounds, declared); }), HasSubstr(message));
+  const std::pair<const char*, const char*> records[] = {
+      {"[]", "at least one turn"},
+      {R"("hello")", "must be a list"},
+      {R"([{"from": "human", "value": "hi"}])", "message 1 has no role"},
+      {R"([{"role": "user", "content": "a"}, {"role": "assistant", "content": null}])",
+       "message 2 has no content"},
+      {R"([{"role": "user", "content": 7}])", "is not text"}};
+  for (const auto& [messages, message] : records) {
+    EXPECT_THAT(
+        rejection([&] { chat(messages, R"({"user": "{content}", "assistant": "{content}."})"); }),
+        HasSubstr(message));
+  }
+}
+
+TEST(ChatTemplate, RefusesByNameWhatItCannotHonourAndAlwaysEnds) {
+  const std::pair<std::string, const char*> cases[] = {
+      {"\n{% include 'other' %}", "line 2: the tag include"},
+      {"\n\n{{ messages | wordwrap }}", "line 3: the filter wordwrap"},
+      {"{{ 'a'.zfill(3) }}", "the method zfill"},
+      {"{{ lipsum() }}", "the function lipsum"},
+      {"{{ bos_token + 'a' }}", "the undefined name bos_token"},
+      {"{% if true %}", "expected endif"},
+      {"{{ messages[-1].content }}", "which text is the assistant's"},
+      {"{{ raise_exception('No.') }}", "the template objects: No."},
+      {"{% for i in range(10000) %}{% for j in range(10000) %}{% endfor %}{% endfor %}",
+       "too many steps"},
+      {"{% set n = namespace(s='a') %}{% for i in range(99) %}{% set n.s = n.s + n.s %}{% endfor "
+       "%}",
+       "too much text"},
+      {"{% set n = namespace(s=1) %}{% for i in range(99) %}{% set n.s = [n.s] %}{% endfor %}",
+       "nested more than"},
+      {"{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "too deeply"},
+      {"{{" + std::string(100'000, '('), "nested more than"}};
+  for (const auto& [jinja, message] : cases) {
+    EXPECT_THAT(rejection([&] { data::ChatTemplate(jinja, nlohmann::json::object(), "t.jinja"); }),
+                AllOf(HasSubstr("t.jinja"), HasSubstr(message)));
+  }
+}
+
+TEST(Companions, ATokeniserThatDoesNotFitTheModelIsRefused) {
+  const Scratch scratch;
+  const auto with = [&](const Merges& merges, const char* patch = "{}") {
+    models::Companions companions;
+    companions.use_tokenizer(scratch.write("mine.json", file_with(merges, patch)));
+    return companions;
+  };
+  const models::Companions own = with({{"a", "b"}});
+  EXPECT_THAT(rejection([&] { own.vocabulary(257, kEnd).tokenizer(); }),
+              HasSubstr("258 tokens, more than the model's vocab_size = 257"));
+  EXPECT_THAT(rejection([&] { with({{"b", "a"}}).require_fit_with_weights(own, {}); }),
+              HasSubstr("its token 257 is \"ba\""));
+  EXPECT_THAT(rejection([&] { own.require_fit_with_weights({}, {{"eos_token_id", {2, 151645}}}); }),
+              HasSubstr("eos_token_id is 151645"));
+  EXPECT_NO_THROW(with({{"a", "b"}}, R"({"added_tokens": [{"id": 258, "content": "<new>"}]})")
+                      .require_fit_with_weights(own, {}));
+}
+
+TEST(Companions, NoPathLeadsOutOfAFolderButHuggingFacesCacheWorks) {
+  const Scratch scratch;
+  const std::string repository = "hub/models--a--b/";
+  const fs::path snapshot = scratch / (repository + "snapshots/1");
+  for (const fs::path& folder : {snapshot, scratch / (repository + "blobs"), scratch / "hub/blobs"})
+    fs::create_directories(folder);
+  scratch.write(repository + "blobs/own", "{}");
+  scratch.write("hub/blobs/shared", file_with({}));
+  fs::create_symlink("../../blobs/shared", scratch / (repository + "blobs/link"));
+  fs::create_symlink("../../blobs/link", snapshot / "tokenizer.json");
+  fs::create_symlink("../../blobs/own", snapshot / "config.json");
+  fs::create_directory_symlink(snapshot, scratch / "shortcut");
+  EXPECT_EQ(models::Companions(scratch / "shortcut").tokenizer().size(), 257);
+  EXPECT_TRUE(models::read_config_json(snapshot, "--model").empty());
+
+  const auto config = models::parse_model_config(tiny_config());
+  const auto weights = [&] { models::WeightFiles(snapshot, config); };
+  const fs::path outside = scratch.write("hub/private", "text");
+  fs::create_symlink(outside, snapshot / "merges.txt");
+  EXPECT_THAT(rejection([&] { models::Companions{snapshot}; }),
+              HasSubstr("outside the model's folder"));
+  for (const std::string& name :
+       {outside.string(), std::string("../../../private"), std::string("..")}) {
+    write_json(snapshot / "model.safetensors.index.json", {{"weight_map", {{"w", name}}}});
+    EXPECT_THAT(rejection(weights), HasSubstr("not a file of its own folder"));
+  }
+  write_json(snapshot / "model.safetensors.index.json", {{"weight_map", {{"w", "merges.txt"}}}});
+  EXPECT_THAT(rejection(weights), HasSubstr("outside the model's folder"));
+}
+
+}  // namespace
+}  // namespace switchyard::test
