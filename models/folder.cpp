@@ -68,6 +68,7 @@ Companions::Companions(const fs::path& folder) : origin_(folder / kTokenizer) {
 
 void Companions::read(const fs::path& folder, std::span<const char* const> names) {
   for (const char* name : names) {
+    if (files_.contains(name)) continue;
     const fs::path path = file_within(folder, name);
     if (!fs::exists(path)) continue;
     const bool is_text = path.extension() == ".json" || path.extension() == ".jinja";
@@ -84,9 +85,10 @@ void Companions::forget_tokenizer() {
 
 void Companions::use_tokenizer(const fs::path& file_or_folder) {
   forget_tokenizer();
-  origin_ = fs::is_directory(file_or_folder) ? file_or_folder / kTokenizer : file_or_folder;
+  const bool is_folder = fs::is_directory(file_or_folder);
+  origin_ = is_folder ? file_within(file_or_folder, kTokenizer) : file_or_folder;
+  files_[kTokenizer] = read_text(origin_);
   if (origin_.filename() == kTokenizer) read(origin_.parent_path(), kTokenizerFiles);
-  if (!has_tokenizer()) files_[kTokenizer] = read_text(origin_);
   files_.try_emplace(kSettings, plain_settings(tokenizer()));
 }
 

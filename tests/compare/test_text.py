@@ -49,6 +49,10 @@ def loss_of(model, ids):
     return torch.nn.functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten()).item()
 
 
+def ascii_of(text):
+    return text.encode("ascii", "ignore")
+
+
 @pytest.fixture
 def text_file(tmp_path):
     (tmp_path / "text.txt").write_bytes(TEXT.encode())
@@ -71,8 +75,27 @@ def test_eval_and_generate(switchyard, case, tmp_path, text_file, style):
     prompt = torch.tensor([tokenizer.encode("def main").ids])
     new = model.generate(prompt, max_new_tokens=12, do_sample=False)[0, prompt.size(1) :]
     ours = switchyard("generate", "--model", folder, "--prompt", "def main", "--max-new-tokens", 12)
-    ascii_of = lambda text: text.encode("ascii", "ignore")  # noqa: E731
     assert ascii_of(ours) == ascii_of(tokenizer.decode(new.tolist()) + "\n")
+
+
+def test_generate_answers_in_the_chat_format(switchyard, case, tmp_path):
+    folder = shutil.copytree(case / "start", tmp_path / "model")
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=train_tokenizer("gpt2"),
+        eos_token=END,
+        chat_template="{% for turn in messages %}<s>{{ turn.role }}:{{ turn.content + eos_token }}"
+        "{% endfor %}{{ '<s>assistant:' if add_generation_prompt }}",
+    )
+    tokenizer.save_pretrained(folder)
+    turns = [{"role": "user", "content": "def main"}]
+    prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+    ids = parity.load(folder).generate(prompt.input_ids, max_new_tokens=12, do_sample=False)
+    theirs = tokenizer.decode(ids[0, prompt.input_ids.size(1) :]).removesuffix(END)
+    flags = ["--chat", "--prompt", "def main", "--max-new-tokens", 12]
+    assert (
+        ascii_of(switchyard("generate", "--model", folder, *flags)).strip()
+        == ascii_of(theirs).strip()
+    )
 
 
 @pytest.mark.parametrize("kind", ["bytes", "file"])
