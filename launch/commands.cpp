@@ -31,10 +31,15 @@ void add_dtype(Options& options, std::string& dtype) {
       .one_of({"auto", "float32", "bfloat16"});
 }
 
+void add_text_field(Options& options, std::string& text_field) {
+  options.add("text_field", text_field, "The field that holds the text of --dataset's records.");
+}
+
 struct QuantizeFlags {
   std::string model;
   std::string output_dir;
   std::string device = "auto";
+  std::string text_field = "text";
   quantize::Settings settings;
 
   Options options() {
@@ -42,6 +47,7 @@ struct QuantizeFlags {
     options.add("model", model, "A Hugging Face folder.");
     options.add("output_dir", output_dir, "The folder that the files go into.");
     add_device(options, device);
+    add_text_field(options, text_field);
     settings.declare(options);
     return options;
   }
@@ -50,6 +56,7 @@ struct QuantizeFlags {
 struct EvalFlags {
   std::string model;
   std::vector<std::string> dataset;
+  std::string text_field = "text";
   std::optional<int64_t> seqlen;
   std::optional<std::string> reference;
   bool json = false;
@@ -59,7 +66,8 @@ struct EvalFlags {
   Options options() {
     Options options;
     options.add("model", model, kModelHelp);
-    options.add("dataset", dataset, "Text, or token ids as a 1-D .npy.");
+    options.add("dataset", dataset, "Text, JSON Lines, Parquet or token ids.");
+    add_text_field(options, text_field);
     options.add("seqlen", seqlen, "Tokens per window; if unset, the model's context, up to 2048.")
         .at_least(1)
         .at_most(1 << 24);
@@ -103,8 +111,13 @@ Flags read_flags(Arguments arguments) {
 }
 
 data::Corpus read_dataset(const models::LoadedModel& loaded,
-                          const std::vector<std::string>& dataset, int64_t seqlen) {
-  return {dataset, loaded.companions.vocabulary(loaded.model.config()), seqlen, "--dataset"};
+                          const std::vector<std::string>& dataset, const std::string& text_field,
+                          int64_t seqlen) {
+  return {dataset,
+          loaded.companions.vocabulary(loaded.model.config()),
+          seqlen,
+          "--dataset",
+          {.text_field = text_field}};
 }
 
 std::string continuation(const models::LoadedModel& loaded, const GenerateFlags& flags) {
@@ -153,7 +166,8 @@ void verify(Arguments arguments, parallel::World& world) {
 
 void quantize(Arguments arguments, parallel::World& world) {
   trainer::run_alone(world, trainer::quantization_advice("--"), [&] {
-    const auto [model, output_dir, device_name, settings] = read_flags<QuantizeFlags>(arguments);
+    const auto [model, output_dir, device_name, text_field, settings] =
+        read_flags<QuantizeFlags>(arguments);
     const at::Device device = trainer::choose_device(device_name, "--device");
     require(device.is_cpu() ||
                 trainer::can_quantize_on(
@@ -174,8 +188,8 @@ void quantize(Arguments arguments, parallel::World& world) {
     const quantize::Plan plan(settings, config.max_positions, "--",
                               trainer::choose_dtype("auto", device) == at::kBFloat16);
     quantize::check_plan(plan, config);
-    const quantize::Calibration calibration(plan,
-                                            read_dataset(loaded, settings.dataset, plan.seqlen));
+    const quantize::Calibration calibration(
+        plan, read_dataset(loaded, settings.dataset, text_field, plan.seqlen));
     fmt::print("{}",
                quantize::summarize(quantize::run_autoround(loaded, calibration, plan, output_dir)));
   });
@@ -200,7 +214,7 @@ void eval(Arguments arguments, parallel::World& world) {
               size, config.vocab_size);
     }
     const data::Corpus corpus =
-        read_dataset(loaded, flags.dataset,
+        read_dataset(loaded, flags.dataset, flags.text_field,
                      flags.seqlen.value_or(std::min<int64_t>(config.max_positions, 2048)));
     std::vector<int64_t> windows(corpus.num_windows());
     std::iota(windows.begin(), windows.end(), 0);
