@@ -266,7 +266,7 @@ EXPRESSIONS = r"""
   {%+ if true +%}
  kept {{- ' a ' -}} {% endif -%}
 {{ [-7 // 2, -7 % 3, 7 / 2, 2 + 3 * 4, 'a' ~ 1 ~ none, 1 == 1.0, not 1 in [2], 'b' not in 'abc'] }}
-{{ ['it\'s', "\u00e9\n\x85", '\d' 'e', {'k': true}, 0 or '', 1 and 'x', '=' * 3] }}
+{{ ['it\'s', "\u00e9\n\x85", '\\d' 'e', {'k': true}, 0 or '', 1 and 'x', '=' * 3] }}
 {{ '你好嗎'[::-1] }}{{ '你好嗎' | length }}{{ [1, 2, 3][-5:2] }}{{ [1, 2, 3][5:0:-2] }}{{ [1][7] }}
 {{ ' a\u3000' | trim }}|{{ 'xaxbx'.strip('x').split('x', 1) }}{{ 'aaa'.replace('a', 'b', 2) }}
 {{ tools | tojson }}{{ tools | tojson(indent=2) }}{{ tools }}

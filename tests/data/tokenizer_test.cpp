@@ -5,6 +5,7 @@
 
 #include "data/examples.h"
 #include "data/regex.h"
+#include "formats/safetensors.h"
 #include "models/folder.h"
 #include "tests/support.h"
 
@@ -102,20 +103,18 @@ TEST(Tokenizer, TheLastLetterOfALongWordCanChangeItsFirstToken) {
   // No pair repeats, and later pairs merge first, so the word pairs up from its end.
   std::string word;
   for (char a = 'a'; a <= 'z'; ++a) {
-    for (char b = 'A'; b <= 'Z'; ++b) word += {a, b};
-    word += {'0', a, '1'};
+    word += a;
+    for (char b = a + 1; b <= 'z'; ++b) word += {a, b};
   }
   Merges merges;
-  for (size_t i = word.size() - 1; i > 0; --i) {
-    const std::pair pair{word.substr(i - 1, 1), word.substr(i, 1)};
-    if (std::ranges::count(merges, pair) == 0) merges.push_back(pair);
-  }
+  for (size_t i = word.size() - 1; i > 0; --i)
+    merges.emplace_back(word.substr(i - 1, 1), word.substr(i, 1));
   const data::Tokenizer tokenizer = tokenizer_with(merges);
-  const auto shorter = pieces(tokenizer, tokenizer.encode(word.substr(0, 800)));
-  const auto longer = pieces(tokenizer, tokenizer.encode(word.substr(0, 801)));
+  const auto shorter = pieces(tokenizer, tokenizer.encode(word.substr(0, 600)));
+  const auto longer = pieces(tokenizer, tokenizer.encode(word.substr(0, 601)));
   EXPECT_NE(shorter[0], longer[0]);
-  EXPECT_EQ(shorter, merge_plainly(word.substr(0, 800), merges));
-  EXPECT_EQ(longer, merge_plainly(word.substr(0, 801), merges));
+  EXPECT_EQ(shorter, merge_plainly(word.substr(0, 600), merges));
+  EXPECT_EQ(longer, merge_plainly(word.substr(0, 601), merges));
 }
 
 TEST(Tokenizer, ATextCutWhereItAllowsKeepsItsIds) {
@@ -286,6 +285,16 @@ TEST_F(Examples, DeclaredMarkersBecomeTheModelsTemplate) {
   EXPECT_EQ(chat(kTwoRounds), chat(kTwoRounds, markers));
 }
 
+TEST_F(Examples, ADroppedSystemMessageDrawsAWarning) {
+  scratch.write("chat_template.jinja",
+                "{% for m in messages if m.role != 'system' %}{{ m.content }}.{% endfor %}");
+  ::testing::internal::CaptureStderr();
+  EXPECT_EQ(chat(R"([{"role": "system", "content": "S"}, {"role": "assistant", "content": "b"}])"),
+            "[b.]");
+  EXPECT_THAT(::testing::internal::GetCapturedStderr(),
+              HasSubstr("leaves out a record's system message"));
+}
+
 TEST_F(Examples, BadRecordsAndDeclarationsAreNamed) {
   EXPECT_THAT(rejection([&] { chat(kTwoRounds); }), HasSubstr("declare one in data.chat_template"));
   const std::pair<const char*, const char*> declarations[] = {
@@ -328,7 +337,7 @@ TEST(ChatTemplate, RefusesByNameWhatItCannotHonourAndAlwaysEnds) {
       {"{% set n = namespace(s=1) %}{% for i in range(99) %}{% set n.s = [n.s] %}{% endfor %}",
        "nested more than"},
       {"{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "too deeply"},
-      {"{{" + std::string(100'000, '('), "nested more than"}};
+      {"{{" + std::string(100'000, '(') + "}}", "nested more than"}};
   for (const auto& [jinja, message] : cases) {
     EXPECT_THAT(rejection([&] { data::ChatTemplate(jinja, nlohmann::json::object(), "t.jinja"); }),
                 AllOf(HasSubstr("t.jinja"), HasSubstr(message)));
@@ -381,6 +390,17 @@ TEST(Companions, NoPathLeadsOutOfAFolderButHuggingFacesCacheWorks) {
   }
   write_json(snapshot / "model.safetensors.index.json", {{"weight_map", {{"w", "merges.txt"}}}});
   EXPECT_THAT(rejection(weights), HasSubstr("outside the model's folder"));
+}
+
+TEST(Folder, ATensorInTwoShardsIsRefused) {
+  const Scratch scratch;
+  for (const char* name : {"1", "2"})
+    formats::write_safetensors(scratch / name, {{"w", at::ones(1)}});
+  write_json(scratch / "model.safetensors.index.json", {{"weight_map", {{"v", "1"}, {"w", "2"}}}});
+  EXPECT_THAT(rejection([&] {
+                models::WeightFiles(scratch / "", models::parse_model_config(tiny_config()));
+              }),
+              HasSubstr("and so has another shard"));
 }
 
 }  // namespace
