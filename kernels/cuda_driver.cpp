@@ -24,26 +24,34 @@ Function* in_driver(const char* name) {
   return library == nullptr ? nullptr : reinterpret_cast<Function*>(dlsym(library, name));
 }
 
+constexpr int kNoDevice = 100;
+
+// cuInit's status.
+int start_driver() {
+  const auto start = in_driver<int(unsigned)>("cuInit");
+  return start ? start(0) : kNoDevice;
+}
+
+const char* explain(int status) {
+  const char* cause = nullptr;
+  if (const auto describe = in_driver<int(int, const char**)>("cuGetErrorString"))
+    describe(status, &cause);
+  return cause ? cause : "unknown";
+}
+
 }  // namespace
 
 int count_cuda_cards() {
-  const auto start = in_driver<int(unsigned)>("cuInit");
   const auto get_count = in_driver<int(int*)>("cuDeviceGetCount");
   int count = 0;
-  return start && get_count && start(0) == 0 && get_count(&count) == 0 ? count : 0;
+  return start_driver() == 0 && get_count && get_count(&count) == 0 ? count : 0;
 }
 
 std::string driver_fault() {
   constexpr int kStubLibrary = 34;
-  constexpr int kNoDevice = 100;
-  const auto start = in_driver<int(unsigned)>("cuInit");
-  const int status = start ? start(0) : 0;
+  const int status = start_driver();
   if (status == 0 || status == kStubLibrary || status == kNoDevice) return "";
-  const char* cause = nullptr;
-  if (const auto explain = in_driver<int(int, const char**)>("cuGetErrorString"))
-    explain(status, &cause);
-  return fmt::format("NVIDIA's driver does not start (error {}: {})", status,
-                     cause ? cause : "unknown");
+  return fmt::format("NVIDIA's driver does not start (error {}: {})", status, explain(status));
 }
 
 #ifndef SWITCHYARD_WITH_CUDA
@@ -60,9 +68,7 @@ namespace {
 
 void check(CUresult status, const char* function) {
   if (status == CUDA_SUCCESS) return;
-  const char* cause = nullptr;
-  in_driver<decltype(cuGetErrorString)>("cuGetErrorString")(status, &cause);
-  if (cause == nullptr) cause = "unknown error";
+  const char* cause = explain(status);
   TORCH_CHECK_WITH(OutOfMemoryError, status != CUDA_ERROR_OUT_OF_MEMORY, function, ": ", cause);
   TORCH_CHECK(false, function, ": ", cause);
 }

@@ -16,7 +16,7 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-// Each of these checks the operands and allocates the result. Alone, it is the Meta kernel.
+// Each `_result` checks the operands and allocates the result. Alone, it is the Meta kernel.
 
 Tensor mm_result(const Tensor& a, const Tensor& b) {
   TORCH_CHECK(a.dim() == 2 && b.dim() == 2 && a.sym_size(1) == b.sym_size(0) &&
@@ -25,20 +25,28 @@ Tensor mm_result(const Tensor& a, const Tensor& b) {
   return at::empty_symint({a.sym_size(0), b.sym_size(1)}, a.options());
 }
 
-Tensor grouped_mm_result(const Tensor& x, const Tensor& w, const Tensor& offsets) {
+void check_grouped_mm(const Tensor& x, const Tensor& w, const Tensor& offsets) {
   TORCH_CHECK(x.dim() == 2 && w.dim() == 3 && offsets.dim() == 1 &&
                   x.sym_size(1) == w.sym_size(1) && w.sym_size(0) == offsets.sym_size(0) &&
                   x.scalar_type() == w.scalar_type(),
               "grouped_mm cannot multiply ", x.dtype(), x.sym_sizes(), " by ", w.dtype(),
               w.sym_sizes(), " with offsets ", offsets.sym_sizes());
+}
+
+Tensor grouped_mm_result(const Tensor& x, const Tensor& w, const Tensor& offsets) {
+  check_grouped_mm(x, w, offsets);
   return at::empty_symint({x.sym_size(0), w.sym_size(2)}, x.options());
 }
 
-Tensor grouped_outer_result(const Tensor& a, const Tensor& b, const Tensor& offsets) {
+void check_grouped_outer(const Tensor& a, const Tensor& b, const Tensor& offsets) {
   TORCH_CHECK(a.dim() == 2 && b.dim() == 2 && offsets.dim() == 1 &&
                   a.sym_size(0) == b.sym_size(0) && a.scalar_type() == b.scalar_type(),
               "grouped_outer cannot pair the rows of ", a.dtype(), a.sym_sizes(), " and ",
               b.dtype(), b.sym_sizes());
+}
+
+Tensor grouped_outer_result(const Tensor& a, const Tensor& b, const Tensor& offsets) {
+  check_grouped_outer(a, b, offsets);
   return at::empty_symint({offsets.sym_size(0), a.sym_size(1), b.sym_size(1)}, a.options());
 }
 
@@ -142,14 +150,14 @@ Tensor grouped_outer_cpu(const Tensor& a, const Tensor& b, const Tensor& offsets
 }
 
 Tensor grouped_mm_elsewhere(const Tensor& x, const Tensor& w, const Tensor& offsets) {
-  const int64_t columns = grouped_mm_result(x, w, offsets).size(1);
-  return on_gpu::has_grouped_gemm(x, columns, w.size(0)) ? on_gpu::grouped_mm(x, w, offsets)
-                                                         : reference::grouped_mm(x, w, offsets);
+  check_grouped_mm(x, w, offsets);
+  return on_gpu::has_grouped_gemm(x, w.size(2), w.size(0)) ? on_gpu::grouped_mm(x, w, offsets)
+                                                           : reference::grouped_mm(x, w, offsets);
 }
 
 Tensor grouped_outer_elsewhere(const Tensor& a, const Tensor& b, const Tensor& offsets) {
-  const int64_t columns = grouped_outer_result(a, b, offsets).size(2);
-  return on_gpu::has_grouped_gemm(a, columns, offsets.size(0))
+  check_grouped_outer(a, b, offsets);
+  return on_gpu::has_grouped_gemm(a, b.size(1), offsets.size(0))
              ? on_gpu::grouped_outer(a, b, offsets)
              : reference::grouped_outer(a, b, offsets);
 }
