@@ -172,6 +172,7 @@ def write_job(folder: Path, host: Host) -> Path:
     job["data"] = {"train": str(folder / "tokens.npy")}
     job["optimizer"]["lr"] = float(job["optimizer"]["lr"])  # PyYAML takes 3e-4 for a word.
     job["lr_scheduler"] = {"warmup_steps": 0, "min_lr_factor": 1}
+    job["checkpoint"]["enable"] = False
     job["moe"] = {"aux_loss_coeff": 0}
     (folder / "job.json").write_text(json.dumps(job))
     return folder / "job.json"
