@@ -22,7 +22,9 @@ def run(binary, case, tmp_path_factory):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_transformers_loads_an_export_in_shards(switchyard, run, tmp_path, dtype):
     folder, want = run
-    switchyard("export", folder, "--output_dir", tmp_path, "--dtype", dtype, "--max_shard_size=50KB")
+    switchyard(
+        "export", folder, "--output_dir", tmp_path, "--dtype", dtype, "--max_shard_size=50KB"
+    )
     assert len(list(tmp_path.glob("model-*-of-*.safetensors"))) > 1
     model, found = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path, dtype="auto", output_loading_info=True

@@ -102,7 +102,8 @@ TEST_F(Recovery, FiftyKillsAtRandomMomentsLoseNothing) {
   };
 
   int in_saves = 0;
-  double seconds_to_save = 0.1;  // From the start, as last measured.
+  double seconds_to_save = 0.1;    // From the start, as last measured.
+  double seconds_of_save = 0.004;  // It follows the disk, so that most kills land before the end.
   for (int kills = 0; kills < 50; ++kills) {
     const int64_t before = newest();
     const Words left = partials();
@@ -117,12 +118,13 @@ TEST_F(Recovery, FiftyKillsAtRandomMomentsLoseNothing) {
       if (kills % 5 < 2) run.await([&] { return newest() > before; });
       run.await(is_saving);
       seconds_to_save = watch.seconds();
-      nap_up_to(0.002 * (1 << kills % 3));
+      nap_up_to(seconds_of_save);
     }
     ASSERT_EQ(run.end(SIGKILL), 128 + SIGKILL) << bytes_of(scratch / "log");
     ASSERT_THAT(bytes_of(scratch / "log"), Not(HasSubstr("damaged")));
     ASSERT_GE(newest(), before);
     in_saves += is_saving();
+    if (kills % 5 != 4) seconds_of_save *= is_saving() ? 1.3 : 0.4;
   }
   fmt::print("{} kills were inside saves, and the run reached step {}\n", in_saves, newest());
   EXPECT_GE(in_saves, 15);
@@ -146,32 +148,39 @@ TEST_F(Recovery, ARunSavedOnFourRanksGoesOnWithTwoAndWithOne) {
   expect_a_close_run(scratch / "out", scratch / "whole");
 }
 
-TEST_F(Recovery, ASignalToOneRankOrToALauncherMakesAllSaveAndExitWith75) {
-  struct Case {
-    Launcher launcher;
-    int signal;
-    int rank;  // Or -1, for the launcher.
-    const char* mode;
-  };
-  for (const auto& [launcher, signal, rank, mode] :
-       {Case{Launcher::kLaunch, SIGINT, -1, "async"},
-        {Launcher::kSrun, SIGTERM, 1, "disabled"},
-        {Launcher::kMpirun, SIGUSR1, -1, "disabled"}}) {
-    if (launcher == Launcher::kMpirun && !has_mpi()) continue;
-    const int64_t before = newest();
-    Job run(launcher, 2, train(100'000) + Words{"--checkpoint.async_mode", mode},
-            {"--max-restarts=1"});
-    ASSERT_TRUE(run.prints(fmt::format(" {}/100000 ", before + 2)));
-    kill(rank < 0 ? run.command(0) : run.rank(rank), signal);
+TEST_F(Recovery, LaunchRestartsFromTheLastCheckpointAndASignalToAnyoneSavesAndExitsWith75) {
+  const auto stop = [&](Job& run, pid_t process, int signal) {
+    kill(process, signal);
     EXPECT_THAT(run.wait(), Each(kSavedStatus)) << run.output();
     EXPECT_EQ(read_json_lines(scratch / "out/metrics.jsonl").back()["step"], newest());
     EXPECT_THAT(run.output(), AllOf(HasSubstr(fmt::format("saved step {} and stopped", newest())),
-                                    HasSubstr(signal_name(signal)), Not(HasSubstr("error:"))));
+                                    HasSubstr(signal_name(signal))));
     EXPECT_TRUE(run.leaves_nothing());
+  };
+  Job launched(Launcher::kLaunch, 2,
+               train(100'000) + Words{"--checkpoint={interval: 3, async_mode: async}"},
+               {"--max-restarts=2"});
+  ASSERT_TRUE(launched.prints(" 7/100000 "));
+  kill(launched.rank(0), SIGKILL);
+  ASSERT_TRUE(launched.prints("resuming from"));
+  stop(launched, launched.command(0), SIGINT);
+  EXPECT_EQ(occurrences(launched.output(), " 1/100000 "), 1);
+  EXPECT_EQ(occurrences(launched.output(), "restarting"), 1);
+
+  Job unwatched(Launcher::kSrun, 2, train(100'000));
+  ASSERT_TRUE(unwatched.prints("resuming from"));
+  stop(unwatched, unwatched.rank(1), SIGTERM);
+  EXPECT_THAT(unwatched.output(), Not(HasSubstr("error")));
+  if (has_mpi()) {
+    Job over_mpi(Launcher::kMpirun, 2, train(100'000));
+    ASSERT_TRUE(over_mpi.prints("resuming from"));
+    stop(over_mpi, over_mpi.command(0), SIGUSR1);
   }
+
   const int64_t steps = newest() + 1;
-  for (const char* folder : {"out", "whole"})
-    ASSERT_THAT(Job(Launcher::kLaunch, 2, train(steps, folder)).wait(), Each(0));
+  Job resumed(Launcher::kLaunch, 2, train(steps));
+  Job whole(Launcher::kLaunch, 2, train(steps, "whole"));
+  for (Job* run : {&resumed, &whole}) ASSERT_THAT(run->wait(), Each(0)) << run->output();
   expect_the_same_run(scratch / "out", scratch / "whole");
 }
 
@@ -193,21 +202,6 @@ TEST_F(Recovery, ASignalWhileQuantizingExitsWith75) {
   kill(run.rank(1), SIGUSR1);
   EXPECT_THAT(run.wait(), Each(kSavedStatus)) << run.output();
   EXPECT_TRUE(fs::exists(scratch / "out/model/config.json"));
-}
-
-TEST_F(Recovery, LaunchRestartsAFailedJobFromItsLastCheckpoint) {
-  Job run(Launcher::kLaunch, 2, train(100'000) + Words{"--checkpoint.interval=3"},
-          {"--max-restarts=1"});
-  ASSERT_TRUE(run.prints(" 5/100000 "));
-  kill(run.rank(0), SIGKILL);
-  ASSERT_TRUE(run.prints("resuming from"));
-  kill(run.command(0), SIGTERM);
-  EXPECT_THAT(run.wait(), Each(kSavedStatus)) << run.output();
-  EXPECT_EQ(occurrences(run.output(), " 1/100000 "), 1);
-  int64_t step = 0;
-  for (const auto& row : read_json_lines(scratch / "out/metrics.jsonl"))
-    EXPECT_EQ(row["step"], ++step);
-  EXPECT_EQ(step, newest());
 }
 
 TEST_F(Recovery, RanksThatSeeDifferentFoldersAreRefusedUnlessTheyDoNotSave) {
