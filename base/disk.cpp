@@ -22,6 +22,13 @@ void sync_folder(const fs::path& folder) {
     throw std::system_error(error, std::generic_category(), "cannot write " + folder.string());
 }
 
+void write_behind(const fs::path& file) {
+  const int descriptor = open(file.c_str(), O_RDONLY | O_CLOEXEC);
+  if (descriptor < 0) return;
+  posix_fadvise(descriptor, 0, 0, POSIX_FADV_DONTNEED);
+  close(descriptor);
+}
+
 fs::path partial_path(const fs::path& path, std::string_view mark) {
   return path.parent_path() / fmt::format(".{}{}{}", path.filename().string(), kPartial, mark);
 }

@@ -7,6 +7,9 @@ namespace switchyard {
 
 // Syncing a file saves its bytes; this saves the names in a folder, after a rename or a creation.
 void sync_folder(const fs::path& folder);
+// Starts a file's new bytes on their way to the disk, and frees the memory of those that are there.
+// A long write then neither crowds out the system's cache nor leaves all the waiting to its sync.
+void write_behind(const fs::path& file);
 
 // A hidden name beside `path` for something that is not whole. `mark` tells writers apart.
 fs::path partial_path(const fs::path& path, std::string_view mark);

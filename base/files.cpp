@@ -30,7 +30,7 @@ std::string partial_name(const fs::path& path) {
 }  // namespace
 
 MappedFile::MappedFile(const fs::path& path) {
-  struct stat status {};
+  struct stat status{};
   if (stat(path.c_str(), &status) != 0) reject("cannot read {}: {}", path.string(), last_error());
   require(!S_ISDIR(status.st_mode), "cannot read {}: it is a folder", path.string());
   require(S_ISREG(status.st_mode), "cannot read {}: it is not a regular file", path.string());

@@ -41,8 +41,8 @@ struct Holder {
 };
 
 bool is_still_named(int descriptor, const fs::path& path) {
-  struct stat held {};
-  struct stat named {};
+  struct stat held{};
+  struct stat named{};
   return fstat(descriptor, &held) == 0 && stat(path.c_str(), &named) == 0 &&
          held.st_ino == named.st_ino;
 }

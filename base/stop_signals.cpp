@@ -42,7 +42,7 @@ std::string signal_name(int number) {
 StopSignals::StopSignals() {
   first_signal = 0;
   first_time = 0;
-  struct sigaction action {};
+  struct sigaction action{};
   action.sa_handler = note;
   action.sa_flags = SA_RESTART;
   for (size_t i = 0; i < kSignals.size(); ++i) sigaction(kSignals[i], &action, &before_[i]);

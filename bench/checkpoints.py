@@ -1,4 +1,4 @@
-"""How long saving holds training up, beside a plain write of as many bytes, and what an export takes.
+"""How long a save holds training up, beside a plain write, and what an export takes.
 
 python bench/checkpoints.py build/bin/switchyard [--folder ON_THE_DISK_TO_MEASURE]
 """

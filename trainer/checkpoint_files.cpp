@@ -5,6 +5,7 @@
 #include <cstring>
 #include <fstream>
 
+#include "base/disk.h"
 #include "base/hash.h"
 #include "models/folder_files.h"
 
@@ -29,7 +30,7 @@ void check_size(const fs::path& path, int64_t bytes) {
 }  // namespace
 
 ShardWriter::ShardWriter(const fs::path& path, std::span<const Slice> slices)
-    : output_(path), file_{.name = path.filename()} {
+    : path_(path), output_(path), file_{.name = path.filename()} {
   nlohmann::json header = {{"__metadata__", {{"format", "pt"}}}};
   for (const Slice& slice : slices) {
     file_.slices.push_back({slice, promised_bytes_});
@@ -64,6 +65,7 @@ void ShardWriter::write_block(std::string_view block) {
   file_.checksums.push_back(hash_bytes(block));
   file_.bytes += std::ssize(block);
   output_.write(block);
+  if (file_.bytes % (8 * kBlock) == 0) write_behind(path_);
 }
 
 SavedFile ShardWriter::finish() {

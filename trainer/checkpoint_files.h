@@ -19,6 +19,7 @@ class ShardWriter {
  private:
   void write_block(std::string_view block);
 
+  fs::path path_;
   OutputFile output_;
   SavedFile file_;
   std::string pending_;  // Less than a block.

@@ -177,7 +177,7 @@ at::ScalarType Trainer::save(const fs::path& file) {
   return dtype;
 }
 
-void Trainer::gather(Tensor nn::Piece::*field,
+void Trainer::gather(Tensor nn::Piece::* field,
                      const std::function<void(const models::FileTensor&, const Tensor&)>& visit) {
   models::gather_pieces(stages_.model(), pieces(), field, mesh_.all, visit);
 }

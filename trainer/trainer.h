@@ -48,7 +48,7 @@ class Trainer {
   void go_on_from(const Progress& progress);
 
   // Shows the first rank each whole tensor of the weights, or of the last step's gradients.
-  void gather(at::Tensor nn::Piece::*field,
+  void gather(at::Tensor nn::Piece::* field,
               const std::function<void(const models::FileTensor&, const at::Tensor&)>& visit);
 
   const std::vector<nn::Piece>& pieces() const { return stages_.weights().pieces(); }

@@ -408,9 +408,7 @@ TEST(Placement, TheInnermostLauncherCountsAndBadVariablesAreNamed) {
                 {"MASTER_PORT", "29500"}});
   EXPECT_EQ(std::tuple(place.meeting, place.rank, place.size, place.master_addr),
             std::tuple(Meeting::kStore, 5, 8, "head"));
-  EXPECT_THAT(rejection([&] {
-                with({{"RANK", "8"}});
-              }),
+  EXPECT_THAT(rejection([&] { with({{"RANK", "8"}}); }),
               HasSubstr("RANK must be a number from 0 to 7"));
   for (const std::string& name : names) unsetenv(name.c_str());
 }

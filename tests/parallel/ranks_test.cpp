@@ -275,11 +275,8 @@ TEST(Ranks, AJobThatDiffersOnOneIsNamedByItsKey) {
       ThrowsMessage<JobError>(HasSubstr("optimizer.eps is 1e-08 on rank 0, but 0.5 (on rank 1)")));
   EXPECT_THAT([&] { agree({"--model.config.rope_theta=5"}); },
               ThrowsMessage<JobError>(HasSubstr("model.config.rope_theta")));
-  EXPECT_THAT(
-      [&] {
-        agree({"--data.train", scratch / "valid.npy"});
-      },
-      ThrowsMessage<JobError>(HasSubstr("data.train")));
+  EXPECT_THAT([&] { agree({"--data.train", scratch / "valid.npy"}); },
+              ThrowsMessage<JobError>(HasSubstr("data.train")));
 }
 
 }  // namespace

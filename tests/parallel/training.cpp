@@ -48,7 +48,7 @@ Training::Training(Where where, const Flags& flags, at::Device device)
       mesh(make_mesh(where, inputs.job.parallelism)),
       trainer(inputs, mesh) {}
 
-Named Training::gather(Tensor nn::Piece::*field) {
+Named Training::gather(Tensor nn::Piece::* field) {
   Named all;
   trainer.gather(field, [&](const models::FileTensor& tensor, const Tensor& value) {
     all[tensor.name] = value.clone();

@@ -23,7 +23,7 @@ struct Training {
   // Each whole tensor. Only the first of all ranks gets them.
   Named weights() { return gather(&nn::Piece::values); }
   Named gradients() { return gather(&nn::Piece::gradients); }
-  Named gather(Tensor nn::Piece::*field);
+  Named gather(Tensor nn::Piece::* field);
 
   // Draws the initial weights again, and lets `change` write to each.
   void edit_weights(const std::function<void(const std::string&, const Tensor&)>& change);
