@@ -29,7 +29,7 @@ class Origin {
   void choose();
   void choose_own();
   void open(const fs::path& folder);
-  void open_own(int64_t step);
+  void open_own(int64_t number);
   int64_t batches() const;
   void check() const;
 
