@@ -1,8 +1,8 @@
 """Time `switchyard tokenize` beside the `tokenizers` library, each on one core.
 
-Both turn the same text into ids, which must be equal. The library gets it in pieces of a few KB,
-its fastest way. Times are processor seconds, without start-up. The text is Python's own source,
-unless --text names another, and each family's tokeniser is trained on its start.
+Both turn the same pieces of text into ids, which must be equal. The library gets them as one batch,
+and keeps no offsets. Times are processor seconds, without start-up. The text is Python's own
+source, unless --text names another, and each family's tokeniser is trained on its start.
 """
 
 import argparse

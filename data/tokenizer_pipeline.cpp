@@ -5,8 +5,7 @@ namespace {
 
 // Turns the three characters into what the normaliser makes of them, if that is certain.
 bool carry_through(const Normalizer& normalizer, std::array<std::string_view, 3>& characters) {
-  for (size_t i = 0; i < characters.size(); ++i) {
-    std::string_view& character = characters[i];
+  for (std::string_view& character : characters) {
     if (const auto* form = std::get_if<NormalForm>(&normalizer)) {
       if (!is_stable(character, *form)) return false;
     } else if (const auto* replace = std::get_if<Replace>(&normalizer)) {
