@@ -17,6 +17,22 @@ namespace {
 constexpr int kMaxDepth = 32;
 constexpr int kMaxNodes = 200'000;
 
+// Text that is pasted from a web page has these, and to YAML they are letters.
+constexpr const char* kNoBreakSpace = "\u00A0";
+
+// Old Macs end lines with CR alone, which YAML allows but yaml-cpp does not.
+std::string with_line_feeds(std::string text) {
+  for (size_t at = text.find('\r'); at != std::string::npos; at = text.find('\r', at + 1)) {
+    if (text[at + 1] != '\n') text[at] = '\n';
+  }
+  return text;
+}
+
+const char* hint_for(const std::string& text) {
+  if (text.find("\n\t") != std::string::npos) return " (indent with spaces, not tabs)";
+  return text.find(kNoBreakSpace) != std::string::npos ? " (the file has no-break spaces)" : "";
+}
+
 class Converter {
  public:
   // `file` is empty for a flag's value.
@@ -30,15 +46,19 @@ class Converter {
       if (documents.size() > 1) reject("{}: a second YAML document", where(documents[1].Mark()));
       return convert(documents[0], 0);
     } catch (const YAML::Exception& error) {
-      const bool tabs = text.find("\n\t") != std::string::npos;
-      reject("{}: invalid YAML: {}{}", where(error.mark), error.msg,
-             tabs ? " (indent with spaces, not tabs)" : "");
+      reject("{}: invalid YAML: {}{}", where(error.mark), error.msg, hint_for(text));
     }
   }
 
  private:
   std::string where(const YAML::Mark& mark) const {
     return file_.empty() ? "command line" : fmt::format("{}:{}", file_, std::max(mark.line, 0) + 1);
+  }
+
+  static void require_plain_spaces(const std::string& word, const std::string& where) {
+    require(!word.starts_with(kNoBreakSpace) && !word.ends_with(kNoBreakSpace) &&
+                word.find(std::string(":") + kNoBreakSpace) == std::string::npos,
+            "{}: '{}' has a no-break space (U+00A0); type an ordinary one", where, word);
   }
 
   YamlNode convert(const YAML::Node& node, int depth) {
@@ -50,6 +70,7 @@ class Converter {
       out.kind = YamlNode::Kind::kScalar;
       out.text = node.Scalar();
       out.quoted = node.Tag() == "!";
+      if (!out.quoted) require_plain_spaces(out.text, out.where);
     } else if (node.IsSequence()) {
       out.kind = YamlNode::Kind::kList;
       for (const YAML::Node& item : node) out.children.push_back(convert(item, depth + 1));
@@ -61,6 +82,7 @@ class Converter {
         child.where = where(entry.first.Mark());
         require(entry.first.IsScalar(), "{}: a key must be a word", child.where);
         child.key = entry.first.Scalar();
+        require_plain_spaces(child.key, child.where);
         require(seen.insert(child.key).second, "{}: repeated key '{}'; merge the two", child.where,
                 child.key);
         out.children.push_back(std::move(child));
@@ -145,7 +167,9 @@ std::string YamlNode::describe() const {
   return kind == Kind::kList ? "a list" : "a section";
 }
 
-YamlNode read_yaml(const fs::path& path) { return Converter(path.string()).parse(read_text(path)); }
+YamlNode read_yaml(const fs::path& path) {
+  return Converter(path.string()).parse(with_line_feeds(read_text(path)));
+}
 
 YamlNode parse_yaml_flag(const std::string& text) { return Converter("").parse(text); }
 

@@ -84,6 +84,7 @@ def finish(process: Process) -> None:
 @dataclass(frozen=True)
 class Result:
     seconds: float
+    cpu_seconds: float
     peak_mb: float
 
 
@@ -95,7 +96,7 @@ def measure(command: list[str]) -> Result:
         if status:
             log.seek(0)
             raise SystemExit(f"{' '.join(command)} failed:\n{log.read().decode()[-2000:]}")
-    return Result(seconds, usage.ru_maxrss / 1024)
+    return Result(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
 
 
 def prepare_twice(program: str, tokenizer: Path, kind: str, megabytes: float) -> list[Result]:
@@ -121,7 +122,9 @@ def main() -> None:
         if not args.tokenizer:
             finish(Process(target=write_tokenizer, args=(tokenizer,)))
         print(f"{len(os.sched_getaffinity(0))} cores. Net is the first run less the restart.")
-        print("format         MB  first s  restart s    net s  net ratio   MB/s  peak MB")
+        print(
+            "format         MB  first s  restart s    net s  net ratio   MB/s  net CPU s  peak MB"
+        )
         for kind in args.formats:
             nets = []
             for megabytes in args.megabytes:
@@ -130,7 +133,7 @@ def main() -> None:
                 print(
                     f"{kind:10} {megabytes:6.0f} {first.seconds:8.2f} {again.seconds:10.2f} "
                     f"{nets[-1]:8.2f} {nets[-1] / nets[0]:10.1f} {megabytes / nets[-1]:6.1f} "
-                    f"{first.peak_mb:8.0f}",
+                    f"{first.cpu_seconds - again.cpu_seconds:10.2f} {first.peak_mb:8.0f}",
                     flush=True,
                 )
 

@@ -30,6 +30,10 @@ T unwrap(simdjson::simdjson_result<T>&& result) {
   return value;
 }
 
+std::string excerpt(std::string_view json) {
+  return repair_utf8(json.substr(0, std::min<size_t>(json.find_first_of("\r\n"), 40)));
+}
+
 Json parse(std::string_view json) {
   try {
     return Json::parse(json);
@@ -110,8 +114,9 @@ class ChunkEncoder::Implementation {
 
  private:
   Record read_record(std::string_view json) {
-    require(json[0] == '{' || json[0] == '"',
-            R"(not a record, which is a JSON object such as {{"{}": "..."}})", text_field_);
+    if (json[0] != '{' && json[0] != '"') {
+      reject(R"(expected a record such as {{"{}": "..."}}, not {})", text_field_, excerpt(json));
+    }
     ondemand::document document;
     check(parser_.iterate(json, json.size() + simdjson::SIMDJSON_PADDING).get(document));
     if (json[0] == '"') return {.text = unwrap(document.get_string())};
@@ -130,7 +135,7 @@ class ChunkEncoder::Implementation {
       } else if (json_field != nullptr) {
         *json_field = unwrap(value.raw_json());
       } else {
-        reject("the field '{}' must be text, not {:.40}", name, unwrap(value.raw_json()));
+        reject("the field '{}' must be text, not {}", name, excerpt(unwrap(value.raw_json())));
       }
     }
     if (!document.at_end()) check(simdjson::TRAILING_CONTENT);

@@ -54,6 +54,7 @@ TEST(Options, ReadsFilesAsPeopleTypeThem) {
   EXPECT_EQ(example.steps, 1000);
   EXPECT_EQ(example.rate, 2e-5);
   EXPECT_TRUE(example.fast);
+  EXPECT_EQ(from_yaml("run:\r  max_steps: 3\r  fast: true\r").steps, 3);
   EXPECT_EQ(from_yaml("io: {path: 2024, files: one.txt}").path, "2024");
   EXPECT_THAT(from_yaml("io: {files: one.txt}").files, ElementsAre("one.txt"));
 }
@@ -81,6 +82,8 @@ TEST(Options, AMistakeNamesItsFileLineAndKey) {
       {"io:\n  free:\n    widht: 3",
        "job.yaml:3: unknown key 'io.free.widht'; the nearest is 'io.free.width'"},
       {"run:\n\tfast: true", "indent with spaces"},
+      {"run:\n  fast:\u00A0true", "job.yaml:2: 'fast:\u00A0true' has a no-break space"},
+      {"run:\n\u00A0\u00A0fast: true", "job.yaml:2: '\u00A0\u00A0fast' has a no-break space"},
       {"run: {}\n---\nio: {}", "a second YAML document"},
       {"io: &a {free: *a}", "nested more than"},
       {"", "the file is empty"}};

@@ -260,7 +260,7 @@ TEST_F(Corpora, BadFilesAreNamedWithLineAndCause) {
       {amid_good(R"({"text": "a")"), ":51: not valid JSON"},
       {amid_good(R"({"text": "say "hi" now"})"), ":51: not valid JSON"},
       {amid_good("{'text': 'a'}"), ":51: not valid JSON"},
-      {amid_good("a title"), ":51: not a record"},
+      {amid_good("a title"), R"(:51: expected a record such as {"text": "..."}, not a title)"},
       {amid_good("{\"a\":" + std::string(1000, '[')), ":51: nested more than 64 deep"}};
   settings.chunk_bytes = 64;
   for (const auto& [path, message] : cases) {
