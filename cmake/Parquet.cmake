@@ -11,4 +11,6 @@ target_include_directories(switchyard_parquet PRIVATE "${PROJECT_SOURCE_DIR}")
 target_link_libraries(switchyard_parquet PRIVATE Parquet::parquet_shared)
 set_target_properties(switchyard_parquet PROPERTIES
   PREFIX "" LIBRARY_OUTPUT_DIRECTORY "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
-cmake_language(DEFER CALL switchyard_warnings switchyard_parquet) # Layers.cmake defines it.
+# The function and the program are defined later.
+cmake_language(DEFER CALL switchyard_warnings switchyard_parquet)
+cmake_language(DEFER CALL add_dependencies switchyard switchyard_parquet)

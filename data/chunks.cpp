@@ -62,9 +62,11 @@ Extent measure_value(const std::string& text, size_t at) {
 }
 
 std::string_view without_last_character(std::string_view text) {
-  size_t size = text.size();
-  while (size > 0 && text.size() - size < 4 && (text[--size] & 0xC0) == 0x80) continue;
-  return text.substr(0, size);
+  for (size_t length = 1; length <= std::min<size_t>(text.size(), 4); ++length) {
+    const size_t start = text.size() - length;
+    if ((text[start] & 0xC0) != 0x80) return text.substr(0, start);
+  }
+  return text;
 }
 
 }  // namespace

@@ -98,7 +98,9 @@ std::string TextEntry::hash_content(const Cache::Report& report) const {
   for (const DataFile& file : files_) {
     XXH3_128bits_update(state.get(), &file.bytes, sizeof file.bytes);
     try {
-      for (const auto stream = open_raw(file.path); const size_t count = stream->read(buffer);) {
+      const std::unique_ptr<ByteStream> stream = open_raw(file.path);
+      for (size_t count = buffer.size(); count == buffer.size();) {
+        count = stream->read(buffer);
         XXH3_128bits_update(state.get(), buffer.data(), count);
         report(done += count);
       }
