@@ -11,7 +11,7 @@
 namespace switchyard {
 namespace {
 
-constexpr size_t kBarWidth = 20;
+constexpr int64_t kRoomForFigures = 48;
 constexpr const char* kEraseLine = "\033[K";
 constexpr const char* kLineUp = "\033[A";  // Undoes the newline that ends a line of the log.
 
@@ -21,7 +21,7 @@ std::string as_size(double bytes) {
                      : fmt::format("{:.1f} GB", bytes / 1e9);
 }
 
-size_t terminal_width() {
+int64_t terminal_width() {
   winsize size{};
   return ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
 }
@@ -55,9 +55,11 @@ void Progress::set(int64_t bytes_done) {
   }
   shown_ = true;
   if (!on_terminal_) return log::info("{}: {}", label_, state);
-  const std::string filled(static_cast<size_t>(fraction * kBarWidth), '#');
-  const std::string line = fmt::format("{} [{:{}}] {}", label_, filled, kBarWidth, state);
-  log::info("{}{}{}", line.substr(0, terminal_width() - 1), kEraseLine, kLineUp);
+  const int64_t columns = terminal_width() - 1;
+  const auto width = std::clamp<int64_t>(columns - std::ssize(label_) - kRoomForFigures, 5, 40);
+  const std::string filled(static_cast<size_t>(fraction * width), '#');
+  const std::string line = fmt::format("{} [{:{}}] {}", label_, filled, width, state);
+  log::info("{}{}{}", line.substr(0, columns), kEraseLine, kLineUp);
   has_bar_ = true;
 }
 
