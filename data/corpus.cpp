@@ -39,9 +39,10 @@ Batch Corpus::batch(std::span<const int64_t> windows, at::Device device) const {
                      at::TensorOptions(at::kCPU).dtype(at::kLong));
   };
   const Batch batch{on_host(), on_host(), on_host()};
+  const Tensor lengths_B1 = at::empty({std::ssize(windows), 1}, batch.inputs_BS.options());
   std::vector<Token> tokens(seq_len() + 1);
   for (int64_t row = 0; row < std::ssize(windows); ++row) {
-    windows_->read(windows[row], tokens);
+    lengths_B1.accessor<int64_t, 2>()[row][0] = windows_->read(windows[row], tokens);
     auto inputs = batch.inputs_BS.accessor<int64_t, 2>()[row];
     auto labels = batch.labels_BS.accessor<int64_t, 2>()[row];
     auto positions = batch.positions_BS.accessor<int64_t, 2>()[row];
@@ -52,7 +53,8 @@ Batch Corpus::batch(std::span<const int64_t> windows, at::Device device) const {
     }
   }
   return {batch.inputs_BS.to(device), batch.labels_BS.to(device),
-          isolates_documents() ? batch.positions_BS : Tensor()};
+          isolates_documents() ? batch.positions_BS : Tensor(),
+          windows_->has_examples() ? (at::arange(seq_len()) < lengths_B1).to(device) : Tensor()};
 }
 
 std::string Corpus::describe_sources(double num_samples) const {

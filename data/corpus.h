@@ -23,6 +23,8 @@ struct Batch {
   // document and window. Padding is a document of its own. Otherwise undefined. It stays on the
   // host, where attention reads the documents' bounds.
   Tensor positions_BS;
+  // Where records are packed whole, which inputs are not padding. Otherwise undefined.
+  Tensor is_token_BS;
 };
 
 // Files as windows of tokens, which stay on disk. A source's documents form one stream t: window i

@@ -123,9 +123,13 @@ uint64_t Windows::fingerprint() const {
   return hash;
 }
 
+bool Windows::has_examples() const {
+  return std::ranges::any_of(parts_,
+                             [](const Part& part) { return part.tokens.examples.size() > 0; });
+}
+
 bool Windows::isolates_documents() const {
-  const auto has_examples = [](const Part& part) { return part.tokens.examples.size() > 0; };
-  return isolates_text_ || (isolates_examples_ && std::ranges::any_of(parts_, has_examples));
+  return isolates_text_ || (isolates_examples_ && has_examples());
 }
 
 int64_t Windows::window_of(int64_t sample, const SampleOrder& order) const {

@@ -21,6 +21,7 @@ class Windows {
   int64_t seq_len() const { return seq_len_; }
   int64_t num_tokens() const;
   uint64_t fingerprint() const;
+  bool has_examples() const;
   bool isolates_documents() const;
   int64_t window_of(int64_t sample, const SampleOrder& order) const;
 

@@ -41,8 +41,8 @@ struct Joined {
   Tensor split(X x_THd) const { return x_THd.unflatten(0, {rows, -1}).transpose(1, 2); }
 
   int64_t rows;
-  Tensor bounds;  // Among the queries, and among the keys.
-  int64_t most_queries = 0;
+  Tensor bounds;             // Among the queries, and among the keys.
+  int64_t most_queries = 2;  // Told of 1, the kernel assumes that each document has exactly one.
   int64_t most_keys = 0;
 };
 

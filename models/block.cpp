@@ -47,7 +47,8 @@ Tensors Block::before(const Tensors& x_cos_sin) const {
   };
   const Tensor residual_BSD = x_BSD + (given(4).defined() ? attend(given(4)) : attend());
   const Tensor normed_BSD = moe_norm_(residual_BSD);
-  const auto [choice_TK, gate_TK, aux_loss, load_E] = router_.forward(normed_BSD, given(3));
+  const auto [choice_TK, gate_TK, aux_loss, load_E] =
+      router_.forward(normed_BSD, given(3), given(5));
   return {residual_BSD, normed_BSD, choice_TK, gate_TK, aux_loss, load_E};
 }
 
@@ -120,10 +121,10 @@ Tensor Block::mix_in_rounds(const Tensor& x_TD, const Tensor& gate_TK,
 }
 
 BlockOutput Block::forward(const Tensor& x_BSD, const Rope& rope, BlockRunner& runner,
-                           const Tensor& positions_BS) {
+                           const Tensor& positions_BS, const Tensor& is_token_BS) {
   const Tensor& bias_LE = runner.expert_bias_LE;
-  Tensors inputs{x_BSD, rope.cos, rope.sin, bias_LE.defined() ? bias_LE[layer_] : Tensor(),
-                 positions_BS};
+  Tensors inputs{x_BSD,        rope.cos,   rope.sin, bias_LE.defined() ? bias_LE[layer_] : Tensor(),
+                 positions_BS, is_token_BS};
   while (!inputs.back().defined()) inputs.pop_back();
   const auto whole = [this, &runner](const Tensors& x_cos_sin) { return run(x_cos_sin, runner); };
   const bool checkpointed =

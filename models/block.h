@@ -45,9 +45,10 @@ class Block final : public nn::Module, public nn::BuiltIn {
  public:
   Block(const ModelConfig& config, int64_t layer, const parallel::SequenceSplit& split = {});
   BlockOutput forward(const Tensor& x_BSD, const Rope& rope, BlockRunner& runner,
-                      const Tensor& positions_BS = {});
+                      const Tensor& positions_BS = {}, const Tensor& is_token_BS = {});
 
-  // The expert bias may follow, and then the positions within documents. Either may be undefined.
+  // Then may follow, each perhaps undefined: the expert bias, the positions within documents, and
+  // which tokens are not padding.
   Tensors before(const Tensors& x_cos_sin) const;
   Tensors experts(const Tensors& dispatched) const;
   Tensors after(const Tensors& residual_and_combined) const;

@@ -14,7 +14,8 @@ Router::Router(const ModelConfig& config, parallel::SequenceSplit split)
   weight_.keep_float32();
 }
 
-Routing Router::forward(const Tensor& x_BSD, const Tensor& bias_E) const {
+Routing Router::forward(const Tensor& x_BSD, const Tensor& bias_E,
+                        const Tensor& is_token_BS) const {
   const Tensor score_TE = kernels::linear(x_BSD.flatten(0, 1).to(at::kFloat), *weight_).softmax(-1);
   const Tensor steered_TE = bias_E.defined() ? score_TE.detach() + bias_E : score_TE.detach();
   const Tensor choice_TK = compile::pin(std::get<1>(steered_TE.topk(*top_k_)));
@@ -25,13 +26,26 @@ Routing Router::forward(const Tensor& x_BSD, const Tensor& bias_E) const {
   const c10::SymInt sequences = x_BSD.sym_size(0);
   const c10::SymInt positions = x_BSD.sym_size(1);
   const int64_t experts = score_TE.size(1);
-  const Tensor mean_score_BE = score_TE.view_symint({sequences, positions, experts}).mean(1);
+  const Tensor score_BSE = score_TE.view_symint({sequences, positions, experts});
   const Tensor choices_BN = choice_TK.view_symint({sequences, -1});
-  const Tensor load_BE = at::zeros_like(mean_score_BE, at::kLong)
-                             .scatter_add(1, choices_BN, at::ones_like(choices_BN));
-  const Tensor aux_loss = (split_.sum(load_BE) * mean_score_BE).sum() * experts /
-                          at::Scalar(positions * split_.size() * split_.size());
-  return {choice_TK, gate_TK.to(x_BSD.scalar_type()), aux_loss, load_BE.sum(0)};
+  const auto count = [&](const Tensor& counts_BN) {
+    return at::zeros_symint({sequences, experts}, choices_BN.options())
+        .scatter_add(1, choices_BN, counts_BN);
+  };
+  gate_TK = gate_TK.to(x_BSD.scalar_type());
+  if (!is_token_BS.defined()) {
+    const Tensor load_BE = count(at::ones_like(choices_BN));
+    const Tensor aux_loss = (split_.sum(load_BE) * score_BSE.mean(1)).sum() * experts /
+                            at::Scalar(positions * split_.size() * split_.size());
+    return {choice_TK, gate_TK, aux_loss, load_BE.sum(0)};
+  }
+  const Tensor is_token_T1 = is_token_BS.flatten().unsqueeze(1);
+  const Tensor load_BE = count((at::ones_like(choice_TK) * is_token_T1).view_as(choices_BN));
+  const Tensor whole_load_BE = split_.sum(load_BE).to(at::kFloat);
+  const Tensor tokens_B1 = (whole_load_BE.sum(1, true) / *top_k_).clamp_min(1);
+  const Tensor score_BE = (score_BSE * is_token_BS.unsqueeze(2)).sum(1);
+  const Tensor aux_loss = (whole_load_BE * score_BE / tokens_B1.square()).sum() * experts;
+  return {at::where(is_token_T1, choice_TK, experts), gate_TK, aux_loss, load_BE.sum(0)};
 }
 
 void balance_bias(const Tensor& bias_LE, const Tensor& load_LE, double step) {

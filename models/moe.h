@@ -21,8 +21,10 @@ struct Routing {
 class Router final : public nn::Module, public nn::BuiltIn {
  public:
   explicit Router(const ModelConfig& config, parallel::SequenceSplit split = {});
-  // The bias, if there is one, steers the choice and never reaches the gates.
-  Routing forward(const Tensor& x_BSD, const Tensor& bias_E = {}) const;
+  // The bias, if there is one, steers the choice and never reaches the gates. Padding chooses E,
+  // which is no expert, and counts for nothing: it would all go to the same few.
+  Routing forward(const Tensor& x_BSD, const Tensor& bias_E = {},
+                  const Tensor& is_token_BS = {}) const;
 
  private:
   parallel::SequenceSplit split_;

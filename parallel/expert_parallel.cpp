@@ -45,6 +45,7 @@ TokenDispatcher::TokenDispatcher(int64_t num_experts, Group group, DispatchLimit
               " experts");
 }
 
+// A choice of `num_experts_` goes nowhere.
 Itinerary TokenDispatcher::plan(const Tensor& choice_BSK) const {
   Itinerary itinerary{.dropped = at::zeros({}, choice_BSK.options())};
   Tensor choice_TK = choice_BSK.flatten(0, 1);
@@ -62,12 +63,13 @@ Tensor TokenDispatcher::find_overflow(const Tensor& choice_BSK) const {
   const Tensor whole_BSK = split_.gather(choice_BSK);
   const double even_share = static_cast<double>(whole_BSK.size(1) * whole_BSK.size(2)) /
                             static_cast<double>(num_experts_);
-  const Tensor place_BSK = at::zeros({whole_BSK.size(0), whole_BSK.size(1), num_experts_},
+  const Tensor place_BSK = at::zeros({whole_BSK.size(0), whole_BSK.size(1), num_experts_ + 1},
                                      whole_BSK.options().dtype(at::kInt))
                                .scatter_(2, whole_BSK, 1)
                                .cumsum(1, at::kInt)
                                .gather(2, whole_BSK);
-  return split_.own(place_BSK > std::ceil(even_share * limits_.capacity_factor.value()));
+  const double capacity = std::ceil(even_share * limits_.capacity_factor.value());
+  return split_.own((place_BSK > capacity) & (whole_BSK < num_experts_));
 }
 
 // Every size follows from the shape of the choices.

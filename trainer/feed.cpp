@@ -28,8 +28,9 @@ Microbatches Feed::take(int64_t global_batch) {
   ahead_index_ = global_batch + 1 == end_ ? -1 : global_batch + 1;
   if (ahead_index_ >= 0) ahead_ = std::async(std::launch::async, &Feed::read, this, ahead_index_);
   for (data::Batch& batch : batches) {
-    for (at::Tensor* x : {&batch.inputs_BS, &batch.labels_BS})
-      *x = x->to(x->options().device(inputs_.device), /*non_blocking=*/true);
+    for (at::Tensor* x : {&batch.inputs_BS, &batch.labels_BS, &batch.is_token_BS}) {
+      if (x->defined()) *x = x->to(x->options().device(inputs_.device), /*non_blocking=*/true);
+    }
   }
   return batches;
 }
@@ -42,7 +43,8 @@ Microbatches Feed::read(int64_t global_batch) const {
     for (int64_t& window : windows)
       window = order_ ? corpus_.window_of(cursor++, *order_) : cursor++;
     batch = corpus_.batch(windows);
-    for (at::Tensor* x : {&batch.inputs_BS, &batch.labels_BS, &batch.positions_BS}) {
+    for (at::Tensor* x :
+         {&batch.inputs_BS, &batch.labels_BS, &batch.positions_BS, &batch.is_token_BS}) {
       if (x->defined()) *x = kernels::pinned(*x, inputs_.device);
     }
   }

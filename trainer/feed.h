@@ -25,6 +25,7 @@ class Feed {
 
   // A function of its argument alone. Positions stay on the host.
   Microbatches take(int64_t global_batch);
+  int64_t end() const { return end_; }
 
  private:
   Microbatches read(int64_t global_batch) const;

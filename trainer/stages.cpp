@@ -136,11 +136,13 @@ parallel::StageWork::Result Stages::forward(int64_t stage, Tensor x_BSD, const d
       positions_BS.defined()
           ? models::Rope(inputs_.config, own(kernels::queue_copy(positions_BS, inputs_.device)))
           : rope_;
+  const Tensor is_token_BS =
+      batch.is_token_BS.defined() ? mesh_.sequence.own(batch.is_token_BS) : Tensor();
   Tensors aux_losses;
   for (auto [layer, end] = layers_of(stage); layer < end; ++layer) {
     const Tensors results = weights_.run({block_units_.at(layer)}, [&] {
       const models::BlockOutput out =
-          model_.blocks()[layer]->forward(x_BSD, rope, runner_, positions_BS);
+          model_.blocks()[layer]->forward(x_BSD, rope, runner_, positions_BS, is_token_BS);
       totals.load_LE[layer] += out.load_E;
       totals.dropped += out.dropped;
       return Tensors{out.x_BSD, out.aux_loss};

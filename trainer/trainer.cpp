@@ -106,11 +106,8 @@ Tensor Trainer::count_labels(const Microbatches& batches) const {
 // Ranks that run out of windows go on with filler, since the others still need their experts.
 double Trainer::validation_loss() {
   TORCH_CHECK(inputs_.validation, "the job has no validation data");
-  const data::Corpus& corpus = *inputs_.validation;
-  int64_t count = (corpus.num_windows() - 1) / job_.training.global_batch_size + 1;
-  if (job_.validation.steps > 0) count = std::min(count, job_.validation.steps);
-  Feed feed(inputs_, corpus, std::nullopt, mesh_.data);
-  return mean_loss(count, std::bind_front(&Feed::take, &feed));
+  Feed feed(inputs_, *inputs_.validation, std::nullopt, mesh_.data);
+  return mean_loss(feed.end(), std::bind_front(&Feed::take, &feed));
 }
 
 double Trainer::mean_loss(int64_t count, const std::function<Microbatches(int64_t)>& global_batch) {

@@ -157,7 +157,7 @@ TEST_F(Corpora, WindowsRunAcrossFilesAndTextEndsWithItsToken) {
   formats::write_npy(scratch / "2.npy", at::arange('x', 'z' + 1).to(at::kUInt16));
   const Corpus corpus = open({scratch / "?.*"}, 3);
   EXPECT_EQ(corpus.num_windows(), 2);
-  const auto [inputs, labels, positions] = corpus.batch(Ids{1, 0, 2});
+  const auto [inputs, labels, positions, is_token] = corpus.batch(Ids{1, 0, 2});
   EXPECT_THAT(spell(inputs), ElementsAre("d$x", "abc", "~~~"));
   EXPECT_THAT(spell(labels), ElementsAre("$xy", "bcd", "..."));
   EXPECT_FALSE(positions.defined());
@@ -320,7 +320,7 @@ TEST_F(Corpora, EveryKindOfFileIsolatesTheSameDocuments) {
   settings.isolate_documents = true;
   for (const auto& files : forms) {
     const Corpus corpus = open(files, 5);
-    const auto [inputs, labels, positions] = corpus.batch(Ids{0, 1, 2});
+    const auto [inputs, labels, positions, is_token] = corpus.batch(Ids{0, 1, 2});
     EXPECT_THAT(spell(labels), ElementsAre("bc$d$", "efghi", ".....")) << files[0];
     EXPECT_THAT(values(positions), ElementsAre(0, 1, 2, 3, 0, 0, 0, 1, 2, 3, 0, 1, 2, 3, 4));
     EXPECT_EQ(corpus.fingerprint(), open(forms[0]).fingerprint());
@@ -392,11 +392,12 @@ TEST_F(Corpora, RecordsArePackedWholeAndOnlyCompletionsAreScored) {
   Corpus corpus;
   EXPECT_THAT(log_of([&] { corpus = open({file}, 7); }),
               HasSubstr("2 of 7 records are truncated to fit a sequence of length 7; 1 of them"));
-  const auto [inputs, labels, positions] = all_windows(corpus);
+  const auto [inputs, labels, positions, is_token] = all_windows(corpus);
   EXPECT_THAT(spell(inputs), ElementsAre("aB$cdE$", "fGHI$~~", "jkLMNOP", "UV$wxYZ"));
   EXPECT_THAT(spell(labels), ElementsAre("B$..E$.", "GHI$...", ".LMNOPQ", "V$..YZ$"));
   EXPECT_THAT(values(positions.narrow(0, 0, 2)),
               ElementsAre(0, 1, 2, 0, 1, 2, 3, 0, 1, 2, 3, 4, 0, 1));
+  EXPECT_THAT(values(is_token.sum(1)), ElementsAre(7, 5, 7, 7));
   EXPECT_THAT(corpus.describe_sources(1),
               HasSubstr("7 records in 4 sequences, 2 truncated, 19 scored tokens"));
   EXPECT_EQ(corpus.show(1, &bytes()),

@@ -1,4 +1,4 @@
-// Attention and positions that start again with each document.
+// Attention and positions that start again with each document, and padding after the last.
 #include <torch/csrc/autograd/autograd.h>
 
 #include "kernels/attention.h"
@@ -55,18 +55,26 @@ void expect_steps_like_one_process(const Flags& flags, at::Device device, double
     const Tensor ids =
         at::randint(200, {2, training.global_batch_size, training.seq_len}, at::kLong);
     const Tensor positions = random_positions(ids.size(1), ids.size(2), 0.1 * step);
+    const Tensor is_token =
+        at::arange(ids.size(2)) < at::randint(1, ids.size(2) + 1, {ids.size(1), 1}, at::kLong);
     const auto take_step = [&](Training& one) {
       const Tensor there = ids.to(one.inputs.device);
       trainer::Microbatches batches;
       for (int64_t row = 0, size = one.inputs.microbatch_size; row < ids.size(1); row += size) {
         batches.push_back({there[0].narrow(0, row, size), there[1].narrow(0, row, size),
-                           positions.narrow(0, row, size)});
+                           positions.narrow(0, row, size),
+                           is_token.narrow(0, row, size).to(there.device())});
       }
       return one.trainer.step(batches);
     };
     const trainer::StepStats want = take_step(alone);
     const trainer::StepStats got = take_step(here);
     EXPECT_NEAR(got.loss / want.loss, 1, tolerance);
+    if (here.inputs.compute_dtype == at::kFloat) {  // Rounding changes some choices.
+      EXPECT_NEAR(got.aux_loss / want.aux_loss, 1, tolerance);
+    }
+    EXPECT_TRUE(
+        got.load_LE.sum(1).eq(is_token.sum() * alone.inputs.config.top_k).all().item<bool>());
     EXPECT_NEAR(got.grad_norm / want.grad_norm, 1, 10 * tolerance);
   }
   expect_one_trace_per_region(here.trainer);
@@ -92,6 +100,30 @@ TEST(Documents, PackedOnesGiveWhatEachGivesAlone) {
   EXPECT_FALSE(close(model.decode(ids, runner).x_BSD, at::cat(alone, 1), 1e-2));
 }
 
+TEST(Documents, PaddingChangesNeitherTheBalancingLossNorTheLoadNorTheGradients) {
+  const Tensor ids = at::randint(200, {2, 2, 24}, at::kLong);
+  const auto step_on = [&](int64_t length) {
+    Training training(kAlone,
+                      layout(fmt::format("--moe.aux_loss_coeff=1 --moe.capacity_factor=4 "
+                                         "--training.global_batch_size=2 --training.seq_len={}",
+                                         length)));
+    const Tensor is_token = (at::arange(length) < 6).expand({2, length});
+    const Tensor own = ids.narrow(2, 0, length);
+    const trainer::StepStats stats =
+        training.trainer.step({{own[0] * is_token,
+                                own[1].masked_fill(~is_token, data::kIgnoredLabel),
+                                {},
+                                length > 6 ? is_token : Tensor()}});
+    return std::pair(stats, training.gradients());
+  };
+  const auto [want, want_gradients] = step_on(6);
+  const auto [got, got_gradients] = step_on(24);
+  EXPECT_NEAR(got.aux_loss / want.aux_loss, 1, 1e-6);
+  EXPECT_TRUE(got.load_LE.equal(want.load_LE));
+  EXPECT_EQ(got.dropped, 0);
+  expect_close(got_gradients, want_gradients, 1e-5);
+}
+
 TEST(Documents, TheirNumberCausesNoRecompileInAnyCheckpointingMode) {
   for (const char* mode : {"none", "selective", "full"}) {
     SCOPED_TRACE(mode);
@@ -102,7 +134,7 @@ TEST(Documents, TheirNumberCausesNoRecompileInAnyCheckpointingMode) {
 
 TEST(Layouts, IsolatedDocumentsMatchOneProcess) {
   if (world().size() != 2) GTEST_SKIP() << "none on this many ranks";
-  for (const char* words : {"context=2", "tensor=2", "pipeline=2"}) {
+  for (const char* words : {"context=2 expert=2", "tensor=2", "pipeline=2"}) {
     SCOPED_TRACE(words);
     expect_steps_like_one_process({words}, at::kCPU, 1e-6);
   }
@@ -115,6 +147,7 @@ TEST_P(GpuDocuments, AttentionMatchesAnExplicitMask) {
 }
 
 TEST_P(GpuDocuments, StepsMatchTheCpuAndAttentionNeverWaits) {
+  expect_steps_like_one_process({"--training.mixed_precision_param=float32"}, gpu(), 1e-5);
   expect_steps_like_one_process({"--activation_checkpoint.mode=full"}, gpu(), 5e-3);
   const Tensor x = up(at::randn({2, 2, 40, 16}, at::kBFloat16)).requires_grad_();
   const Tensor positions = random_positions(2, 40, 0.2);
