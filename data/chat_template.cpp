@@ -2,6 +2,10 @@
 
 #include <algorithm>
 #include <atomic>
+#include <charconv>
+#include <cstdlib>
+#include <ctime>
+#include <optional>
 
 #include "base/error.h"
 #include "base/hash.h"
@@ -17,7 +21,7 @@ using jinja::strip;
 using jinja::Value;
 
 // Raise it when the same template and record come to give other text or answers.
-constexpr uint64_t kRenderingVersion = 1;
+constexpr uint64_t kRenderingVersion = 2;
 constexpr size_t kMaxTemplateBytes = 256 << 10;
 constexpr int kMaxRecordDepth = 60;
 // Each rendering may take this many steps, and more for each byte and value of its record.
@@ -26,6 +30,25 @@ constexpr size_t kStepsPerByte = 16;
 constexpr size_t kStepsPerValue = 1 << 12;
 
 constexpr std::string_view kContent = "{content}";
+
+// Training data is written as on 1 January 2025, so that it is the same on any day.
+constexpr std::time_t kTrainingTime = 1'735'689'600;
+
+bool writes_the_date(std::string_view jinja) {
+  return jinja.find("strftime_now") != std::string_view::npos;
+}
+
+std::optional<std::time_t> source_date_epoch() {
+  constexpr std::time_t kYear10000 = 253'402'300'800;
+  const char* variable = std::getenv("SOURCE_DATE_EPOCH");
+  const std::string_view text = variable == nullptr ? "" : variable;
+  if (text.empty()) return std::nullopt;
+  std::time_t seconds = -1;
+  const char* end = std::from_chars(text.begin(), text.end(), seconds).ptr;
+  require(end == text.end() && seconds >= 0 && seconds < kYear10000,
+          "SOURCE_DATE_EPOCH must be a number of seconds since 1970, not {:?}", text);
+  return seconds;
+}
 
 Value to_value(const Json& json, size_t& steps, int depth = 0) {
   require(depth <= kMaxRecordDepth, "the record is nested more than {} deep", kMaxRecordDepth);
@@ -64,6 +87,14 @@ void check_messages(const Json& messages) {
     require(!has("content") || message["content"].is_string() || message["content"].is_array(),
             "the content of message {} is not text", i + 1);
   }
+}
+
+// A weight of 0 keeps an assistant's turn as context only.
+bool is_muted(const Json& messages, size_t index) {
+  const Json weight = messages[index].value("weight", Json());
+  if (weight.is_null()) return false;
+  require(weight == 0 || weight == 1, "the weight of message {} must be 0 or 1", index + 1);
+  return weight == 0;
 }
 
 jinja::Dict special_tokens(const nlohmann::json& settings) {
@@ -113,6 +144,7 @@ class ChatTemplate::Format {
       reject("{}, {}", source_, error.what());
     }
     marks_answers_ = has_generation_block(program_);
+    if (writes_the_date(jinja)) chosen_time_ = source_date_epoch();
     learn_markers();
   }
 
@@ -122,7 +154,10 @@ class ChatTemplate::Format {
     std::vector<jinja::Span> generations;
   };
 
-  Rendering run(const Json& messages, const Json& tools, bool add_generation_prompt) const {
+  std::time_t training_time() const { return chosen_time_.value_or(kTrainingTime); }
+
+  Rendering run(const Json& messages, const Json& tools, bool add_generation_prompt,
+                bool is_live = false) const {
     check_messages(messages);
     require(tools.is_null() || tools.is_array(), "tools must be a list");
     size_t steps = kSteps;
@@ -132,8 +167,12 @@ class ChatTemplate::Format {
                              {"documents", nullptr},
                              {"add_generation_prompt", add_generation_prompt}};
     variables.insert(variables.end(), tokens_.begin(), tokens_.end());
+    std::tm now{};
+    const bool is_today = is_live && !chosen_time_;
+    const std::time_t seconds = is_today ? std::time(nullptr) : training_time();
+    (is_today ? localtime_r : gmtime_r)(&seconds, &now);
     try {
-      jinja::Output output = jinja::run(program_, std::move(variables), jinja::Budget(steps));
+      jinja::Output output = jinja::run(program_, std::move(variables), now, jinja::Budget(steps));
       Rendering rendering{std::move(output.text), {}, std::move(output.generations)};
       for (const Value& turn : *turns.list()) rendering.turns.push_back(output.visits[turn.dict()]);
       return rendering;
@@ -143,6 +182,11 @@ class ChatTemplate::Format {
   }
 
   RenderedChat render(const Json& messages, const Json& tools, size_t first_answer) const {
+    require(ends_answers_,
+            "{} has no end marker inside the assistant's turn, so the model could not learn to "
+            "stop; in data.chat_template give role markers, or a copy that writes one after the "
+            "content (inside any {{% generation %}} block)",
+            source_);
     Rendering all = run(messages, tools, false);
     warn_if_dropped(messages[0], all.text);
     size_t done = 0;
@@ -150,8 +194,18 @@ class ChatTemplate::Format {
       done = std::max(done, all.turns[i].end);
     require(first_answer == 0 || done > 0, "{} does not show where the prompt ends", source_);
     std::vector<jinja::Span> spans = std::move(all.generations);
-    for (size_t i = first_answer; i < messages.size() && !marks_answers_; ++i) {
-      if (messages[i]["role"] == "assistant") spans.push_back(answer_in(all.text, all.turns[i]));
+    for (size_t i = first_answer; i < messages.size(); ++i) {
+      if (messages[i]["role"] != "assistant") continue;
+      const jinja::Span turn = all.turns[i];
+      if (is_muted(messages, i)) {
+        require(!marks_answers_ || turn.end > turn.begin,
+                "{} does not show where message {} is, which has weight 0", source_, i + 1);
+        std::erase_if(spans, [&](jinja::Span span) {
+          return span.begin < turn.end && turn.begin < span.end;
+        });
+      } else if (!marks_answers_) {
+        spans.push_back(answer_in(all.text, turn));
+      }
     }
     std::ranges::sort(spans, {}, &jinja::Span::begin);
     RenderedChat chat{std::move(all.text)};
@@ -186,15 +240,16 @@ class ChatTemplate::Format {
   // Renders a made-up conversation, to see what stands around an answer.
   void learn_markers() {
     constexpr std::string_view kAnswer = "Probe answer";
+    constexpr std::string_view kLast = "Last";
     const auto turn = [](const char* role, std::string_view content) {
       return Json{{"role", role}, {"content", content}};
     };
     const Json question = Json::array({turn("user", "Probe question")});
     const Rendering whole = run(
-        {question[0], turn("assistant", kAnswer), turn("user", "Next"), turn("assistant", "Last")},
+        {question[0], turn("assistant", kAnswer), turn("user", "Next"), turn("assistant", kLast)},
         nullptr, false);
-    const jinja::Span span =
-        marks_answers_ && !whole.generations.empty() ? whole.generations[0] : whole.turns[1];
+    const bool is_marked = !whole.generations.empty();
+    const jinja::Span span = is_marked ? whole.generations.front() : whole.turns[1];
     const auto text = std::string_view(whole.text).substr(span.begin, span.end - span.begin);
     const size_t content = text.find(kAnswer);
     require(
@@ -205,6 +260,10 @@ class ChatTemplate::Format {
     const std::string_view footer = text.substr(content + kAnswer.size());
     end_marker_ = end_marker_in(footer);
     separator_ = footer.substr(end_marker_.size());
+    // Some templates end only the last answer.
+    const jinja::Span last = is_marked ? whole.generations.back() : whole.turns[3];
+    ends_answers_ =
+        !footer.empty() || !std::string_view(whole.text).substr(0, last.end).ends_with(kLast);
 
     // The header is what the model is given when it is asked to answer.
     const std::string asked = run(question, nullptr, true).text;
@@ -218,7 +277,9 @@ class ChatTemplate::Format {
   std::string source_;
   jinja::Dict tokens_;
   jinja::Node program_{};
+  std::optional<std::time_t> chosen_time_;
   bool marks_answers_ = false;
+  bool ends_answers_ = false;
   std::string header_;
   std::string end_marker_;
   std::string separator_;
@@ -231,6 +292,7 @@ ChatTemplate::ChatTemplate(std::string_view jinja, const nlohmann::json& setting
       fingerprint_(hash_bytes(jinja, kRenderingVersion)) {
   for (const auto& [name, token] : special_tokens(settings))
     fingerprint_ = hash_bytes(name + "=" + token.as_string(), fingerprint_);
+  if (writes_the_date(jinja)) fingerprint_ = hash_number(format_->training_time(), fingerprint_);
 }
 
 RenderedChat ChatTemplate::render(const Json& messages, const Json& tools,
@@ -239,7 +301,7 @@ RenderedChat ChatTemplate::render(const Json& messages, const Json& tools,
 }
 
 std::string ChatTemplate::prompt(const Json& messages) const {
-  return format_->run(messages, nullptr, true).text;
+  return format_->run(messages, nullptr, true, /*is_live=*/true).text;
 }
 
 const std::string& ChatTemplate::end_marker() const { return format_->end_marker(); }

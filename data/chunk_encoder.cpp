@@ -159,7 +159,7 @@ class ChunkEncoder::Implementation {
   }
 
   Example encode_example(const Record& record) {
-    if (!examples_) examples_.emplace(vocabulary_);
+    if (!examples_) examples_.emplace(vocabulary_, frame_);
     if (!record.messages.empty()) {
       return examples_->chat(parse_list(record.messages), parse_list(record.tools), 0);
     }

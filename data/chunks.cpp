@@ -100,7 +100,10 @@ std::optional<Chunk> ChunkReader::next() {
     if (size > 0 || at_end_) break;
   }
   is_done_ = at_end_ && size == buffer_.size() && place_ != Place::kInArray;
-  if (is_done_ && !has_content_) reject("{} is empty", file_.path.string());
+  if (is_done_ && !has_content_) {
+    file_.skip_as_empty();
+    return std::nullopt;
+  }
   chunk.text = std::exchange(buffer_, buffer_.substr(size));
   chunk.text.resize(size);
   chunk.is_first = std::exchange(is_first_, false);

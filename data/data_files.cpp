@@ -66,7 +66,6 @@ DataFile describe(const fs::path& path) {
           file.path.string());
   file.bytes = static_cast<int64_t>(fs::file_size(file.path, error));
   require(!error, "cannot read {}: {}", file.path.string(), error.message());
-  require(file.bytes > 0, "{} is empty", file.path.string());
   return file;
 }
 
@@ -115,23 +114,34 @@ std::vector<fs::path> expand(const std::string& pattern) {
   return paths;
 }
 
+bool is_data(const fs::path& path) {
+  return std::ranges::count(kNotData, path.filename().string()) == 0;
+}
+
 void add_files(const std::string& pattern, DataFiles& found) {
+  const size_t files_before = found.files.size();
   std::set<fs::path> seen;  // A .bin and its .idx are one.
-  const auto add = [&](const fs::path& path) {
+  const auto add = [&](const fs::path& path, bool is_named) {
     DataFile file = describe(path);
-    if (seen.insert(file.path).second) found.files.push_back(std::move(file));
+    file.is_named = is_named;
+    if (!seen.insert(file.path).second) return;
+    if (file.bytes > 0) return found.files.push_back(std::move(file));
+    require(!is_named, "{} is empty", file.path.string());
+    found.empty.push_back(file.path);
   };
+  const bool is_glob = pattern.find_first_of("*?[") != std::string::npos;
   for (const fs::path& path : expand(pattern)) {
     if (!fs::is_directory(path)) {
-      add(path);
+      if (is_data(path) || path.filename() == fs::path(pattern).filename())
+        add(path, !is_glob || path == pattern);
       continue;
     }
     std::vector<fs::path> files;
     walk(path, {}, files);
     for (const fs::path& file : files) {
-      if (std::ranges::count(kNotData, file.filename().string()) > 0) continue;
+      if (!is_data(file)) continue;
       if (declared_kind(file)) {
-        add(file);
+        add(file, /*is_named=*/false);
       } else {
         found.left_out.push_back(file);
       }
@@ -141,6 +151,12 @@ void add_files(const std::string& pattern, DataFiles& found) {
           "{} holds no .txt, .json, .jsonl, .parquet, .npy or .bin file; name other text with a "
           "glob, such as FOLDER/**/*.md",
           pattern);
+  require(found.files.size() > files_before, "every file of {} is empty", pattern);
+}
+
+std::string first_of(const std::vector<fs::path>& paths) {
+  return paths[0].string() +
+         (paths.size() == 1 ? "" : fmt::format(" and {} more", paths.size() - 1));
 }
 
 }  // namespace
@@ -151,11 +167,27 @@ int64_t total_bytes(std::span<const DataFile> files) {
   return bytes;
 }
 
-void DataFiles::warn_of_those_left_out() const {
-  if (left_out.empty()) return;
-  log::warn("left out {}{}: a folder gives only the kinds of file that are known as data",
-            left_out[0].string(),
-            left_out.size() == 1 ? "" : fmt::format(" and {} more", left_out.size() - 1));
+void DataFile::skip_as_empty() const {
+  require(!is_named, "{} is empty", path.string());
+  log::warn_on_any_rank(fmt::format("skipped {}: empty", path.string()));
+}
+
+void DataFiles::warn() const {
+  if (!left_out.empty()) {
+    log::warn("left out {}: a folder gives only the kinds of file that are known as data",
+              first_of(left_out));
+  }
+  if (!empty.empty()) log::warn("skipped {}: empty", first_of(empty));
+  std::vector<fs::path> tables;
+  for (const DataFile& file : files) {
+    const std::string extension = inner_extension(file.path);
+    if (extension == ".csv" || extension == ".tsv") tables.push_back(file.path);
+  }
+  if (!tables.empty()) {
+    log::warn(
+        "reading {} as plain text, not as rows; for records, convert to JSON lines or Parquet",
+        first_of(tables));
+  }
 }
 
 DataFiles find_data_files(const std::vector<std::string>& patterns) {

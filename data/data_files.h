@@ -14,20 +14,24 @@ struct DataFile {
   enum class Kind : uint8_t { kText, kJson, kParquet, kNpy, kMegatron };
 
   bool holds_ids() const { return kind == Kind::kNpy || kind == Kind::kMegatron; }
+  // For a file that turns out to hold nothing: rejects one that is named, and warns of another.
+  void skip_as_empty() const;
   fs::path index() const { return fs::path(path).replace_extension(".idx"); }
 
   fs::path path;  // For Megatron, the .bin.
   Kind kind;
   int64_t bytes;
+  bool is_named = true;  // Not found through a folder or a glob.
 };
 
 int64_t total_bytes(std::span<const DataFile> files);
 
 struct DataFiles {
-  void warn_of_those_left_out() const;
+  void warn() const;  // Of files that are left out, or that may not be read as meant.
 
   std::vector<DataFile> files;
   std::vector<fs::path> left_out;  // In a folder, under a name that does not say what they hold.
+  std::vector<fs::path> empty;
 };
 
 // In the order of the patterns, and by name within each. `**` stands for any depth of folders.

@@ -25,10 +25,10 @@ size_t locate(const Boundary& boundary, std::span<const int32_t> ids, bool past,
 
 }  // namespace
 
-ExampleEncoder::ExampleEncoder(const Vocabulary& vocabulary)
+ExampleEncoder::ExampleEncoder(const Vocabulary& vocabulary, Frame frame)
     : vocabulary_(vocabulary),
       tokenizer_(vocabulary.tokenizer()),
-      frame_(vocabulary.frame()),
+      frame_(std::move(frame)),
       encoder_(tokenizer_) {}
 
 Example ExampleEncoder::completion(std::string_view prompt, std::string_view completion) {

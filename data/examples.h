@@ -15,12 +15,14 @@ struct Example {
 // and line. All text must be valid UTF-8.
 class ExampleEncoder {
  public:
-  explicit ExampleEncoder(const Vocabulary& vocabulary);  // Refers to `vocabulary`.
+  // Refers to `vocabulary`. `frame` goes around a prompt with its completion.
+  ExampleEncoder(const Vocabulary& vocabulary, Frame frame);
 
   // The two are encoded as one text. Scores the completion and the end token.
   Example completion(std::string_view prompt, std::string_view completion);
   // `messages` is the record's list of {role, content, ...}, as it was read; this checks it.
-  // Scores each assistant turn from number `first_scored` on, with its end marker.
+  // Scores each assistant turn from number `first_scored` on, with its end marker, unless its
+  // weight is 0.
   Example chat(const Json& messages, const Json& tools = nullptr, size_t first_scored = 0);
 
  private:

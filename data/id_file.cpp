@@ -30,7 +30,6 @@ IdFile::IdFile(const DataFile& file, const Vocabulary& vocabulary)
     index_.emplace(index_file_.emplace(file.index()).bytes(), file_.bytes().size(), file.index());
     layout_ = {index_->width(), index_->is_signed(), index_->num_tokens(), 0};
   }
-  require(layout_.count > 0, "{} is empty", name_);
 }
 
 Cache::Task IdFile::scanning(const Cache& cache) {

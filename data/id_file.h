@@ -16,6 +16,7 @@ class IdFile final : public TokenFile {
 
   // Checks every id and finds the digest, once: the cache remembers the outcome.
   Cache::Task scanning(const Cache& cache);
+  bool is_empty() const { return layout_.count == 0; }
   const Digest& digest() const { return digest_; }
 
   void read(int64_t first, std::span<Token> tokens) const override;

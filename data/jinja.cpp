@@ -34,8 +34,8 @@ Value loop_state(const List& items, int64_t index) {
 
 class Interpreter {
  public:
-  Interpreter(Dict variables, Budget budget)
-      : top_{nullptr, std::move(variables)}, budget_(budget) {}
+  Interpreter(Dict variables, const std::tm& now, Budget budget)
+      : top_{nullptr, std::move(variables)}, now_(now), budget_(budget) {}
 
   Output run(const Node& program) && {
     try {
@@ -159,7 +159,7 @@ class Interpreter {
   Value call(const Node& node, Scope& scope) {
     const Arguments given = arguments(node, 0, scope);
     const Node* macro = look_up(node.name, scope).macro();
-    if (macro == nullptr) return call_function(node.name, given, budget_);
+    if (macro == nullptr) return call_function(node.name, given, now_, budget_);
     std::vector<std::string_view> parameters;
     for (size_t i = 0; i + 1 < macro->children.size(); ++i)
       parameters.emplace_back(macro->children[i].name);
@@ -236,6 +236,7 @@ class Interpreter {
   }
 
   Scope top_;
+  std::tm now_;
   Budget budget_;
   Output out_;
   std::optional<Node::Kind> jump_;  // A break or continue on its way to its loop.
@@ -246,8 +247,8 @@ class Interpreter {
 
 }  // namespace
 
-Output run(const Node& program, Dict variables, Budget budget) {
-  return Interpreter(std::move(variables), budget).run(program);
+Output run(const Node& program, Dict variables, const std::tm& now, Budget budget) {
+  return Interpreter(std::move(variables), now, budget).run(program);
 }
 
 }  // namespace switchyard::data::jinja

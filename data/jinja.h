@@ -1,6 +1,7 @@
 // Runs a Jinja template, and tells which part of the text came from where.
 #pragma once
 
+#include <ctime>
 #include <unordered_map>
 
 #include "data/jinja_parser.h"
@@ -20,7 +21,7 @@ struct Output {
   std::unordered_map<const Dict*, Span> visits;
 };
 
-// An InputError starts with the template's line.
-Output run(const Node& program, Dict variables, Budget budget);
+// An InputError starts with the template's line. `now` is what strftime_now() writes.
+Output run(const Node& program, Dict variables, const std::tm& now, Budget budget);
 
 }  // namespace switchyard::data::jinja

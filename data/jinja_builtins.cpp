@@ -18,6 +18,7 @@ struct Call {
   const Arguments& given;
   List bound;
   Budget& budget;
+  const std::tm* now;  // For functions only.
 
   const Value& operator[](size_t index) const { return bound[index]; }
   bool has(size_t index) const { return bound[index].is_defined() && !bound[index].is_none(); }
@@ -32,12 +33,13 @@ struct Builtin {
 };
 
 Value run(std::span<const Builtin> table, std::string_view kind, std::string_view name,
-          const Value& subject, const Arguments& given, Budget& budget) {
+          const Value& subject, const Arguments& given, Budget& budget,
+          const std::tm* now = nullptr) {
   const auto found = std::ranges::find(table, name, &Builtin::name);
   if (found == table.end()) reject("the {} {} is not supported", kind, name);
   const bool takes_any = !found->parameters.empty() && found->parameters[0] == "*";
   return found->run(
-      {subject, given, takes_any ? List() : given.bind(found->parameters, name), budget});
+      {subject, given, takes_any ? List() : given.bind(found->parameters, name), budget, now});
 }
 
 // Searching takes the product of the two lengths at worst.
@@ -215,19 +217,11 @@ Value new_namespace(const Call& call) {
   return made;
 }
 
-// One moment serves the whole process. SOURCE_DATE_EPOCH fixes it, as for a reproducible build.
 Value strftime_now(const Call& call) {
-  static const std::tm kNow = [] {
-    const char* fixed = std::getenv("SOURCE_DATE_EPOCH");
-    const std::time_t seconds = fixed ? std::strtoll(fixed, nullptr, 10) : std::time(nullptr);
-    std::tm parts{};
-    (fixed ? gmtime_r : localtime_r)(&seconds, &parts);
-    return parts;
-  }();
   std::array<char, 256> text{};
   call.budget.spend_on_text(text.size() + call[0].as_string().size());
-  return repair_utf8(
-      {text.data(), std::strftime(text.data(), text.size(), call[0].as_string().c_str(), &kNow)});
+  return repair_utf8({text.data(), std::strftime(text.data(), text.size(),
+                                                 call[0].as_string().c_str(), call.now)});
 }
 
 Value raise_exception(const Call& call) {
@@ -436,8 +430,9 @@ Value call_method(std::string_view name, const Value& subject, const Arguments& 
   return run(kDictMethods, "method", name, subject, arguments, budget);
 }
 
-Value call_function(std::string_view name, const Arguments& arguments, Budget& budget) {
-  return run(kFunctions, "function", name, {}, arguments, budget);
+Value call_function(std::string_view name, const Arguments& arguments, const std::tm& now,
+                    Budget& budget) {
+  return run(kFunctions, "function", name, {}, arguments, budget, &now);
 }
 
 bool is_function(std::string_view name) {

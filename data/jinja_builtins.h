@@ -2,6 +2,7 @@
 // rejected by name when a template reaches it.
 #pragma once
 
+#include <ctime>
 #include <span>
 
 #include "data/jinja_value.h"
@@ -27,7 +28,8 @@ bool apply_test(std::string_view name, const Value& subject, const Arguments& ar
                 Budget& budget);
 Value call_method(std::string_view name, const Value& subject, const Arguments& arguments,
                   Budget& budget);
-Value call_function(std::string_view name, const Arguments& arguments, Budget& budget);
+Value call_function(std::string_view name, const Arguments& arguments, const std::tm& now,
+                    Budget& budget);
 bool is_function(std::string_view name);
 
 }  // namespace switchyard::data::jinja

@@ -1,5 +1,9 @@
 #include "data/source_tokens.h"
 
+#include <algorithm>
+#include <fstream>
+#include <iterator>
+
 #include "base/error.h"
 #include "base/log.h"
 #include "data/id_file.h"
@@ -14,6 +18,27 @@ struct Piece {
   std::unique_ptr<TextEntry> text;
 };
 
+// Each file of ids and each cache entry stays mapped, and Linux limits a process's mappings.
+void require_room_to_map(std::span<const DataFiles> sources) {
+  constexpr int64_t kSpare = 4000;  // For the allocator, threads, drivers and small corpora.
+  int64_t needed = 0;
+  for (const DataFiles& found : sources) {
+    for (std::span files = found.files; !files.empty();
+         files = files.subspan(files_in_entry(files)))
+      needed += files[0].kind == DataFile::Kind::kMegatron ? 2 : 1;
+  }
+  if (needed < kSpare / 10) return;
+  int64_t limit = 0;
+  if (!(std::ifstream("/proc/sys/vm/max_map_count") >> limit)) return;
+  std::ifstream maps("/proc/self/maps");
+  const int64_t others = kSpare + std::count(std::istreambuf_iterator<char>(maps), {}, '\n');
+  require(needed + others <= limit,
+          "the files need {} memory mappings, but vm.max_map_count = {} leaves room for {}; join "
+          "them into fewer files, or run `sysctl -w vm.max_map_count={}` on each machine",
+          log::with_commas(needed), limit, log::with_commas(std::max<int64_t>(limit - others, 0)),
+          2 * (needed + others));
+}
+
 }  // namespace
 
 std::vector<SourceTokens> read_sources(std::span<const Source> sources,
@@ -21,10 +46,14 @@ std::vector<SourceTokens> read_sources(std::span<const Source> sources,
                                        Cache& cache, const std::string& key) {
   require(vocabulary.size <= kIdMask, "vocab_size = {} is over the limit of {}", vocabulary.size,
           kIdMask);
+  std::vector<DataFiles> all;
+  for (const Source& source : sources) all.push_back(find_data_files(source.patterns));
+  require_room_to_map(all);
+
   std::vector<Piece> pieces;
   for (size_t source = 0; source < sources.size(); ++source) {
-    const DataFiles found = find_data_files(sources[source].patterns);
-    found.warn_of_those_left_out();
+    const DataFiles& found = all[source];
+    found.warn();
     if (settings.isolate_documents == true && !vocabulary.end_token &&
         std::ranges::count(found.files, DataFile::Kind::kNpy, &DataFile::kind) > 0) {
       log::warn("the model has no eos_token_id, so each .npy of {} is one document", key);
@@ -34,6 +63,10 @@ std::vector<SourceTokens> read_sources(std::span<const Source> sources,
       Piece& piece = pieces.emplace_back(Piece{source});
       if (files[0].holds_ids()) {
         piece.ids = std::make_shared<IdFile>(files[0], vocabulary);
+        if (piece.ids->is_empty()) {
+          files[0].skip_as_empty();
+          pieces.pop_back();
+        }
       } else {
         const Tokenizing how{vocabulary.frame(), settings.text_field, settings.chunk_bytes};
         piece.text = std::make_unique<TextEntry>(files.first(count), vocabulary, how,

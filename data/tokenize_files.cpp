@@ -4,8 +4,10 @@
 #include <condition_variable>
 #include <mutex>
 #include <thread>
+#include <utility>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/process.h"
 #include "base/progress.h"
 
@@ -118,14 +120,21 @@ void tokenize_files(const std::vector<std::string>& patterns, const Vocabulary& 
                     const Frame& frame, const std::string& text_field,
                     const std::function<void(std::span<const int32_t>)>& sink) {
   const DataFiles found = find_data_files(patterns);
-  found.warn_of_those_left_out();
+  found.warn();
   for (const DataFile& file : found.files) {
     require(!file.holds_ids(), "{} holds token ids already", file.path.string());
   }
   Progress progress("tokenizing", total_bytes(found.files));
   std::vector<int32_t> ids;
+  bool has_warned = false;
   tokenize_chunks(found.files, vocabulary, {frame, text_field},
                   [&](const EncodedChunk& chunk, int64_t bytes_read) {
+                    if (!chunk.examples.empty() && !std::exchange(has_warned, true)) {
+                      log::warn(
+                          "a .npy cannot say which tokens of chat and completion records are "
+                          "scored, so training on it scores them all; to fine-tune, name the "
+                          "records in data.train and run `switchyard prepare`");
+                    }
                     ids.clear();
                     for (const Token token : chunk.documents) ids.push_back(token & kIdMask);
                     for (const Token token : chunk.examples) ids.push_back(token & kIdMask);

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "data/tokenizer_config.h"
 #include "models/folder_files.h"
 
 namespace switchyard::models {
@@ -144,7 +145,11 @@ bool Companions::has_tokenizer() const { return files_.contains(kTokenizer); }
 
 const data::Tokenizer& Companions::tokenizer() const {
   require(has_tokenizer(), "text needs a tokeniser, but there is no {}", origin_.string());
-  if (!tokenizer_) tokenizer_.emplace(files_.at(kTokenizer), origin_.string());
+  if (!tokenizer_) {
+    tokenizer_ =
+        data::configured_tokenizer(files_.at(kTokenizer), origin_.string(), tokenizer_settings(),
+                                   (origin_.parent_path() / kSettings).string());
+  }
   return *tokenizer_;
 }
 

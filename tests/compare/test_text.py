@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import parity
 import pytest
 import torch
@@ -113,6 +114,26 @@ def test_transformers_loads_the_saved_tokenizer(switchyard, case, tmp_path, text
     assert saved.encode("naïve 1\n") == ids
     assert saved.decode(ids) == "naïve 1\n"
     assert saved.eos_token_id == parity.load(tmp_path / "out" / "model").config.eos_token_id
+
+
+def test_tokens_that_only_the_settings_list(switchyard, tmp_path):
+    tokenizer = train_tokenizer("gpt2")
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    size = tokenizer.get_vocab_size()
+    listed = {
+        size + 1: {"content": "</think>", "lstrip": True, "special": True},
+        size: {"content": "<think>", "special": False},
+        tokenizer.token_to_id(END): {"content": END, "rstrip": True, "special": True},
+    }
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "added_tokens_decoder": listed}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    text = f"<think> a  </think> b{END}  c"
+    (tmp_path / "text.txt").write_text(text)
+    flags = ["--tokenizer", tmp_path, "--no-special-tokens", "--output", tmp_path / "ids.npy"]
+    switchyard("tokenize", *flags, tmp_path / "text.txt")
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path).encode(text)
+    assert size + 1 in theirs
+    assert np.load(tmp_path / "ids.npy").tolist() == theirs
 
 
 def test_stacked_experts_load_as_single_ones_do(switchyard, case, tmp_path):

@@ -286,8 +286,41 @@ TEST_F(Corpora, FoldersAndGlobsGiveTheirFilesByName) {
   EXPECT_THAT(
       log_of([&] { EXPECT_EQ(stream_of(open({scratch / "d [1]"})), ids_of({"é z", "b"})); }),
       HasSubstr("left out " + (scratch / "d [1]/a/deep/c.md").string() + ":"));
-  EXPECT_EQ(stream_of(open({scratch / "**/*.md"})), ids_of({"README", "c", "top"}));
+  EXPECT_EQ(stream_of(open({scratch / "**/*.md"})), ids_of({"c", "top"}));
+  EXPECT_EQ(stream_of(open({scratch / "*/README.md"})), ids_of({"README"}));
   EXPECT_EQ(stream_of(open({scratch / "**/deep/*", scratch / "top.md"})), ids_of({"c", "top"}));
+}
+
+TEST_F(Corpora, EmptyFilesThatWereNotNamedAreSkipped) {
+  scratch.write("d/a.txt", "abc");
+  scratch.write("d/b.txt", "");
+  scratch.write("d/c.jsonl", "\n");
+  scratch.write("d/d.txt.gz", gzip(""));
+  formats::write_npy(scratch / "d/e.npy", at::empty({0}, at::kInt));
+  for (const std::string pattern : {"d", "d/*"}) {
+    settings.cache_dir = scratch / std::to_string(pattern.size());
+    const std::string log =
+        log_of([&] { EXPECT_EQ(stream_of(open({scratch / pattern})), ids_of({"abc"})); });
+    for (const std::string name : {"b.txt", "c.jsonl", "d.txt.gz", "e.npy"})
+      EXPECT_THAT(log, HasSubstr(name + ": empty"));
+  }
+  EXPECT_THAT(rejection([&] { open({scratch / "d/b*"}); }), HasSubstr("every file of"));
+  EXPECT_THAT(rejection([&] { open({scratch / "d/[c-e]*"}); }), HasSubstr("data.train"));
+}
+
+TEST_F(Corpora, ATableIsReadAsTextWithAWarning) {
+  const fs::path file = scratch.write("a.csv", "a,b");
+  EXPECT_THAT(log_of([&] { EXPECT_EQ(stream_of(open({file})), ids_of({"a,b"})); }),
+              HasSubstr("a.csv as plain text"));
+}
+
+TEST_F(Corpora, MoreFilesThanCanBeMappedAreRefusedBeforeAnyWork) {
+  size_t limit = 0;
+  std::ifstream("/proc/sys/vm/max_map_count") >> limit;
+  if (limit == 0 || limit > 1 << 17) GTEST_SKIP() << "vm.max_map_count is " << limit;
+  const std::vector<std::string> files(limit, scratch.write("a.txt", std::string(1 << 18, 'a')));
+  EXPECT_THAT(rejection([&] { open(files); }), HasSubstr("sysctl -w vm.max_map_count="));
+  EXPECT_FALSE(fs::exists(scratch / "cache"));
 }
 
 TEST_F(Corpora, ManySmallFilesShareAFewEntries) {

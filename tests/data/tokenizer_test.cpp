@@ -1,10 +1,13 @@
 // tests/compare checks the ids against the `tokenizers` library, and chat against transformers.
 #include "data/tokenizer.h"
 
+#include <cstdlib>
+#include <ctime>
 #include <random>
 
 #include "data/examples.h"
 #include "data/regex.h"
+#include "data/tokenize_files.h"
 #include "formats/safetensors.h"
 #include "models/folder.h"
 #include "tests/support.h"
@@ -229,7 +232,7 @@ class Examples : public ::testing::Test {
     models::Companions companions(scratch / "");
     companions.use_chat_template(Json::parse(declared));
     const data::Vocabulary vocabulary = companions.vocabulary(300, kEnd);
-    data::ExampleEncoder encoder(vocabulary);
+    data::ExampleEncoder encoder(vocabulary, vocabulary.frame());
     const auto [ids, scored] = encode(encoder);
     std::string text;
     for (size_t i = 0; i < ids.size(); ++i) {
@@ -283,6 +286,95 @@ TEST_F(Examples, DeclaredMarkersBecomeTheModelsTemplate) {
   companions.use_chat_template(Json::parse(markers));
   companions.write(scratch / "");
   EXPECT_EQ(chat(kTwoRounds), chat(kTwoRounds, markers));
+}
+
+TEST_F(Examples, ATurnOfWeightZeroIsContext) {
+  const auto weighted = [&](const Json& weight) {
+    Json messages = Json::parse(kTwoRounds);
+    messages[1]["weight"] = weight;
+    return chat(messages.dump().c_str());
+  };
+  for (const char* jinja :
+       {"{% for m in messages %}{{ m.content }}.{% endfor %}",
+        "{% for m in messages %}{% if m.role == 'user' %}{{ m.content }}.{% else %}"
+        "{% generation %}{{ m.content }}.{% endgeneration %}{% endif %}{% endfor %}"}) {
+    scratch.write("chat_template.jinja", jinja);
+    EXPECT_EQ(weighted(0), "1.a2.3.[4.]");
+    EXPECT_EQ(weighted(1.0), "1.[a2.]3.[4.]");
+    EXPECT_EQ(weighted(nullptr), "1.[a2.]3.[4.]");
+    EXPECT_THAT(rejection([&] { weighted(0.5); }), HasSubstr("weight of message 2 must be 0 or 1"));
+  }
+}
+
+TEST_F(Examples, ATemplateThatEndsNoAnswerOnlyServesForPrompts) {
+  const std::string turns = "{% for m in messages %}<{{ m.role[0] }}>{{ m.content }}";
+  const std::string endless = turns + "{% endfor %}{{ '<a>' if add_generation_prompt else '.' }}";
+  scratch.write("chat_template.jinja", endless);
+  EXPECT_THAT(rejection([&] { chat(kTwoRounds); }),
+              AllOf(HasSubstr("no end marker"), HasSubstr("data.chat_template")));
+  EXPECT_EQ(
+      data::ChatTemplate(endless, nlohmann::json::object(), "t").prompt(Json::parse(kTwoRounds)),
+      "<u>1<a>a2<u>3<a>4<a>");
+  scratch.write("chat_template.jinja", turns + "{{ '.' if loop.last }}{% endfor %}");
+  EXPECT_EQ(chat(kTwoRounds), "<u>1<a>[a2]<u>3<a>[4.]");
+}
+
+TEST_F(Examples, TrainingDataHasAFixedDateAndAPromptHasTodays) {
+  const Json messages = Json::parse(kTwoRounds);
+  const auto format = [](const std::string& head) {
+    return data::ChatTemplate(head + "{% for m in messages %}{{ m.content }}.{% endfor %}",
+                              nlohmann::json::object(), "t");
+  };
+  const char* dated = "{{ strftime_now('%F') }} ";
+  unsetenv("SOURCE_DATE_EPOCH");
+  const data::ChatTemplate usual = format(dated);
+  const uint64_t undated = format("").fingerprint();
+  EXPECT_EQ(usual.render(messages).text, "2025-01-01 1.a2.3.4.");
+  const std::time_t before = std::time(nullptr);
+  EXPECT_GE(std::stoll(format("{{ strftime_now('%s') }} ").prompt(messages)), before);
+
+  setenv("SOURCE_DATE_EPOCH", "86400", 1);
+  EXPECT_EQ(format(dated).render(messages).text, "1970-01-02 1.a2.3.4.");
+  EXPECT_NE(format(dated).fingerprint(), usual.fingerprint());
+  EXPECT_EQ(format("").fingerprint(), undated);
+  setenv("SOURCE_DATE_EPOCH", "2025-01-01", 1);
+  EXPECT_THAT(rejection([&] { format(dated); }), HasSubstr("SOURCE_DATE_EPOCH must be"));
+  unsetenv("SOURCE_DATE_EPOCH");
+}
+
+TEST_F(Examples, BareIdsOfRecordsHaveOnlyTheGivenFrameAndDrawOneWarning) {
+  const models::Companions companions(scratch / "");
+  const std::string file = scratch.write("a.jsonl", R"({"prompt": "Q", "completion": "b"})");
+  Ids ids;
+  ::testing::internal::CaptureStderr();
+  data::tokenize_files(
+      {file, file}, companions.vocabulary(300, std::nullopt), {}, "text",
+      [&](std::span<const int32_t> more) { ids.insert(ids.end(), more.begin(), more.end()); });
+  const std::string log = ::testing::internal::GetCapturedStderr();
+  EXPECT_THAT(ids, ElementsAre('Q', 'b', 'Q', 'b'));
+  EXPECT_THAT(log, HasSubstr("switchyard prepare"));
+  EXPECT_EQ(log.find("warning"), log.rfind("warning"));
+}
+
+TEST_F(Examples, TokensOfTheSettingsJoinTheTokeniserUnlessTheyConflict) {
+  const auto with = [&](const std::string& tokens) {
+    scratch.write("tokenizer_config.json", R"({"added_tokens_decoder": {)" + tokens + "}}");
+    return data::Tokenizer(models::Companions(scratch / "").tokenizer());
+  };
+  const data::Tokenizer plain = with("");
+  EXPECT_EQ(with(R"("256": {"content": "<|endoftext|>"})").fingerprint(), plain.fingerprint());
+  const data::Tokenizer more = with(R"("259": {"content": "<t>"})");
+  EXPECT_THAT(more.encode("b<t>"), ElementsAre('b', 259));
+  EXPECT_NE(more.fingerprint(), plain.fingerprint());
+  const std::pair<const char*, const char*> cases[] = {
+      {R"("256": {"content": "<t>"})", R"(lists "<t>" as token 256)"},
+      {R"("259": {"content": "<|endoftext|>"})", "it is token 256"},
+      {R"("x": {"content": "<t>"})", "must be an id with a content"},
+      {R"("259": {"content": "<t>", "lstrip": 1})", "lstrip must be true or false"}};
+  for (const auto& [tokens, message] : cases) {
+    EXPECT_THAT(rejection([&] { with(tokens); }),
+                AllOf(HasSubstr("tokenizer_config.json"), HasSubstr(message)));
+  }
 }
 
 TEST_F(Examples, ADroppedSystemMessageDrawsAWarning) {
