@@ -20,6 +20,10 @@
 #SBATCH --open-mode=append
 set -euo pipefail
 
+# A job that saves nothing within one allocation would go round for ever. Raise this for a run that
+# needs more allocations. Slurm counts its own requeues too, as after pre-emption.
+max_requeues=20
+
 # With PMIx the ranks use MPI. Without it they meet at the first node, and use Gloo.
 # `srun --mpi=list` names the plugin even where its library is missing, so try it.
 mpi=none
@@ -46,6 +50,10 @@ wait "$step" || status=$?
 # When time is up, 75 is not the only good end: ranks that are still reading their data die of the
 # signal, and srun reports a rank that it killed for being slow to exit before all the others.
 if [[ $reason == time && $status != [02] || $reason == none && $status == 75 ]]; then
-  scontrol requeue "$SLURM_JOB_ID"
+  if ((${SLURM_RESTART_COUNT:-0} < max_requeues)); then
+    scontrol requeue "$SLURM_JOB_ID"
+  else
+    echo "not requeued: max_requeues=$max_requeues is reached; submit the job again to go on" >&2
+  fi
 fi
 exit "$status"

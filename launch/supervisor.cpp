@@ -12,6 +12,9 @@ constexpr double kPollSeconds = 0.05;
 // After a failure, ranks on several nodes tell each other which rank it was, and then end.
 constexpr double kSecondsForLastWords = 1;
 
+// Ranks save on neither of these, and under MPI a library's handler swallows SIGHUP.
+int for_ranks(int signal) { return signal == SIGHUP || signal == SIGUSR2 ? SIGTERM : signal; }
+
 class Supervisor {
  public:
   Supervisor(std::span<const std::string> arguments, NodeFlags flags)
@@ -110,7 +113,7 @@ class Supervisor {
     if (!stop_) return;
     log::info("stopping the job on {}{}", signal_name(stop_->signal),
               stop_->node == flags_.node_rank ? "" : fmt::format(" to node {}", stop_->node));
-    if (ranks != nullptr) ranks->tell(stop_->signal);
+    if (ranks != nullptr) ranks->tell(for_ranks(stop_->signal));
     send(SIGCONT);  // A suspended rank would not act on it.
   }
 

@@ -184,6 +184,18 @@ TEST_F(Recovery, LaunchRestartsFromTheLastCheckpointAndASignalToAnyoneSavesAndEx
   expect_the_same_run(scratch / "out", scratch / "whole");
 }
 
+TEST_F(Recovery, LaunchSavesOnSighupAndSigusr2Too) {
+  std::signal(SIGHUP, SIG_DFL);  // The tests may run under nohup.
+  Job hung_up(Launcher::kLaunch, 1, train(100'000));
+  Job warned(Launcher::kLaunch, 1, train(100'000, "other"));
+  for (const auto& [run, signal] : {std::pair(&warned, SIGUSR2), {&hung_up, SIGHUP}}) {
+    ASSERT_TRUE(run->prints(" 1/100000 "));
+    kill(run->command(0), signal);
+    EXPECT_THAT(run->wait(), Each(kSavedStatus)) << run->output();
+  }
+  EXPECT_EQ(read_json_lines(scratch / "out/metrics.jsonl").back()["step"], newest());
+}
+
 TEST_F(Recovery, ASecondSignalEndsARankAtOnceButAnEchoDoesNot) {
   Job run(Launcher::kSrun, 2, train(100'000));
   ASSERT_TRUE(run.prints(" 2/100000 "));
@@ -230,13 +242,18 @@ TEST_F(Recovery, TheSlurmTemplateRequeuesAJobThatWasStoppedInTimeAndNoOther) {
         scratch.write(fmt::format("bin/{}", name), fmt::format("#!/bin/sh\n{}\n", body)),
         fs::perms::owner_all);
   }
-  const auto submit = [&](const char* ending) {
+  const auto submit = [&](const char* ending, const char* restarts = "") {
     const ProcessResult result = run_process(
         {"env", fmt::format("PATH={}:{}", (scratch / "bin").string(), *environment("PATH")),
-         "SLURM_JOB_ID=12", "bash", "launch/slurm.sbatch", ending});
+         "SLURM_JOB_ID=12", fmt::format("SLURM_RESTART_COUNT={}", restarts), "bash",
+         "launch/slurm.sbatch", ending});
     return fmt::format("{}{}", result.output, result.status);
   };
   EXPECT_EQ(submit("exit 75"), "requeue 12\n75");
+  EXPECT_EQ(submit("exit 75", "19"), "requeue 12\n75");
+  EXPECT_THAT(
+      submit("exit 75", "20"),
+      AllOf(HasSubstr("max_requeues=20"), Not(HasSubstr("requeue 12")), ::testing::EndsWith("75")));
   EXPECT_EQ(submit("exit 0"), "0");
   EXPECT_EQ(submit("exit 1"), "1");
   EXPECT_EQ(submit("kill -USR1 $PPID; sleep 0.2; exit 137"), "--signal=USR1 12\nrequeue 12\n137");
