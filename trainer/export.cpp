@@ -100,6 +100,31 @@ void write_weights(CheckpointReader& checkpoint, const models::ModelConfig& conf
   write_file(folder / "model.safetensors.index.json", index.dump(2) + "\n");
 }
 
+void write_model(const fs::path& folder, const ExportSettings& settings, double shard_bytes) {
+  const fs::path output = settings.output_dir;
+  CheckpointReader checkpoint(folder);
+  checkpoint.check_files();
+  const models::ModelConfig config =
+      models::parse_model_config(models::read_config_json(folder, "export"));
+  const nlohmann::json type = settings.dtype == "auto"
+                                  ? config.json.value("dtype", nlohmann::json())
+                                  : nlohmann::json(settings.dtype);
+  const at::ScalarType dtype =
+      type.is_string() && kTypes.contains(type) ? kTypes.at(type) : at::kFloat;
+  if (checkpoint.holds(kExpertBias)) {
+    log::warn(
+        "this family's folders have no place for the expert bias, so the model will route "
+        "without it");
+  }
+
+  StagedFolder staged(output);
+  write_weights(checkpoint, config, dtype, shard_bytes, staged.path());
+  models::Companions(folder).write(staged.path());
+  models::write_config_json(staged.path(), config, dtype);
+  staged.publish("config.json", models::model_files(output));
+  log::info("saved step {} as {}", checkpoint.manifest().progress.step, output.string());
+}
+
 }  // namespace
 
 Options ExportSettings::options() {
@@ -121,28 +146,14 @@ void export_checkpoint(const fs::path& source, const ExportSettings& settings) {
   require(settings.overwrite || !models::holds_model(output),
           "--output_dir {} holds another result; add --overwrite to replace it", output.string());
 
-  CheckpointReader checkpoint(find_checkpoint(source, -1, "export"));
-  checkpoint.check_files();
-  const fs::path& folder = checkpoint.folder();
-  const models::ModelConfig config =
-      models::parse_model_config(models::read_config_json(folder, "export"));
-  const nlohmann::json type = settings.dtype == "auto"
-                                  ? config.json.value("dtype", nlohmann::json())
-                                  : nlohmann::json(settings.dtype);
-  const at::ScalarType dtype =
-      type.is_string() && kTypes.contains(type) ? kTypes.at(type) : at::kFloat;
-  if (checkpoint.holds(kExpertBias)) {
-    log::warn(
-        "this family's folders have no place for the expert bias, so the model will route "
-        "without it");
+  const fs::path folder = find_checkpoint(source, -1, "export");
+  try {
+    write_model(folder, settings, shard_bytes);
+  } catch (const Damaged& error) {
+    if (folder == source) throw;
+    reject("the newest checkpoint of {} is damaged: {}; name an earlier checkpoint/step-N",
+           source.string(), error.what());
   }
-
-  StagedFolder staged(output);
-  write_weights(checkpoint, config, dtype, shard_bytes, staged.path());
-  models::Companions(folder).write(staged.path());
-  models::write_config_json(staged.path(), config, dtype);
-  staged.publish("config.json", models::model_files(output));
-  log::info("saved step {} as {}", checkpoint.manifest().progress.step, output.string());
 }
 
 }  // namespace switchyard::trainer

@@ -10,11 +10,12 @@ namespace {
 
 using nlohmann::json;
 using Values = std::map<std::string, json>;  // By dotted key.
+using Stretches = std::vector<SavingSettings::Stretch>;
 
-constexpr const char* kBranch = "checkpoint.initial_load_path";
+constexpr const char* kSkipKey = "checkpoint.skip_batches";
 constexpr std::string_view kFreeKeys[] = {"training.steps", "training.epochs",
                                           "checkpoint.export_dtype", "checkpoint.load_step",
-                                          "checkpoint.skip_batches"};
+                                          kSkipKey};
 
 void flatten(const json& value, const std::string& key, Values& values) {
   if (!value.is_object()) {
@@ -55,6 +56,38 @@ json schedule_length(const Values& values) {
   return total.is_null() ? value_of(values, "training.steps") : total;
 }
 
+Stretches recorded_skips(const json& record) {
+  Stretches stretches;
+  for (const json& entry : recorded_value(record, kSkipKey)) {
+    if (entry.is_array() && entry.size() == 2 && entry[0].is_number_integer() &&
+        entry[1].is_number_integer())
+      stretches.push_back({entry[0].get<int32_t>(), entry[1].get<int32_t>()});
+  }
+  return stretches;
+}
+
+// As a job spells them.
+std::string spell(const Stretches& stretches) {
+  std::vector<std::string> parts;
+  parts.reserve(stretches.size());
+  for (const auto& [first, last] : stretches)
+    parts.push_back(first == last ? std::to_string(first) : fmt::format("{}-{}", first, last));
+  return fmt::format("[{}]", fmt::join(parts, ", "));
+}
+
+// The first batch of `range` that is in `these` and not in `others`. Both are in order.
+std::optional<int64_t> first_only_in(const Stretches& these, const Stretches& others,
+                                     SavingSettings::Stretch range) {
+  for (const SavingSettings::Stretch& stretch : these) {
+    int64_t batch = std::max(stretch.first, range.first);
+    for (const auto& [first, last] : others) {
+      if (first <= batch && batch <= last) batch = last + 1;
+    }
+    if (batch <= std::min(stretch.last, range.last)) return batch;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 json recorded_job(const Inputs& inputs) {
@@ -79,7 +112,7 @@ json recorded_value(const json& record, const std::string& key) {
   return values.contains(key) ? values.at(key) : value_of(flatten(Job().values()), key);
 }
 
-std::vector<Difference> find_changes(const json& record, const Inputs& inputs) {
+std::vector<Difference> find_changes(const json& record, const Inputs& inputs, int64_t batches) {
   const Values before = flatten(with_model_defaults(record));
   const Values now = flatten(recorded_job(inputs));
   const Values given = flatten(inputs.job.values());
@@ -95,10 +128,14 @@ std::vector<Difference> find_changes(const json& record, const Inputs& inputs) {
     // The record may spell out a new key's default, as it does `auto`.
     const bool is_same = was == value_of(now, key) || (is_new && was == value_of(given, key));
     const bool is_free =
-        std::ranges::count(kFreeKeys, key) > 0 || (key == kBranch && now.at(key).is_null()) ||
+        std::ranges::count(kFreeKeys, key) > 0 || (key == kBranchKey && now.at(key).is_null()) ||
         (key == "lr_scheduler.total_steps" && schedule_length(before) == schedule_length(now));
     if (!is_same && !is_free) changes.push_back({key, was.dump(), value_of(now, key).dump()});
   }
+  const Stretches skipped = recorded_skips(record);
+  const Stretches to_skip = inputs.job.checkpoint.skipped();
+  if (first_only_in(skipped, to_skip, {1, batches}))
+    changes.push_back({kSkipKey, spell(skipped), spell(to_skip)});
   return changes;
 }
 
@@ -131,23 +168,19 @@ std::vector<Difference> forbidden(std::vector<Difference> changes, const Job& jo
   return changes;
 }
 
-std::optional<SavingSettings::Stretch> late_skip(const json& record, const Job& job,
-                                                 int64_t batches) {
-  const json skipped = recorded_value(record, "checkpoint.skip_batches");
-  for (const SavingSettings::Stretch& stretch : job.checkpoint.skipped()) {
-    const json entry = {stretch.first, stretch.last};
-    if (stretch.first <= batches &&
-        std::find(skipped.begin(), skipped.end(), entry) == skipped.end())
-      return stretch;
-  }
-  return std::nullopt;
+std::optional<int64_t> late_skip(const json& record, const Job& job, int64_t batches) {
+  return first_only_in(job.checkpoint.skipped(), recorded_skips(record), {1, batches});
+}
+
+std::optional<int64_t> forgotten_skip(const json& record, const Job& job, int64_t batches) {
+  return first_only_in(recorded_skips(record), job.checkpoint.skipped(), {batches + 1, INT64_MAX});
 }
 
 bool wants_rollback(const json& record, const Inputs& inputs, int64_t batches) {
   const int64_t step = inputs.job.checkpoint.load_step;
   return step != -1 &&
          (recorded_value(record, "checkpoint.load_step") != step ||
-          !find_changes(record, inputs).empty() || late_skip(record, inputs.job, batches));
+          !find_changes(record, inputs, batches).empty() || late_skip(record, inputs.job, batches));
 }
 
 }  // namespace switchyard::trainer

@@ -9,8 +9,6 @@
 namespace switchyard::trainer {
 namespace {
 
-constexpr const char* kBranchKey = "checkpoint.initial_load_path";
-
 [[noreturn]] void reject_damaged(const char* key, const std::string& damage) {
   reject("the checkpoint of {} is damaged: {}; choose another", key, damage);
 }
@@ -49,18 +47,19 @@ void Origin::pass_over(const std::string& damage) {
 
 void Origin::choose() {
   const SavingSettings& settings = inputs_.job.checkpoint;
+  require(is_own() || settings.load_step == -1,
+          "checkpoint.load_step = {0} rolls back the job's own run, but {1} has no checkpoint; set "
+          "it to -1. To branch from another run's step, set {2} to its checkpoint/step-{0}",
+          settings.load_step, inputs_.job.job.dump_folder, kBranchKey);
   try {
     if (is_own()) {
       choose_own();
     } else if (settings.initial_load_path) {
-      open(find_checkpoint(*settings.initial_load_path, settings.load_step, kBranchKey));
+      open(find_checkpoint(*settings.initial_load_path, -1, kBranchKey));
     }
   } catch (const Damaged& error) {
     reject_damaged(is_own() ? "checkpoint.load_step" : kBranchKey, error.what());
   }
-  require(is_own() || settings.load_step == -1 || (exists() && step() == settings.load_step),
-          "checkpoint.load_step = {}, but {} has no such checkpoint; set it to -1",
-          settings.load_step, settings.initial_load_path.value_or(shelf_.root()));
   if (exists()) check();
 }
 
@@ -95,6 +94,7 @@ void Origin::open_own(int64_t number) {
 }
 
 int64_t Origin::batches() const {
+  if (!exists()) return 0;
   return checkpoint_->manifest().progress.batches(inputs_.job.training.global_batch_size);
 }
 
@@ -102,7 +102,7 @@ void Origin::check() const {
   const Job& job = inputs_.job;
   const nlohmann::json& record = checkpoint_->manifest().job;
   // A branch is made to differ, and harms nothing.
-  if (const auto changes = forbidden(find_changes(record, inputs_), job);
+  if (const auto changes = forbidden(find_changes(record, inputs_, batches()), job);
       is_own() && !changes.empty()) {
     reject(
         "{} is a checkpoint of another job: {}; choose another job.dump_folder, or to go on from "
@@ -110,15 +110,15 @@ void Origin::check() const {
         path().string(), describe(changes));
   }
   require_same_tensors(*checkpoint_, inputs_.config);
+  const char* chooser = is_own() ? "checkpoint.load_step" : kBranchKey;
   require(step() <= job.training.steps,
-          "{} is beyond training.steps = {}; raise that, or choose an earlier checkpoint with "
-          "checkpoint.load_step",
-          path().string(), job.training.steps);
-  if (const auto stretch = late_skip(record, job, batches())) {
+          "{} is beyond training.steps = {}; raise that, or choose an earlier checkpoint with {}",
+          path().string(), job.training.steps, chooser);
+  if (const auto batch = late_skip(record, job, batches())) {
     reject(
         "checkpoint.skip_batches: {} has trained on batch {} already; choose an earlier checkpoint "
-        "with checkpoint.load_step",
-        path().string(), stretch->first);
+        "with {}",
+        path().string(), *batch, chooser);
   }
 }
 
@@ -130,9 +130,12 @@ void Origin::announce() const {
     log::info("this job has rolled back to step {} already", job.checkpoint.load_step);
 
   const nlohmann::json& record = checkpoint_->manifest().job;
-  std::vector<Difference> changes = find_changes(record, inputs_);
+  std::vector<Difference> changes = find_changes(record, inputs_, batches());
   std::erase_if(changes, [](const Difference& change) { return change.key == kBranchKey; });
   if (!changes.empty()) log::warn("from here on the job differs: {}", describe(changes));
+  if (const auto batch = forgotten_skip(record, job, batches()))
+    log::warn("the run was to skip batch {}, which checkpoint.skip_batches no longer lists",
+              *batch);
 
   const nlohmann::json steps = recorded_value(record, "training.steps");
   if (job.lr_scheduler.total_steps || !steps.is_number_unsigned() || steps == job.training.steps)

@@ -18,6 +18,7 @@ class Origin {
   bool is_rollback() const { return is_rollback_; }
   const fs::path& path() const { return checkpoint_->folder(); }
   int64_t step() const { return exists() ? checkpoint_->manifest().progress.step : 0; }
+  int64_t batches() const;  // Behind its data cursor, in this job's size.
   const std::map<int64_t, std::string>& damaged() const { return damaged_; }  // Causes, by step.
 
   // Chooses again, since reading the tensors showed damage.
@@ -30,7 +31,6 @@ class Origin {
   void choose_own();
   void open(const fs::path& folder);
   void open_own(int64_t number);
-  int64_t batches() const;
   void check() const;
 
   const Inputs& inputs_;

@@ -55,16 +55,33 @@ void RunFolder::read_record() {
   require(saved.value("version", nlohmann::json()) == kRecordVersion && record_.is_object() &&
               recorded_value(record_, "training.steps").is_number_integer(),
           "{} was written by another version; choose another {}", record_file().string(), kKey);
+  const nlohmann::json batches = saved.value("batches", nlohmann::json());
+  recorded_batches_ = batches.is_number_integer() ? batches.get<int64_t>() : recorded_steps();
 }
 
 void RunFolder::write_record() {
   record_ = recorded_job(inputs_);
-  write_json(record_file(), {{"version", kRecordVersion}, {"job", record_}});
+  recorded_batches_ = final_batches();
+  write_json(record_file(),
+             {{"version", kRecordVersion}, {"job", record_}, {"batches", recorded_batches_}});
 }
 
 void RunFolder::write_job() const { write_file(job_file(), to_yaml(inputs_.job.values())); }
 
 int64_t RunFolder::recorded_steps() const { return recorded_value(record_, "training.steps"); }
+
+// Where this job's last step will leave the data cursor.
+int64_t RunFolder::final_batches() const {
+  int64_t passed = origin_->batches();
+  int64_t end = passed + inputs_.job.training.steps - origin_->step();
+  for (const auto& [first, last] : inputs_.job.checkpoint.skipped()) {
+    const int64_t begin = std::max(first, passed + 1);
+    if (begin > std::min(last, end)) continue;
+    end += last - begin + 1;
+    passed = last;
+  }
+  return end;
+}
 
 // These leave the run the same, but not its model/.
 std::vector<Difference> RunFolder::changes_of_length_or_type() const {
@@ -82,11 +99,11 @@ bool RunFolder::is_finished() const {
   const std::vector<int64_t> steps = shelf_.steps();
   return fs::exists(model() / "config.json") && changes_of_length_or_type().empty() &&
          (steps.empty() || steps.back() <= recorded_steps()) &&
-         !wants_rollback(record_, inputs_, recorded_steps());
+         !wants_rollback(record_, inputs_, recorded_batches_);
 }
 
 void RunFolder::require_same_job() const {
-  std::vector<Difference> changes = find_changes(record_, inputs_);
+  std::vector<Difference> changes = find_changes(record_, inputs_, recorded_batches_);
   if (is_finished()) changes = forbidden(changes, inputs_.job);
   require(changes.empty(), "{} holds a finished run of another job: {}; choose another {}",
           root_.string(), describe(changes), kKey);
@@ -94,10 +111,12 @@ void RunFolder::require_same_job() const {
   require(changes.empty(),
           "{} holds a finished run with no checkpoint to go on from, and {}; choose another {}",
           root_.string(), describe(changes), kKey);
-  require(!late_skip(record_, inputs_.job, recorded_steps()),
-          "{} holds a finished run that has trained on checkpoint.skip_batches; roll back with "
-          "checkpoint.load_step",
-          root_.string());
+  if (const auto batch = late_skip(record_, inputs_.job, recorded_batches_)) {
+    reject(
+        "checkpoint.skip_batches: {} holds a finished run that has trained on batch {}; roll back "
+        "with checkpoint.load_step",
+        root_.string(), *batch);
+  }
 }
 
 void RunFolder::require_no_foreign_files() const {
@@ -185,8 +204,8 @@ void RunFolder::roll_back() {
 }
 
 void RunFolder::publish_model(StagedFolder& staged) {
-  const bool is_another =
-      !changes_of_length_or_type().empty() || !find_changes(record_, inputs_).empty();
+  const bool is_another = !changes_of_length_or_type().empty() ||
+                          !find_changes(record_, inputs_, recorded_batches_).empty();
   if (is_another && models::holds_model(quantized())) {
     if (fs::exists(outdated_quantized())) remove_whole(outdated_quantized());
     fs::rename(quantized(), outdated_quantized());

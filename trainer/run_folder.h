@@ -43,6 +43,7 @@ class RunFolder {
   void write_record();
   void write_job() const;
   int64_t recorded_steps() const;
+  int64_t final_batches() const;
   std::vector<Difference> changes_of_length_or_type() const;
   bool is_finished() const;
   void require_same_job() const;
@@ -56,6 +57,7 @@ class RunFolder {
   FolderLock lock_;
   CheckpointShelf shelf_;
   nlohmann::json record_;  // The job of model/ and quantized/, or without them the last to start.
+  int64_t recorded_batches_ = 0;  // Behind the data cursor once that job has taken its steps.
   std::optional<Origin> origin_;
 };
 

@@ -34,11 +34,12 @@ void SavingSettings::declare(Options& options) {
       .one_of({"disabled", "async", "async_with_pinned_mem"});
   options
       .add("load_step", load_step,
-           "Roll back to this step's checkpoint, once, and set aside what came later; -1 takes the "
-           "newest.")
+           "Roll this run back to its checkpoint of this step, once, and set aside what came "
+           "later; -1 takes the newest.")
       .at_least(-1);
   options.add("initial_load_path", initial_load_path,
-              "Branch from another run's checkpoint, unless this run has one of its own.");
+              "Branch from another run's checkpoint/step-N, or from the newest in its folder, "
+              "unless this run has one of its own.");
   options.add("allow_changes", allow_changes,
               "Keys or sections that may differ from the checkpoint's job: [optimizer.lr, data].");
   options.add("skip_batches", skip_batches,

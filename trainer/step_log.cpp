@@ -3,8 +3,34 @@
 #include <unistd.h>
 
 #include <fstream>
+#include <optional>
 
 namespace switchyard::trainer {
+namespace {
+
+// With its end, which is LF, CRLF or CR. Empty once the file is read.
+std::string next_line(std::istream& file) {
+  std::string line;
+  for (char byte = 0; file.get(byte);) {
+    line += byte;
+    if (byte == '\n' || (byte == '\r' && file.peek() != '\n')) break;
+  }
+  return line;
+}
+
+// Another program may have spaced the row out, quoted the number or made it a float.
+std::optional<double> step_of(const std::string& row) {
+  constexpr std::string_view kKey = "\"step\"";
+  const size_t key = row.find(kKey);
+  if (key == std::string::npos) return std::nullopt;
+  const size_t value = row.find_first_not_of(" \t:\"", key + kKey.size());
+  if (value == std::string::npos) return std::nullopt;
+  char* end = nullptr;
+  const double step = std::strtod(&row[value], &end);
+  return end == &row[value] ? std::nullopt : std::optional(step);
+}
+
+}  // namespace
 
 StepLog::StepLog(fs::path path)
     : path_(std::move(path)), file_(std::fopen(path_.c_str(), "ae"), std::fclose) {
@@ -24,18 +50,18 @@ void StepLog::check(bool ok) const {
 
 void StepLog::keep_until(const fs::path& path, int64_t step) {
   if (!fs::exists(path)) return;
-  constexpr std::string_view kKey = "\"step\":";
   std::ifstream lines(path, std::ios::binary);
   if (!lines)
     throw std::system_error(errno, std::generic_category(), "cannot read " + path.string());
   uintmax_t read = 0;
   uintmax_t kept = 0;
-  for (std::string line; std::getline(lines, line);) {
-    read += line.size() + 1;
-    const size_t key = line.find(kKey);
-    if (key == std::string::npos) continue;
-    if (std::strtoll(&line[key + kKey.size()], nullptr, 10) > step) break;
-    if (!lines.eof() || Json::accept(line)) kept = read;
+  for (std::string line = next_line(lines); !line.empty(); line = next_line(lines)) {
+    const bool is_ended = line.ends_with('\n') || line.ends_with('\r');
+    read += line.size() + (is_ended ? 0 : 1);
+    const std::optional<double> own = step_of(line);
+    if (!own) continue;
+    if (*own > static_cast<double>(step)) break;
+    if (is_ended || Json::accept(line)) kept = read;
   }
   const uintmax_t size = fs::file_size(path);
   if (kept < size) fs::resize_file(path, kept);

@@ -159,6 +159,10 @@ TEST(StepLog, KeepsItsRowsUpToAStepHoweverTheFileEnds) {
       {two + "{\"step\":1", two},
       {two + std::string(9, '\0'), two},
       {two.substr(0, two.size() - 1), two},
+      {"{\"step\":1}\r{\"step\":2}\r{\"step\":3}\r", "{\"step\":1}\r{\"step\":2}\r"},
+      {"{\"step\":1}\r{\"step\":2}\n{\"step\":3}\n", "{\"step\":1}\r{\"step\":2}\n"},
+      {"{\"step\": \"2\"}\n{\"step\": \"3\"}\n", "{\"step\": \"2\"}\n"},
+      {"{\"step\" : 2.0}\n{\"step\" : 1e1}\n", "{\"step\" : 2.0}\n"},
       {"\xEF\xBB\xBF{\"step\": 2}\r\n\r\n{\"step\": 3}\r\n", "\xEF\xBB\xBF{\"step\": 2}\r\n"}};
   for (const auto& [before, after] : cases) {
     trainer::StepLog::keep_until(scratch.write("log", before), 2);
@@ -263,8 +267,8 @@ TEST_F(Checkpoints, AKeyThatTheSavedJobLacksHadItsDefault) {
   json record = trainer::recorded_job({job({}), 1});
   record["optimizer"].erase("beta1");
   record["model"]["config"].erase("rms_norm_eps");
-  EXPECT_EQ(describe(trainer::find_changes(record, {job({}), 1})), "");
-  EXPECT_EQ(describe(trainer::find_changes(record, {job({"--optimizer.beta1=0.5"}), 1})),
+  EXPECT_EQ(describe(trainer::find_changes(record, {job({}), 1}, 0)), "");
+  EXPECT_EQ(describe(trainer::find_changes(record, {job({"--optimizer.beta1=0.5"}), 1}, 0)),
             "optimizer.beta1 was 0.9 and is 0.5");
 }
 
@@ -332,6 +336,28 @@ TEST_F(Checkpoints, RollingBackToSkipBatchesKeepsWhatCameLaterAndHappensOnce) {
   for (const json& row : read_json_lines(scratch / "out/metrics.jsonl"))
     batches.push_back(row.value("batch", row["step"]));
   EXPECT_THAT(batches, ElementsAre(1, 2, 3, 6, 8, 9));
+
+  EXPECT_THAT(run({"--checkpoint.load_step=2"}), HasSubstr("rolling back to step 2"));
+  EXPECT_EQ(bytes_of(scratch / "out/model/model.safetensors"),
+            bytes_of(scratch / "out/rolled-back-to-2/model/model.safetensors"));
+}
+
+TEST_F(Checkpoints, SkippedBatchesAreComparedUpToTheDataCursor) {
+  const auto skipping = [&](const char* batches, const Words& flags = {}) {
+    return run(Words{"--training.steps=2", "--checkpoint.skip_batches", batches} + flags);
+  };
+  ASSERT_THAT(skipping("[2-3, 3, 5]"), saves_a_model());  // It trains on batches 1 and 4.
+  EXPECT_THAT(skipping("2-4"), refused("has trained on batch 4"));
+  EXPECT_THAT(skipping("[2, 3, 5-9]"), HasSubstr("holds this run, finished"));
+  EXPECT_THAT(skipping("2"), refused("checkpoint.skip_batches was [2-3, 3, 5] and is [2]"));
+
+  EXPECT_THAT(skipping("5", {"--training.steps=3"}), refused("checkpoint.skip_batches was"));
+  EXPECT_THAT(skipping("2-3", {"--training.steps=3"}),
+              AllOf(HasSubstr("was to skip batch 5"), saves_a_model()));
+  const Words allowed{"--training.steps=4", "--checkpoint.allow_changes=checkpoint.skip_batches"};
+  EXPECT_THAT(skipping("[]", allowed), AllOf(HasSubstr("the job differs"), saves_a_model()));
+  EXPECT_THAT(skipping("6", allowed), refused("has trained on batch 6"));
+  EXPECT_THAT(skipping("7", allowed), HasSubstr("holds this run, finished"));
 }
 
 TEST_F(Checkpoints, ASkippedBatchGivesWayToTheNext) {
@@ -355,10 +381,14 @@ TEST_F(Checkpoints, ABranchGoesOnFromAnotherRunAndThenFromItself) {
 
   EXPECT_THAT(run(branch, "other"), refused("is not a folder"));
   EXPECT_FALSE(fs::exists(scratch / "other"));
-  EXPECT_THAT(run({"--checkpoint.initial_load_path", scratch / "whole", "--checkpoint.load_step=4",
-                   "--optimizer.lr=0.01"},
-                  "other"),
-              AllOf(HasSubstr("step-4\n"), HasSubstr("optimizer.lr was"), saves_a_model()));
+  const Words newest{"--checkpoint.initial_load_path", scratch / "whole", "--training.steps=7"};
+  EXPECT_THAT(run(newest + Words{"--checkpoint.load_step=4"}, "other"),
+              AllOf(refused("rolls back the job's own run"), HasSubstr("checkpoint/step-4")));
+  EXPECT_FALSE(fs::exists(scratch / "other"));
+  EXPECT_THAT(run(newest + Words{"--optimizer.lr=0.01"}, "other"),
+              AllOf(HasSubstr("step-6\n"), HasSubstr("optimizer.lr was"), saves_a_model()));
+  EXPECT_THAT(run(branch + Words{"--checkpoint.load_step=4"}),
+              AllOf(HasSubstr("rolling back to step 4"), HasSubstr("out/checkpoint/step-4\n")));
 }
 
 TEST_F(Checkpoints, AFinishedRunIsCompletedOrMadeLongerAndItsResultsReplaced) {
@@ -466,6 +496,8 @@ TEST_F(Checkpoints, AnExportIsTheRunsModelInShardsOfAnyType) {
   EXPECT_THAT(refusal("out", {scratch / "new", "auto", "big"}), HasSubstr("--max_shard_size"));
   flip_a_bit(scratch / "alone/rank-00000.safetensors", 50'000);
   EXPECT_THAT(refusal("alone", {scratch / "new"}), HasSubstr("does not match its checksum"));
+  flip_a_bit(scratch / "out/checkpoint/step-4/rank-00000.safetensors", 50'000);
+  EXPECT_THAT(refusal("out", {scratch / "new"}), HasSubstr("name an earlier checkpoint/step-N"));
   EXPECT_FALSE(fs::exists(scratch / "new"));
 }
 
