@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "base/log.h"
+#include "base/stderr.h"
 
 namespace switchyard {
 
@@ -37,7 +38,7 @@ void Deadline::keep_time(double seconds, const std::string& remedy) {
   for (double logged = 0; !wake_.wait_for(lock, kTick, [&] { return met_; });) {
     elapsed_ += kTick.count();
     if (elapsed_ > seconds) {
-      fmt::print(stderr, "error: waited {} s for {}; {}\n", seconds, awaited_, remedy);
+      print_to_stderr("error: waited {} s for {}; {}\n", seconds, awaited_, remedy);
       std::_Exit(1);
     }
     if (worth_logging_ && elapsed_ > logged + kQuietSeconds) {

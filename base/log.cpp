@@ -7,6 +7,8 @@
 #include <cstdio>
 #include <span>
 
+#include "base/stderr.h"
+
 namespace switchyard::log {
 namespace {
 std::atomic<int64_t> this_rank = 0;
@@ -15,12 +17,12 @@ std::atomic<int64_t> this_rank = 0;
 void set_rank(int64_t rank) { this_rank = rank; }
 
 void write_line(std::string_view line) {
-  if (this_rank == 0) fmt::print(stderr, "{}\n", line);
+  if (this_rank == 0) print_to_stderr("{}\n", line);
 }
 
 void warn_on_any_rank(std::string_view message) {
   const int64_t rank = this_rank;
-  fmt::print(stderr, "warning{}: {}\n", rank == 0 ? "" : fmt::format(" on rank {}", rank), message);
+  print_to_stderr("warning{}: {}\n", rank == 0 ? "" : fmt::format(" on rank {}", rank), message);
 }
 
 std::string with_commas(int64_t number) { return fmt::format("{}", fmt::group_digits(number)); }

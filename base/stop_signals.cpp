@@ -22,6 +22,7 @@ void note(int number) {
   const double now = static_cast<double>(clock.tv_sec) + 1e-9 * static_cast<double>(clock.tv_nsec);
   if (double first = 0; first_time.compare_exchange_strong(first, now)) {
     first_signal = number;
+    std::signal(SIGPIPE, SIG_IGN);  // Ctrl-C ends a `tee` of the log too.
   } else if (now - first > kSecondsOfOneSignal) {
     std::signal(number, SIG_DFL);
     std::raise(number);

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/process.h"
+#include "base/stderr.h"
 #include "base/stop_signals.h"
 #include "base/text.h"
 #include "kernels/allocator.h"
@@ -107,11 +108,11 @@ int run(Arguments arguments) {
     return 0;
   } catch (const JobError& error) {
     if (place.speaks)
-      fmt::print(stderr, "{}{}\n", error.status() == kSavedStatus ? "" : "error: ", error.what());
+      print_to_stderr("{}{}\n", error.status() == kSavedStatus ? "" : "error: ", error.what());
     return error.status();
   } catch (const std::exception& error) {
     const std::string who = world.size() > 1 ? fmt::format(" on rank {}", world.rank()) : "";
-    fmt::print(stderr, "error{}: {}\n", who, parallel::cause_of(error));
+    print_to_stderr("error{}: {}\n", who, parallel::cause_of(error));
     world.abort(1);
   }
 }

@@ -111,6 +111,7 @@ class Supervisor {
     }
     if (nodes_) stop_ = nodes_->first_stop(stop_);
     if (!stop_) return;
+    std::signal(SIGPIPE, SIG_IGN);  // Ctrl-C ends a `tee` of the log too.
     log::info("stopping the job on {}{}", signal_name(stop_->signal),
               stop_->node == flags_.node_rank ? "" : fmt::format(" to node {}", stop_->node));
     if (ranks != nullptr) ranks->tell(for_ranks(stop_->signal));

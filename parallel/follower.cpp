@@ -1,6 +1,7 @@
 #include "parallel/follower.h"
 
 #include <fmt/format.h>
+#include "base/stderr.h"
 #include "parallel/watchdog.h"
 
 namespace switchyard::parallel {
@@ -40,7 +41,7 @@ void Follower::await(const Operation& operation) {
       while (!stopped_ && !operation.has_ended()) nap();
     });
   } catch (const std::exception& error) {
-    fmt::print(stderr, "error on rank {}: {} failed: {}\n", rank_, operation.name, cause_of(error));
+    print_to_stderr("error on rank {}: {} failed: {}\n", rank_, operation.name, cause_of(error));
     watchdog_->abort(1);
   }
 }

@@ -5,6 +5,7 @@
 #include <csignal>
 
 #include "base/error.h"
+#include "base/stderr.h"
 #include "base/stop_signals.h"
 
 namespace switchyard::parallel {
@@ -159,7 +160,7 @@ Activity Watchdog::activity() const {
 }
 
 void Watchdog::declare(const Verdict& verdict) {
-  fmt::print(stderr, "error: {}\n", verdict.message);
+  print_to_stderr("error: {}\n", verdict.message);
   end(verdict, rank_);
 }
 
@@ -180,7 +181,7 @@ void Watchdog::end(const Verdict& verdict, int64_t judge) {
     speaks &= rank >= rank_ || peers_[rank].console != peers_[rank_].console ||
               std::ranges::count(verdict.lost, rank) > 0;
   }
-  if (speaks && verdict.status != kSavedStatus) fmt::print(stderr, "error: {}\n", verdict.message);
+  if (speaks && verdict.status != kSavedStatus) print_to_stderr("error: {}\n", verdict.message);
   std::this_thread::sleep_for(Seconds(0.3));  // For the notes to leave.
 
   // A suspended process would sit out its launcher's SIGTERM.

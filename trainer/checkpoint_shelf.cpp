@@ -64,17 +64,13 @@ fs::path CheckpointShelf::set_aside_as_damaged(int64_t step) const {
   return aside;
 }
 
-fs::path find_checkpoint(const fs::path& path, int64_t step, std::string_view key) {
+fs::path find_checkpoint(const fs::path& path, std::string_view key) {
   std::error_code ignored;
   require(fs::is_directory(path, ignored), "{}: {} is not a folder", key, path.string());
   if (fs::exists(path / Manifest::kName, ignored)) return path;
   for (const fs::path& folder : {CheckpointShelf(path).root(), path}) {
     const std::vector<int64_t> steps = steps_in(folder);
-    if (steps.empty()) continue;
-    require(step == -1 || std::ranges::count(steps, step) > 0,
-            "checkpoint.load_step = {}, but {} has only {}", step, folder.string(),
-            log::numbered("step", steps));
-    return folder / name_of(step == -1 ? steps.back() : step);
+    if (!steps.empty()) return folder / name_of(steps.back());
   }
   reject("{}: {} is no checkpoint and holds none: it has neither {} nor checkpoint/step-N", key,
          path.string(), Manifest::kName);

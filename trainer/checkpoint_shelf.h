@@ -24,8 +24,8 @@ class CheckpointShelf {
   fs::path root_;
 };
 
-// The checkpoint that a user means by `path`: itself, or in a run's folder or its checkpoint/, that
-// of `step`, or the newest if that is -1. `key` names the option that gave the path.
-fs::path find_checkpoint(const fs::path& path, int64_t step, std::string_view key);
+// The checkpoint that a user means by `path`: itself, or the newest in a run's folder or its
+// checkpoint/. `key` names the option that gave the path.
+fs::path find_checkpoint(const fs::path& path, std::string_view key);
 
 }  // namespace switchyard::trainer

@@ -146,7 +146,7 @@ void export_checkpoint(const fs::path& source, const ExportSettings& settings) {
   require(settings.overwrite || !models::holds_model(output),
           "--output_dir {} holds another result; add --overwrite to replace it", output.string());
 
-  const fs::path folder = find_checkpoint(source, -1, "export");
+  const fs::path folder = find_checkpoint(source, "export");
   try {
     write_model(folder, settings, shard_bytes);
   } catch (const Damaged& error) {

@@ -55,7 +55,7 @@ void Origin::choose() {
     if (is_own()) {
       choose_own();
     } else if (settings.initial_load_path) {
-      open(find_checkpoint(*settings.initial_load_path, -1, kBranchKey));
+      open(find_checkpoint(*settings.initial_load_path, kBranchKey));
     }
   } catch (const Damaged& error) {
     reject_damaged(is_own() ? "checkpoint.load_step" : kBranchKey, error.what());

@@ -1,6 +1,7 @@
 // Jobs that are killed, signalled or moved to other ranks, and then go on.
 #include <ATen/Parallel.h>
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 
 #include <random>
@@ -194,6 +195,26 @@ TEST_F(Recovery, LaunchSavesOnSighupAndSigusr2Too) {
     EXPECT_THAT(run->wait(), Each(kSavedStatus)) << run->output();
   }
   EXPECT_EQ(read_json_lines(scratch / "out/metrics.jsonl").back()["step"], newest());
+}
+
+TEST_F(Recovery, ASignalSavesEvenIfTheLogsReaderHasGone) {
+  const std::string pipe = scratch / "log";
+  ASSERT_EQ(mkfifo(pipe.c_str(), 0600), 0);
+  const int reader = open(pipe.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+  Job run;
+  run.start(Words{"/bin/sh", "-c", R"(exec "$@" 2>"$0")", pipe, program(), "launch",
+                  "--nproc-per-node=1", "train", job, "--metrics.log_freq=100000",
+                  "--validation.freq=100000", "--checkpoint.interval=100000"} +
+            flags(100'000));
+  std::string said;
+  ASSERT_TRUE(eventually([&] {
+    for (char c = 0; read(reader, &c, 1) == 1;) said += c;
+    return said.find(" 1/100000 ") != std::string::npos;
+  })) << said;
+  ::close(reader);
+  kill(run.command(0), SIGINT);
+  EXPECT_THAT(run.wait(), Each(kSavedStatus));
+  EXPECT_GT(newest(), 0);
 }
 
 TEST_F(Recovery, ASecondSignalEndsARankAtOnceButAnEchoDoesNot) {
