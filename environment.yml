@@ -20,6 +20,7 @@ dependencies:
   - zlib=1.3
   - zstd=1.5
   - simdjson=4.6
+  - libcurl=8.23
   - libparquet=25.0
   - gtest=1.18
   - benchmark=1.9
