@@ -36,7 +36,8 @@ Linear::Linear(int64_t inputs, int64_t outputs, nn::Sharding sharding)
 Tensor Linear::forward(const Tensor& x) const { return kernels::linear(x, *weight); }
 
 RmsNorm::RmsNorm(int64_t width, double eps)
-    : weight_(add_parameter("weight", unallocated({width}))), eps_(add_attr("eps", eps)) {}
+    : weight_(add_parameter("weight", unallocated({width})).start_at(1)),
+      eps_(add_attr("eps", eps)) {}
 
 Tensor RmsNorm::forward(const Tensor& x) const {
   const Tensor wide = x.to(at::kFloat);

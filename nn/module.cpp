@@ -75,6 +75,14 @@ Parameter& Module::add_parameter(std::string name, Tensor value, Sharding shardi
   return parameters_.emplace_back(std::move(name), std::move(value), sharding);
 }
 
+Parameter& Module::add_state(std::string name, Tensor value) {
+  Parameter& slot = add_parameter(std::move(name), std::move(value)).start_at(0);
+  slot.keep_float32();
+  slot.freeze();
+  slot.is_state_ = true;
+  return slot;
+}
+
 void Module::walk(const std::function<void(Module&, const std::string&)>& visit,
                   const std::string& path) {
   visit(*this, path);

@@ -49,13 +49,30 @@ class Parameter {
   void keep_float32() { is_always_float32_ = true; }
   bool is_always_float32() const { return is_always_float32_; }
 
+  // A frozen weight gets no gradient, and the optimiser leaves it alone.
+  void freeze() { is_frozen_ = true; }
+  bool is_frozen() const { return is_frozen_; }
+  bool is_state() const { return is_state_; }  // See Module::add_state().
+
+  // What every element holds in a new model. If unset, they are drawn at random.
+  Parameter& start_at(double value) {
+    start_ = value;
+    return *this;
+  }
+  std::optional<double> start() const { return start_; }
+
  private:
+  friend class Module;
+
   std::string name_;
   Tensor value_;
   Sharding sharding_;
   int64_t first_index_ = 0;
   int64_t indices_elsewhere_ = 0;
+  std::optional<double> start_;
   bool is_always_float32_ = false;
+  bool is_frozen_ = false;
+  bool is_state_ = false;
 };
 
 // Changes whenever one of the tensors is written to.
@@ -124,7 +141,11 @@ class Module {
 
   template <typename T, typename... Args>
   T& add_child(std::string name, Args&&... args) {
-    auto child = std::make_unique<T>(std::forward<Args>(args)...);
+    return adopt_child(std::move(name), std::make_unique<T>(std::forward<Args>(args)...));
+  }
+
+  template <typename T>
+  T& adopt_child(std::string name, std::unique_ptr<T> child) {
     T& reference = *child;
     adopt(std::move(name), std::move(child));
     return reference;
@@ -132,6 +153,9 @@ class Module {
 
   Parameter& add_parameter(std::string name, Tensor value,
                            Sharding sharding = Sharding::kReplicated);
+  // A tensor that is loaded and saved with the weights, but that its module changes by itself. It
+  // is frozen, float32, never sharded, and starts at 0.
+  Parameter& add_state(std::string name, Tensor value);
 
   template <typename T>
   AttrOf<T>& add_attr(std::string name, T value) {
