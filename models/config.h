@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/json.h"
+#include "models/file_layout.h"
 
 namespace switchyard::models {
 
@@ -28,6 +29,7 @@ struct ModelConfig {
   double aux_loss_coeff;
   std::optional<int64_t> pad_token;
   std::vector<int64_t> end_tokens;
+  FileLayout file_layout;
   nlohmann::json json;  // All that came in, with the defaults that we used filled in.
 
   int64_t num_parameters() const;
