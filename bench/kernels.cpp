@@ -121,7 +121,19 @@ void packed_attention(State& state, const Shape& s, decltype(kernels::causal_att
   const Tensor positions = at::arange(s.positions).remainder(s.positions / 8).unsqueeze(0);
   const Tensor grad = at::randn_like(inputs[0]);
   repeat(state, [&] {
-    torch::autograd::grad({attend(inputs[0], inputs[1], inputs[2], positions)}, inputs, {grad});
+    torch::autograd::grad({attend(inputs[0], inputs[1], inputs[2], {positions})}, inputs, {grad});
+  });
+}
+
+// Forward and backward, with GPT-OSS's window and sinks.
+void sliding_attention(State& state, const Shape& s, decltype(kernels::causal_attention)* attend) {
+  const auto heads = [&](int64_t count) { return s.leaf({1, count, s.positions, s.head_dim}); };
+  const Tensors inputs{heads(8), heads(4), heads(4), s.leaf({8})};
+  const Tensor grad = at::randn_like(inputs[0]);
+  repeat(state, [&] {
+    torch::autograd::grad(
+        {attend(inputs[0], inputs[1], inputs[2], {.window = 128, .sinks_H = inputs[3]})}, inputs,
+        {grad});
   });
 }
 
@@ -204,6 +216,8 @@ void add_all() {
   add("late_attention/reference", late_attention, &plain::causal_attention);
   add("packed_attention/fast", packed_attention, &kernels::causal_attention);
   add("packed_attention/reference", packed_attention, &plain::causal_attention);
+  add("sliding_attention/fast", sliding_attention, &kernels::causal_attention);
+  add("sliding_attention/reference", sliding_attention, &plain::causal_attention);
   add("loss_head/fast", loss_head, true);
   add("loss_head/reference", loss_head, false);
   add("norm_and_adamw/fast", norm_and_adamw, &kernels::sum_of_squares, &kernels::adamw);

@@ -10,10 +10,22 @@
 
 namespace switchyard::kernels {
 
-Tensor attention::empty_heads(X like_BHSd) {
+Tensor attention::empty_heads(X like_BHSd, const std::optional<c10::SymInt>& width) {
   const c10::SymIntArrayRef sizes = like_BHSd.sym_sizes();
-  return at::empty_symint({sizes[0], sizes[2], sizes[1], sizes[3]}, like_BHSd.options())
+  return at::empty_symint({sizes[0], sizes[2], sizes[1], width.value_or(sizes[3])},
+                          like_BHSd.options())
       .transpose(1, 2);
+}
+
+Tensor attention::empty_log_sums(X q) {
+  return at::empty_symint(q.sym_sizes().slice(0, 3),
+                          q.options().dtype(at::toOpMathType(q.scalar_type())));
+}
+
+Tensor attention::is_seen(X q, X k, int64_t window) {
+  const int64_t before = k.size(2) - q.size(2);
+  const Tensor so_far = at::ones({q.size(2), k.size(2)}, q.options().dtype(at::kBool)).tril(before);
+  return window == 0 ? so_far : so_far.triu(before + 1 - window);
 }
 
 Tensor attention::packed(X x) {
@@ -25,104 +37,47 @@ namespace {
 using namespace attention;
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
-using Positions = const std::optional<Tensor>&;
+using Optional = const std::optional<Tensor>&;
+using Scale = std::optional<double>;
 
-void check_shapes(X q, X k, X v) {
-  TORCH_CHECK(q.dim() == 4 && k.dim() == 4 && k.sym_sizes() == v.sym_sizes() &&
+void check_arguments(X q, X k, X v, Optional sinks, int64_t window) {
+  TORCH_CHECK(q.dim() == 4 && k.dim() == 4 && v.dim() == 4 &&
+                  k.sym_sizes().slice(0, 3) == v.sym_sizes().slice(0, 3) &&
                   q.sym_size(0) == k.sym_size(0) && q.sym_size(3) == k.sym_size(3) &&
                   q.dtype() == k.dtype() && q.dtype() == v.dtype(),
               "attention cannot pair queries of ", q.dtype(), q.sym_sizes(), " with keys of ",
               k.dtype(), k.sym_sizes(), " and values of ", v.dtype(), v.sym_sizes());
+  TORCH_CHECK(!sinks || sinks->sym_sizes() == q.sym_sizes().slice(1, 1),
+              "attention needs a sink for each head of the queries ", q.sym_sizes(), ", not ",
+              sinks->sym_sizes());
+  TORCH_CHECK(window >= 0, "attention cannot have a window of ", window);
 }
 
-Attended attend_meta(X q, X k, X v, Positions) {
-  check_shapes(q, k, v);
-  return {empty_heads(q), at::empty_symint(q.sym_sizes().slice(0, 3),
-                                           q.options().dtype(at::toOpMathType(q.scalar_type())))};
+Attended attend_meta(X q, X k, X v, Optional, Optional sinks, Scale, int64_t window) {
+  check_arguments(q, k, v, sinks, window);
+  return {empty_heads(q, v.sym_size(3)), empty_log_sums(q)};
 }
 
-Gradients differentiate_meta(X, X q, X k, X v, X, X, Positions) {
+Gradients differentiate_meta(X, X q, X k, X v, X, X, Optional, Scale, int64_t) {
   return {empty_heads(q), empty_heads(k), empty_heads(v)};
 }
 
-Tensor is_seen(X q, X k) {
-  return at::ones({q.size(2), k.size(2)}, q.options().dtype(at::kBool)).tril(k.size(2) - q.size(2));
+Scoring scoring_of(X q, X k, Scale scale, int64_t window) {
+  return {scale.value_or(1 / std::sqrt(static_cast<double>(q.size(3)))),
+          window < k.size(2) ? window : 0};
 }
 
-// For any type and device. It forms all the scores, one call at a time.
-struct Scores {
-  Scores(X q, X k) : groups(k.size(1)), scale(1 / std::sqrt(static_cast<double>(q.size(3)))) {
-    values = (by_group(q).matmul(by_group(k).mT()) * scale).masked_fill_(~is_seen(q, k), -INFINITY);
-  }
-
-  // [B, H, ...] to [B, G, H / G, ...], in at least float32.
-  Tensor by_group(X x) const {
-    return x.to(at::toOpMathType(x.scalar_type())).unflatten(1, {groups, x.size(1) / groups});
-  }
-  Tensor weights(X log_sum) const { return (values - by_group(log_sum).unsqueeze(-1)).exp_(); }
-
-  int64_t groups;
-  double scale;
-  Tensor values;
-};
-
-Attended attend_plainly(X q, X k, X v) {
-  const Scores scores(q, k);
-  const Tensor log_sum = scores.values.logsumexp(-1).flatten(1, 2);
-  return {empty_heads(q).copy_(scores.weights(log_sum).matmul(scores.by_group(v)).flatten(1, 2)),
-          log_sum};
+// LibTorch's kernels know one size of head. More channels, all zero, change no result.
+Tensor with_width(X x, int64_t width) {
+  if (x.size(3) == width) return x;
+  const int64_t kept = std::min(x.size(3), width);
+  Tensor resized = empty_heads(x, width);
+  resized.slice(3, 0, kept).copy_(x.slice(3, 0, kept));
+  resized.slice(3, kept).zero_();
+  return resized;
 }
 
-Gradients differentiate_plainly(X grad, X q, X k, X v, X y, X log_sum) {
-  const Scores s(q, k);
-  const Tensor weights = s.weights(log_sum);
-  const Tensor g = s.by_group(grad);
-  const Tensor of_scores = (g.matmul(s.by_group(v).mT()) - (g * s.by_group(y)).sum(-1, true))
-                               .mul_(weights)
-                               .mul_(s.scale);
-  return {empty_heads(q).copy_(of_scores.matmul(s.by_group(k)).flatten(1, 2)),
-          empty_heads(k).copy_(of_scores.mT().matmul(s.by_group(q)).sum(2)),
-          empty_heads(v).copy_(weights.mT().matmul(g).sum(2))};
-}
-
-// The positions before the queries', which all of them see, or else the queries' own.
-Tensor span(X x_BGNd, X q_BHSd, bool own) {
-  const int64_t before = x_BGNd.size(2) - q_BHSd.size(2);
-  return packed(own ? x_BGNd.slice(2, before) : x_BGNd.slice(2, 0, before));
-}
-
-// The CPU's causal kernel pairs the first query with the first key. So the two spans are attended
-// to apart, and weighted by their softmax denominators.
-Attended attend_cpu(X q, X k, X v) {
-  if (q.numel() == 0) return attend_plainly(q, k, v);
-  const auto part = [&](bool own) {
-    return at::_scaled_dot_product_flash_attention_for_cpu(
-        packed(q), span(k, q, own), span(v, q, own), /*dropout_p=*/0, /*is_causal=*/own);
-  };
-  if (q.size(2) == k.size(2)) return part(true);
-  const auto [y_before, log_sum_before] = part(false);
-  const auto [y_own, log_sum_own] = part(true);
-  const Tensor log_sum = at::logaddexp(log_sum_before, log_sum_own);
-  const auto weight = [&](X own) { return (own - log_sum).exp().unsqueeze(-1); };
-  return {(y_before * weight(log_sum_before) + y_own * weight(log_sum_own)).to(q.scalar_type()),
-          log_sum};
-}
-
-// Given the whole result and denominator, each span's gradients are exact by themselves.
-Gradients differentiate_cpu(X grad, X q, X k, X v, X y, X log_sum) {
-  if (q.numel() == 0) return differentiate_plainly(grad, q, k, v, y, log_sum);
-  const auto part = [&](bool own) {
-    return at::_scaled_dot_product_flash_attention_for_cpu_backward(
-        grad, packed(q), span(k, q, own), span(v, q, own), y, log_sum, /*dropout_p=*/0,
-        /*is_causal=*/own);
-  };
-  if (q.size(2) == k.size(2)) return part(true);
-  const auto [dq_before, dk_before, dv_before] = part(false);
-  const auto [dq_own, dk_own, dv_own] = part(true);
-  return {dq_before + dq_own, at::cat({dk_before, dk_own}, 2), at::cat({dv_before, dv_own}, 2)};
-}
-
-Documents find_documents(Positions positions_BN, X q, X k) {
+Documents find_documents(Optional positions_BN, X q, X k) {
   Documents documents;
   if (!positions_BN || q.numel() == 0) return documents;
   const int64_t keys = k.size(2);
@@ -143,70 +98,63 @@ Documents find_documents(Positions positions_BN, X q, X k) {
   return documents;
 }
 
-Tensor queries_of(X x, const Document& d) {
-  return x.narrow(0, d.row, 1).slice(2, d.first_query, d.end_query);
+Attended attend(X q, X k, X v, Optional positions, Optional sinks, Scale scale, int64_t window) {
+  check_arguments(q, k, v, sinks, window);
+  const auto wide = [&](X x) { return with_width(x, std::max(k.size(3), v.size(3))); };
+  const Tensor wide_q = wide(q);
+  const auto [wide_y, log_sum] = (has_gpu_kernel(wide_q) ? attend_on_gpu : attend_in_tiles)(
+      wide_q, wide(k), wide(v), find_documents(positions, q, k), scoring_of(q, k, scale, window));
+  const Tensor y = with_width(wide_y, v.size(3));
+  if (!sinks) return {y, log_sum};
+  // A sink only adds to the denominator. Given that, the other gradients need not know of it.
+  const Tensor with_sinks = at::logaddexp(log_sum, sinks->to(log_sum.dtype()).unsqueeze(1));
+  return {y.mul_((log_sum - with_sinks).exp_().unsqueeze(-1)), with_sinks};
 }
 
-Tensor keys_of(X x, const Document& d) {
-  return x.narrow(0, d.row, 1).slice(2, d.first_key, d.end_key);
+Gradients differentiate(X grad, X q, X k, X v, X y, X log_sum, Optional positions, Scale scale,
+                        int64_t window) {
+  const auto wide = [&](X x) { return with_width(x, std::max(k.size(3), v.size(3))); };
+  const Tensor wide_q = wide(q);
+  const auto [dq, dk, dv] =
+      (has_gpu_kernel(wide_q) ? differentiate_on_gpu : differentiate_in_tiles)(
+          wide(grad), wide_q, wide(k), wide(v), wide(y), log_sum, find_documents(positions, q, k),
+          scoring_of(q, k, scale, window));
+  return {with_width(dq, q.size(3)), with_width(dk, k.size(3)), with_width(dv, v.size(3))};
 }
 
-Attended attend(X q, X k, X v, Positions positions) {
-  check_shapes(q, k, v);
-  const Documents documents = find_documents(positions, q, k);
-  if (has_gpu_kernel(q)) return attend_on_gpu(q, k, v, documents);
-  const auto attend_whole = q.is_cpu() ? attend_cpu : attend_plainly;
-  if (documents.empty()) return attend_whole(q, k, v);
-  const auto [y, log_sum] = attend_meta(q, k, v, positions);
-  for (const Document& d : documents) {
-    if (d.end_query == 0) continue;
-    const Attended own = attend_whole(queries_of(q, d), keys_of(k, d), keys_of(v, d));
-    queries_of(y, d).copy_(std::get<0>(own));
-    queries_of(log_sum, d).copy_(std::get<1>(own));
-  }
-  return {y, log_sum};
-}
-
-Gradients differentiate(X grad, X q, X k, X v, X y, X log_sum, Positions positions) {
-  const Documents documents = find_documents(positions, q, k);
-  if (has_gpu_kernel(q)) return differentiate_on_gpu(grad, q, k, v, y, log_sum, documents);
-  const auto differentiate_whole = q.is_cpu() ? differentiate_cpu : differentiate_plainly;
-  if (documents.empty()) return differentiate_whole(grad, q, k, v, y, log_sum);
-  const auto [dq, dk, dv] = differentiate_meta(grad, q, k, v, y, log_sum, positions);
-  for (const Document& d : documents) {
-    if (d.end_query == 0) {
-      keys_of(dk, d).zero_();
-      keys_of(dv, d).zero_();
-      continue;
-    }
-    const Gradients own =
-        differentiate_whole(queries_of(grad, d), queries_of(q, d), keys_of(k, d), keys_of(v, d),
-                            queries_of(y, d), queries_of(log_sum, d));
-    queries_of(dq, d).copy_(std::get<0>(own));
-    keys_of(dk, d).copy_(std::get<1>(own));
-    keys_of(dv, d).copy_(std::get<2>(own));
-  }
-  return {dq, dk, dv};
+Tensor sinks_gradient(X grad, X y, X log_sum, X sinks) {
+  const at::ScalarType wide = log_sum.scalar_type();
+  const Tensor weight_BHS = (sinks.to(wide).unsqueeze(1) - log_sum).exp();
+  return -(weight_BHS * (grad.to(wide) * y).sum(-1)).sum({0, 2}).to(sinks.scalar_type());
 }
 
 std::optional<Tensor> if_defined(X x) { return x.defined() ? std::optional(x) : std::nullopt; }
 
 struct Attention : torch::autograd::Function<Attention> {
-  static Tensor forward(AutogradContext* context, X q, X k, X v, Positions positions) {
+  static Tensor forward(AutogradContext* context, X q, X k, X v, Optional positions, Optional sinks,
+                        Scale scale, int64_t window) {
     static const auto op = find_operator<decltype(attend)>("switchyard::attention");
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    auto [y, log_sum] = op.call(q, k, v, positions);
-    context->save_for_backward({q, k, v, y, log_sum, positions.value_or(Tensor())});
+    auto [y, log_sum] = op.call(q, k, v, positions, sinks, scale, window);
+    context->save_for_backward(
+        {q, k, v, y, log_sum, positions.value_or(Tensor()), sinks.value_or(Tensor())});
+    context->saved_data["scale"] = scale;
+    context->saved_data["window"] = window;
     return y;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     static const auto op = find_operator<decltype(differentiate)>("switchyard::attention_backward");
     const variable_list saved = context->get_saved_variables();
+    X y = saved[3];
+    X log_sum = saved[4];
+    X sinks = saved[6];
+    const Tensor of_sinks = sinks.defined() ? sinks_gradient(grads[0], y, log_sum, sinks) : sinks;
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    const auto [dq, dk, dv] =
-        op.call(grads[0], saved[0], saved[1], saved[2], saved[3], saved[4], if_defined(saved[5]));
-    return {dq, dk, dv, Tensor()};
+    const auto [dq, dk, dv] = op.call(
+        grads[0], saved[0], saved[1], saved[2], y, log_sum, if_defined(saved[5]),
+        context->saved_data["scale"].toOptional<double>(), context->saved_data["window"].toInt());
+    return {dq, dk, dv, Tensor(), of_sinks, Tensor(), Tensor()};
   }
 };
 
@@ -215,36 +163,49 @@ struct Attention : torch::autograd::Function<Attention> {
 TORCH_LIBRARY_FRAGMENT(switchyard, library) {
   using c10::DispatchKey;
   using torch::dispatch;
-  library.def("attention(Tensor q, Tensor k, Tensor v, Tensor? positions=None) -> (Tensor, Tensor)",
-              {kPure});
+  library.def(
+      "attention(Tensor q, Tensor k, Tensor v, Tensor? positions=None, Tensor? sinks=None, "
+      "float? scale=None, int window=0) -> (Tensor, Tensor)",
+      {kPure});
   library.impl("attention", dispatch(DispatchKey::CompositeExplicitAutograd, attend));
   library.impl("attention", dispatch(DispatchKey::Meta, attend_meta));
 
   library.def(
       "attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor y, Tensor log_sum, "
-      "Tensor? positions=None) -> (Tensor, Tensor, Tensor)",
+      "Tensor? positions=None, float? scale=None, int window=0) -> (Tensor, Tensor, Tensor)",
       {kPure});
   library.impl("attention_backward",
                dispatch(DispatchKey::CompositeExplicitAutograd, differentiate));
   library.impl("attention_backward", dispatch(DispatchKey::Meta, differentiate_meta));
 }
 
-Tensor causal_attention(const Tensor& q_BHSd, const Tensor& k_BGNd, const Tensor& v_BGNd,
-                        const Tensor& positions_BN) {
-  return Attention::apply(q_BHSd, k_BGNd, v_BGNd, if_defined(positions_BN));
+Tensor causal_attention(const Tensor& q_BHSd, const Tensor& k_BGNd, const Tensor& v_BGNe,
+                        const AttentionOptions& options) {
+  return Attention::apply(q_BHSd, k_BGNd, v_BGNe, if_defined(options.positions_BN),
+                          if_defined(options.sinks_H), options.scale, options.window);
 }
 
-Tensor reference::causal_attention(const Tensor& q_BHSd, const Tensor& k_BGNd, const Tensor& v_BGNd,
-                                   const Tensor& positions_BN) {
-  Tensor mask = is_seen(q_BHSd, k_BGNd);
-  if (positions_BN.defined()) {
+Tensor reference::causal_attention(const Tensor& q_BHSd, const Tensor& k_BGNd, const Tensor& v_BGNe,
+                                   const AttentionOptions& options) {
+  Tensor mask = is_seen(q_BHSd, k_BGNd, options.window);
+  if (options.positions_BN.defined()) {
     const Tensor document_B11N =
-        (positions_BN == 0).cumsum(1).to(mask.device()).view({q_BHSd.size(0), 1, 1, -1});
+        (options.positions_BN == 0).cumsum(1).to(mask.device()).view({q_BHSd.size(0), 1, 1, -1});
     mask = mask & (document_B11N.slice(3, -q_BHSd.size(2)).mT() == document_B11N);
   }
-  return at::scaled_dot_product_attention(q_BHSd, k_BGNd, v_BGNd, mask,
-                                          /*dropout_p=*/0, /*is_causal=*/false, /*scale=*/{},
-                                          /*enable_gqa=*/true);
+  const auto attend_to = [&](X k, X v, X seen) {
+    return at::scaled_dot_product_attention(q_BHSd, k, v, seen, /*dropout_p=*/0,
+                                            /*is_causal=*/false, options.scale,
+                                            /*enable_gqa=*/true);
+  };
+  if (!options.sinks_H.defined()) return attend_to(k_BGNd, v_BGNe, mask);
+  // One more key and value, both zero, and a mask that adds the sink to its score.
+  const auto one_more = [](X x) { return at::constant_pad_nd(x, {0, 0, 0, 1}); };
+  const Tensor added_BHSN =
+      q_BHSd.new_zeros({q_BHSd.size(0), q_BHSd.size(1), q_BHSd.size(2), k_BGNd.size(2)})
+          .masked_fill(~mask, -INFINITY);
+  const Tensor sinks_BHS1 = options.sinks_H.view({-1, 1, 1}).expand_as(added_BHSN.slice(3, 0, 1));
+  return attend_to(one_more(k_BGNd), one_more(v_BGNe), at::cat({added_BHSN, sinks_BHS1}, 3));
 }
 
 }  // namespace switchyard::kernels

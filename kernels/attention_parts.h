@@ -1,4 +1,4 @@
-// What attention's CPU and GPU halves share.
+// What attention's files share.
 #pragma once
 
 #include <ATen/ATen.h>
@@ -22,13 +22,27 @@ struct Document {
 };
 using Documents = std::vector<Document>;  // In order. Empty if each row is one.
 
+struct Scoring {
+  double scale;
+  int64_t window;  // 0 if there is none.
+};
+
 // Positions lie outside heads in memory, as they do in the layers around.
-Tensor empty_heads(X like_BHSd);
+Tensor empty_heads(X like_BHSd, const std::optional<c10::SymInt>& width = {});
+Tensor empty_log_sums(X q);
 // LibTorch's kernels want each head's channels side by side, and on a GPU aligned.
 Tensor packed(X x);
+// Which keys each query sees, as [S, N].
+Tensor is_seen(X q, X k, int64_t window);
+
+// These take heads of one size.
+Attended attend_in_tiles(X q, X k, X v, const Documents& documents, const Scoring& scoring);
+Gradients differentiate_in_tiles(X grad, X q, X k, X v, X y, X log_sum, const Documents& documents,
+                                 const Scoring& scoring);
 
 bool has_gpu_kernel(X q);
-Attended attend_on_gpu(X q, X k, X v, const Documents& documents);
-Gradients differentiate_on_gpu(X grad, X q, X k, X v, X y, X log_sum, const Documents& documents);
+Attended attend_on_gpu(X q, X k, X v, const Documents& documents, const Scoring& scoring);
+Gradients differentiate_on_gpu(X grad, X q, X k, X v, X y, X log_sum, const Documents& documents,
+                               const Scoring& scoring);
 
 }  // namespace switchyard::kernels::attention

@@ -76,7 +76,7 @@ Tensor Attention::forward(const Tensor& x_BSD, const Tensor& cos, const Tensor& 
   const Tensor k_BSHd = rotate(k_norm_(heads(k_proj_(all_BSD))), cos, sin);
   const Tensor v_BSHd = heads(v_proj_(all_BSD));
   const Tensor y_BSHd =
-      parallel::causal_attention(q_BSHd, k_BSHd, v_BSHd, split_.context, positions_BS);
+      parallel::causal_attention(q_BSHd, k_BSHd, v_BSHd, split_.context, {positions_BS});
   return split_.tensor.scatter_sum(o_proj_(y_BSHd.flatten(2)), 1);
 }
 

@@ -1,7 +1,5 @@
 #include "parallel/context_parallel.h"
 
-#include "kernels/attention.h"
-
 namespace switchyard::parallel {
 namespace {
 
@@ -9,10 +7,10 @@ std::array<int64_t, 2> chunks_of(const Axis& context) {
   return {context.rank(), 2 * context.size() - 1 - context.rank()};
 }
 
-Tensor attend(const Tensor& q_BSHd, const Tensor& k_BNGd, const Tensor& v_BNGd,
-              const Tensor& positions_BN) {
+Tensor attend(const Tensor& q_BSHd, const Tensor& k_BNGd, const Tensor& v_BNGe,
+              const kernels::AttentionOptions& options) {
   return kernels::causal_attention(q_BSHd.transpose(1, 2), k_BNGd.transpose(1, 2),
-                                   v_BNGd.transpose(1, 2), positions_BN)
+                                   v_BNGe.transpose(1, 2), options)
       .transpose(1, 2);
 }
 
@@ -31,19 +29,22 @@ Tensor gather_chunks(const Tensor& x_Bs, const Axis& context) {
   return at::cat({by_rank.select(2, 0), by_rank.select(2, 1).flip(1)}, 1).flatten(1, 2);
 }
 
-Tensor causal_attention(const Tensor& q_BsHd, const Tensor& k_BsGd, const Tensor& v_BsGd,
-                        const Axis& context, const Tensor& positions_BS) {
-  if (context.size() == 1) return attend(q_BsHd, k_BsGd, v_BsGd, positions_BS);
-  const Tensor kv_BS2Gd = gather_chunks(at::stack({k_BsGd, v_BsGd}, 2), context);
+Tensor causal_attention(const Tensor& q_BsHd, const Tensor& k_BsGd, const Tensor& v_BsGe,
+                        const Axis& context, const kernels::AttentionOptions& options) {
+  if (context.size() == 1) return attend(q_BsHd, k_BsGd, v_BsGe, options);
+  const Tensor kv_BSG = gather_chunks(at::cat({k_BsGd, v_BsGe}, 3), context);
+  const Tensor k_BSGd = kv_BSG.narrow_symint(3, 0, k_BsGd.sym_size(3));
+  const Tensor v_BSGe = kv_BSG.narrow_symint(3, k_BsGd.sym_size(3), v_BsGe.sym_size(3));
   const Tensor q_B2cHd = q_BsHd.unflatten(1, {2, -1});
   std::vector<Tensor> results;
   for (const int64_t chunk : chunks_of(context)) {
     const auto seen = [&](const Tensor& x_BS) {
       return x_BS.defined() ? x_BS.narrow_symint(1, 0, q_B2cHd.sym_size(2) * (chunk + 1)) : x_BS;
     };
-    const Tensor kv = seen(kv_BS2Gd);
-    results.push_back(attend(q_B2cHd.select(1, std::ssize(results)), kv.select(2, 0),
-                             kv.select(2, 1), seen(positions_BS)));
+    kernels::AttentionOptions own = options;
+    own.positions_BN = seen(options.positions_BN);
+    results.push_back(
+        attend(q_B2cHd.select(1, std::ssize(results)), seen(k_BSGd), seen(v_BSGe), own));
   }
   return at::cat(results, 1);
 }

@@ -3,6 +3,7 @@
 // other rank's. Keys and values are gathered, as in Llama 3 (arXiv:2407.21783, section 3.3.2).
 #pragma once
 
+#include "kernels/attention.h"
 #include "parallel/axis.h"
 
 namespace switchyard::parallel {
@@ -11,9 +12,9 @@ namespace switchyard::parallel {
 Tensor own_chunks(const Tensor& x_BS, const Axis& context);
 Tensor gather_chunks(const Tensor& x_Bs, const Axis& context);
 
-// Causal grouped-query attention, from and to this rank's chunks. Returns [B, s, H, d].
-// `positions_BS` is of whole sequences, as kernels::causal_attention takes it.
-Tensor causal_attention(const Tensor& q_BsHd, const Tensor& k_BsGd, const Tensor& v_BsGd,
-                        const Axis& context, const Tensor& positions_BS = {});
+// Causal grouped-query attention, from and to this rank's chunks. Returns [B, s, H, e].
+// The options' positions are those of whole sequences.
+Tensor causal_attention(const Tensor& q_BsHd, const Tensor& k_BsGd, const Tensor& v_BsGe,
+                        const Axis& context, const kernels::AttentionOptions& options = {});
 
 }  // namespace switchyard::parallel

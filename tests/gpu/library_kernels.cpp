@@ -64,99 +64,94 @@ Tensor heads(X x) {
 
 Tensor for_each_query_head(X k, X q) { return k.repeat_interleave(q.size(1) / k.size(1), 1); }
 
-// The last query sees the last key.
-Tensor scores(X q, X k) {
-  const Tensor unseen = at::ones({q.size(2), k.size(2)}, at::kBool).triu(k.size(2) - q.size(2) + 1);
-  return (q.matmul(for_each_query_head(k, q).mT()) / std::sqrt(q.size(3)))
-      .masked_fill(unseen, -INFINITY);
-}
+// One call of flash attention. LibTorch's versions differ in their last arguments.
+class FlashCall {
+ public:
+  FlashCall(const c10::OperatorHandle& op, torch::jit::Stack* stack)
+      : schema_(op.schema()), arguments_(torch::jit::pop(*stack, schema_.arguments().size())) {
+    TORCH_CHECK(get("dropout_p").toDouble() == 0 && get("is_causal").toBool());
+    TORCH_CHECK(tensor("key").sizes() == tensor("value").sizes());
+  }
 
-Tensor by_position(X x_BHSd) { return x_BHSd.transpose(1, 2).contiguous().transpose(1, 2); }
+  Tensor tensor(const char* name) const {
+    return get(name).toOptional<Tensor>().value_or(Tensor());
+  }
+  bool has_documents() const { return tensor("cum_seq_q").defined(); }
+  double scale() const { return get("scale").toDouble(); }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor, c10::SymInt, c10::SymInt, Tensor, Tensor, Tensor> flash(
-    X q, X k, X v, double dropout, bool is_causal, bool, std::optional<double> scale) {
-  TORCH_CHECK(dropout == 0 && is_causal && !scale);
-  const Tensor all = scores(heads(q), heads(k));
-  const Tensor y = all.softmax(-1).matmul(for_each_query_head(heads(v), q));
-  return {narrowed(by_position(y), q),
-          narrowed(all.logsumexp(-1), q.new_empty({0}, at::kFloat)),
-          Tensor(),
-          Tensor(),
-          q.size(2),
-          k.size(2),
-          Tensor(),
-          Tensor(),
-          Tensor()};
-}
+  // The last query sees the last key.
+  Tensor scores(X q, X k) const {
+    const Tensor back =
+        at::arange(k.size(2) - q.size(2), k.size(2)).unsqueeze(1) - at::arange(k.size(2));
+    const int64_t furthest = get("window_size_left").toOptional<int64_t>().value_or(k.size(2));
+    return (q.matmul(for_each_query_head(k, q).mT()) * scale())
+        .masked_fill((back < 0) | (back > furthest), -INFINITY);
+  }
 
-std::tuple<Tensor, Tensor, Tensor> flash_backward(X grad, X q, X k, X v, X y, X log_sum,
-                                                  X cum_seq_q, X, c10::SymInt, c10::SymInt,
-                                                  double dropout, bool is_causal, X, X,
-                                                  std::optional<double> scale) {
-  TORCH_CHECK(dropout == 0 && is_causal && !scale && !cum_seq_q.defined() &&
-              log_sum.is_contiguous());
-  const Tensor g = heads(grad);
-  const Tensor weights = (scores(heads(q), heads(k)) - wide(log_sum).unsqueeze(-1)).exp();
-  const Tensor of_scores =
-      weights / std::sqrt(q.size(3)) *
-      (g.matmul(for_each_query_head(heads(v), q).mT()) - (g * heads(y)).sum(-1, true));
-  const auto per_group = [&](X x) {
-    return narrowed(by_position(x.unflatten(1, {k.size(1), -1}).sum(2)), k);
-  };
-  return {narrowed(by_position(of_scores.matmul(for_each_query_head(heads(k), q))), q),
-          per_group(of_scores.mT().matmul(heads(q))), per_group(weights.mT().matmul(g))};
-}
+  // Calls `visit` with a cutter of queries and one of keys, for the whole batch or for each
+  // document that has queries. Both go from [B, S, H, ...] or [T, H, ...] to [b, H, t, ...].
+  template <typename Visit>
+  void for_each_part(Visit visit) const {
+    const auto whole = [](X x) { return x.transpose(1, 2); };
+    if (!has_documents()) return visit(whole, whole);
+    const auto cutter = [](X bounds, int64_t i, int64_t most) {
+      TORCH_CHECK(bounds.device() == simulated_gpu() && bounds.dtype() == at::kInt &&
+                  bounds.is_contiguous());
+      const auto first = on_host(bounds)[i].template item<int64_t>();
+      const auto count = on_host(bounds)[i + 1].template item<int64_t>() - first;
+      TORCH_CHECK(count <= most, "a document is longer than the stated longest");
+      return [=](X x) { return x.narrow(0, first, count).transpose(0, 1).unsqueeze(0); };
+    };
+    for (int64_t i = 0; i + 1 < tensor("cum_seq_q").numel(); ++i) {
+      const auto queries = cutter(tensor("cum_seq_q"), i, get("max_q").toInt());
+      const auto keys = cutter(tensor("cum_seq_k"), i, get("max_k").toInt());
+      if (queries(tensor("query")).numel() > 0) visit(queries, keys);
+    }
+  }
 
-// Calls `visit` with a cutter of queries and one of keys for each document that has queries. Both
-// go from [T, H, ...] to [1, H, t, ...].
-template <typename Visit>
-void for_each_document(X query_bounds, X key_bounds, int64_t most_queries, int64_t most_keys,
-                       Visit visit) {
-  const auto cutter = [](X bounds, int64_t i, int64_t most) {
-    TORCH_CHECK(bounds.device() == simulated_gpu() && bounds.dtype() == at::kInt &&
-                bounds.is_contiguous());
-    const auto first = on_host(bounds)[i].template item<int64_t>();
-    const auto count = on_host(bounds)[i + 1].template item<int64_t>() - first;
-    TORCH_CHECK(count <= most, "a document is longer than the stated longest");
-    return [=](X x) { return x.narrow(0, first, count).transpose(0, 1).unsqueeze(0); };
-  };
-  for (int64_t i = 0; i + 1 < query_bounds.numel(); ++i)
-    visit(cutter(query_bounds, i, most_queries), cutter(key_bounds, i, most_keys));
-}
+ private:
+  const c10::IValue& get(const char* name) const {
+    return arguments_[schema_.argumentIndexWithName(name).value()];
+  }
 
-// LibTorch's versions differ in their last arguments.
-void flash_of_documents(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const torch::jit::Stack a = torch::jit::pop(*stack, op.schema().arguments().size());
-  const Tensor& q = a[0].toTensor();
-  const Tensor y = at::empty_like(q);
-  const Tensor log_sum = q.new_empty({q.size(1), q.size(0)}, at::kFloat);
-  for_each_document(
-      a[3].toTensor(), a[4].toTensor(), a[5].toInt(), a[6].toInt(), [&](auto queries, auto keys) {
-        if (queries(q).numel() == 0) return;
-        const auto own = flash(queries(q), keys(a[1].toTensor()), keys(a[2].toTensor()),
-                               a[7].toDouble(), a[8].toBool(), false, {});
-        queries(y).copy_(std::get<0>(own));
-        queries(log_sum.t()).copy_(std::get<1>(own));
-      });
+  const c10::FunctionSchema& schema_;
+  torch::jit::Stack arguments_;
+};
+
+void flash(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const FlashCall call(op, stack);
+  const Tensor all_q = call.tensor("query");
+  const Tensor y = at::empty_like(all_q);
+  const Tensor log_sum = all_q.new_empty(all_q.select(-1, 0).mT().sizes(), at::kFloat);
+  call.for_each_part([&](auto queries, auto keys) {
+    const Tensor q = heads(queries(all_q));
+    const Tensor scores = call.scores(q, heads(keys(call.tensor("key"))));
+    const Tensor v = for_each_query_head(heads(keys(call.tensor("value"))), q);
+    on_host(queries(y)).copy_(scores.softmax(-1).matmul(v));
+    on_host(queries(log_sum.mT())).copy_(scores.logsumexp(-1));
+  });
   torch::jit::push(*stack, y, log_sum, Tensor(), Tensor(), Tensor());
 }
 
-void flash_backward_of_documents(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const torch::jit::Stack a = torch::jit::pop(*stack, op.schema().arguments().size());
-  const auto given = [&](size_t i) { return a[i].toTensor(); };
-  TORCH_CHECK(given(5).is_contiguous());
-  const Tensor dq = at::empty_like(given(1));
-  const Tensor dk = at::zeros_like(given(2));
-  const Tensor dv = at::zeros_like(given(3));
-  for_each_document(given(6), given(7), a[8].toInt(), a[9].toInt(), [&](auto queries, auto keys) {
-    if (queries(dq).numel() == 0) return;
-    const auto own =
-        flash_backward(queries(given(0)), queries(given(1)), keys(given(2)), keys(given(3)),
-                       queries(given(4)), queries(given(5).t()).clone(at::MemoryFormat::Contiguous),
-                       {}, {}, 0, 0, a[10].toDouble(), a[11].toBool(), {}, {}, {});
-    queries(dq).copy_(std::get<0>(own));
-    keys(dk).copy_(std::get<1>(own));
-    keys(dv).copy_(std::get<2>(own));
+void flash_backward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const FlashCall call(op, stack);
+  const Tensor log_sum = call.tensor("logsumexp");
+  TORCH_CHECK(log_sum.is_contiguous() && log_sum.device() == simulated_gpu());
+  const Tensor dq = at::empty_like(call.tensor("query"));
+  const Tensor dk = at::zeros_like(call.tensor("key"));
+  const Tensor dv = at::zeros_like(call.tensor("value"));
+  call.for_each_part([&](auto queries, auto keys) {
+    const Tensor g = heads(queries(call.tensor("grad_out")));
+    const Tensor q = heads(queries(call.tensor("query")));
+    const Tensor k = heads(keys(call.tensor("key")));
+    const Tensor v = for_each_query_head(heads(keys(call.tensor("value"))), q);
+    const Tensor y = heads(queries(call.tensor("out")));
+    const Tensor weights = (call.scores(q, k) - on_host(queries(log_sum.mT())).unsqueeze(-1)).exp();
+    const Tensor of_scores = weights * call.scale() * (g.matmul(v.mT()) - (g * y).sum(-1, true));
+    const auto per_group = [&](X x) { return x.unflatten(1, {k.size(1), -1}).sum(2); };
+    on_host(queries(dq)).copy_(of_scores.matmul(for_each_query_head(k, q)));
+    on_host(keys(dk)).copy_(per_group(of_scores.mT().matmul(q)));
+    on_host(keys(dv)).copy_(per_group(weights.mT().matmul(g)));
   });
   torch::jit::push(*stack, dq, dk, dv);
 }
@@ -165,13 +160,9 @@ void flash_backward_of_documents(const c10::OperatorHandle& op, torch::jit::Stac
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("_grouped_mm", grouped_mm);
-  library.impl("_scaled_dot_product_flash_attention", flash);
-  library.impl("_scaled_dot_product_flash_attention_backward", flash_backward);
   using torch::CppFunction;
-  library.impl("_flash_attention_forward",
-               CppFunction::makeFromBoxedFunction<&flash_of_documents>());
-  library.impl("_flash_attention_backward",
-               CppFunction::makeFromBoxedFunction<&flash_backward_of_documents>());
+  library.impl("_flash_attention_forward", CppFunction::makeFromBoxedFunction<&flash>());
+  library.impl("_flash_attention_backward", CppFunction::makeFromBoxedFunction<&flash_backward>());
 }
 
 }  // namespace switchyard::test

@@ -33,8 +33,8 @@ void expect_attention_like_a_mask(at::Device device, at::ScalarType type, double
         there.push_back(x.to(device).detach().requires_grad_());
       }
       const Tensor upstream = at::randn(host[0].sizes()).to(type);
-      Tensors got{kernels::causal_attention(there[0], there[1], there[2], positions)};
-      Tensors want{kernels::reference::causal_attention(host[0], host[1], host[2], positions)};
+      Tensors got{kernels::causal_attention(there[0], there[1], there[2], {positions})};
+      Tensors want{kernels::reference::causal_attention(host[0], host[1], host[2], {positions})};
       std::ranges::copy(grad({got[0]}, there, {upstream.to(device)}), std::back_inserter(got));
       std::ranges::copy(grad({want[0]}, host, {upstream.to(at::kFloat)}), std::back_inserter(want));
       for (size_t i = 0; i < got.size(); ++i)
@@ -153,7 +153,8 @@ TEST_P(GpuDocuments, StepsMatchTheCpuAndAttentionNeverWaits) {
   const Tensor positions = random_positions(2, 40, 0.2);
   EXPECT_EQ(
       count_syncs(
-          gpu(), [&] { grad({kernels::causal_attention(x, x, x, positions)}, {x}, {x.detach()}); }),
+          gpu(),
+          [&] { grad({kernels::causal_attention(x, x, x, {positions})}, {x}, {x.detach()}); }),
       0);
 }
 
