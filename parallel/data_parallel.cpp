@@ -19,6 +19,8 @@ void wait(Pending& pending) {
   if (pending) std::exchange(pending, nullptr)();
 }
 
+bool needs_gradient(const Tensor& x) { return x.defined() && x.requires_grad(); }
+
 // The identity. Its backward makes a call, before any hook on the tensors can recompute anything.
 struct BeforeBackward : torch::autograd::Function<BeforeBackward> {
   struct Call : torch::CustomClassHolder {
@@ -55,7 +57,8 @@ const Group& shards_of(const nn::Parameter& slot, const Mesh& mesh) {
 
 }  // namespace
 
-// A unit's parameters that have one type and are sharded over one group.
+// A unit's parameters that have one type, are sharded over one group, and are all frozen or all
+// trained.
 class ShardedWeights::Bucket {
  public:
   Bucket(std::vector<nn::NamedParameter> parameters, const at::TensorOptions& options, Group shards,
@@ -64,14 +67,11 @@ class ShardedWeights::Bucket {
         replicas_(std::move(replicas)),
         whole_(std::move(parameters), options, shards_.size()) {
     const int64_t size = whole_.values().numel() / shards_.size();
-    if (is_sharded()) {
-      whole_.make_trainable();
-      kernels::free_storage(whole_.values());
-    } else {
-      whole_.allocate_gradients();
-    }
+    if (is_sharded()) kernels::free_storage(whole_.values());
     const auto zeros = [&] { return at::zeros({size}, options.dtype(at::kFloat)); };
     values_ = is_sharded() || options.dtype() != at::kFloat ? zeros() : whole_.values();
+    if (whole_.parameters().front().slot->is_frozen()) return;
+    is_sharded() ? whole_.make_trainable() : whole_.allocate_gradients();
     gradients_ = is_sharded() ? zeros() : whole_.gradients();
   }
 
@@ -83,7 +83,8 @@ class ShardedWeights::Bucket {
       const int64_t end = std::min(start + (*parameter.slot)->numel(), values_.numel());
       if (begin >= end) continue;
       pieces.push_back({parameter, begin - start, values_.slice(0, begin, end),
-                        gradients_.slice(0, begin, end), is_first_copy()});
+                        is_trained() ? gradients_.slice(0, begin, end) : Tensor(),
+                        is_first_copy()});
     }
   }
 
@@ -117,6 +118,7 @@ class ShardedWeights::Bucket {
   void finish_sum() { wait(summing_); }
 
   const Tensor& gradients() const { return gradients_; }
+  bool is_trained() const { return gradients_.defined(); }
   bool scatters_in_background() const { return shards_.works_in_background(); }
   bool is_first_copy() const { return replicas_.rank() == 0; }
 
@@ -137,21 +139,24 @@ class ShardedWeights::Bucket {
 
 ShardedWeights::ShardedWeights(const std::vector<Unit>& units, const Mesh& mesh,
                                const at::TensorOptions& compute_in, bool reshard)
-    : reshard_(reshard) {
+    : reshard_(reshard), device_(compute_in.device()) {
   for (const Unit& unit : units) {
-    std::map<std::pair<const Group*, at::ScalarType>, std::vector<nn::NamedParameter>> alike;
+    std::map<std::tuple<const Group*, at::ScalarType, bool>, std::vector<nn::NamedParameter>> alike;
     for (const nn::NamedParameter& parameter : unit.parameters) {
       const at::ScalarType dtype =
           parameter.slot->is_always_float32() ? at::kFloat : compute_in.dtype().toScalarType();
-      alike[{&shards_of(*parameter.slot, mesh), dtype}].push_back(parameter);
+      alike[{&shards_of(*parameter.slot, mesh), dtype, parameter.slot->is_frozen()}].push_back(
+          parameter);
     }
     UnitState& state = units_.emplace_back(unit.is_lookup, unit.is_tied);
     for (const auto& [key, parameters] : alike) {
+      const auto [shards, dtype, is_frozen] = key;
       buckets_.push_back(
-          std::make_unique<Bucket>(parameters, compute_in.dtype(key.second), *key.first,
+          std::make_unique<Bucket>(parameters, compute_in.dtype(dtype), *shards,
                                    unit.is_tied ? mesh.tied_replicas : mesh.replicas));
       buckets_.back()->list_pieces(pieces_);
       state.buckets.push_back(buckets_.back().get());
+      if (!is_frozen) state.trained.push_back(buckets_.back().get());
     }
   }
 }
@@ -178,11 +183,13 @@ std::vector<Tensor> ShardedWeights::run(const std::vector<size_t>& units,
   if (next < units_.size()) fetch(next);
   for (const size_t unit : units) await(unit);
   std::vector<Tensor> results = forward();
+  const bool has_backward = std::ranges::any_of(results, needs_gradient);
+  units_[units.back()].has_backward = has_backward;
   // The last unit is the first that a backward needs.
   if (next < units_.size()) {
     for (const size_t unit : units) release(unit);
   }
-  if (!at::GradMode::is_enabled()) return results;
+  if (!at::GradMode::is_enabled() || !has_backward) return results;
   results = BeforeBackward::apply(
       at::TensorList(results),
       c10::make_intrusive<BeforeBackward::Call>([this, units] { begin_backward(units); }));
@@ -212,7 +219,7 @@ void ShardedWeights::begin_backward(const std::vector<size_t>& units) {
   for (const size_t unit : units) {
     if (unit != turn || !units_[unit].is_lookup) fetch(unit);
   }
-  if (turn > 0 && !units_[turn - 1].is_lookup) fetch(turn - 1);
+  if (turn > 0 && !units_[turn - 1].is_lookup && units_[turn - 1].has_backward) fetch(turn - 1);
   for (const size_t unit : units) {
     units_[unit].in_backward = true;
     await(unit);
@@ -227,7 +234,7 @@ void ShardedWeights::end_backward() {
     if (!std::exchange(state.in_backward, false)) continue;
     release(unit);
     if (!reshard_ && !is_last_backward_) continue;
-    for (Bucket* bucket : state.buckets) {
+    for (Bucket* bucket : state.trained) {
       // A tied unit's gradient is not complete until the step ends.
       bucket->start_scatter(/*then_sum_replicas=*/is_last_backward_ && !state.is_tied);
       scattering_.push_back(bucket);
@@ -241,7 +248,9 @@ void ShardedWeights::finish_scatters() {
 }
 
 void ShardedWeights::begin_step() {
-  for (const auto& bucket : buckets_) bucket->gradients().zero_();
+  for (const UnitState& unit : units_) {
+    for (Bucket* bucket : unit.trained) bucket->gradients().zero_();
+  }
 }
 
 void ShardedWeights::backward(const std::vector<Tensor>& roots,
@@ -251,7 +260,14 @@ void ShardedWeights::backward(const std::vector<Tensor>& roots,
   const auto restore =
       c10::make_scope_exit([outer = state] { c10::AutogradState::set_tls_state(outer); });
   state.set_multithreading_enabled(false);  // One queue, so one order.
-  torch::autograd::backward(roots, gradients);
+  std::vector<Tensor> live_roots;
+  std::vector<Tensor> live_gradients;
+  for (size_t i = 0; i < roots.size(); ++i) {
+    if (!needs_gradient(roots[i])) continue;
+    live_roots.push_back(roots[i]);
+    live_gradients.push_back(gradients[i]);
+  }
+  if (!live_roots.empty()) torch::autograd::backward(live_roots, live_gradients);
   if (!postponed_roots_.empty())
     torch::autograd::backward(std::exchange(postponed_roots_, {}),
                               std::exchange(postponed_gradients_, {}));
@@ -261,18 +277,19 @@ void ShardedWeights::backward(const std::vector<Tensor>& roots,
 void ShardedWeights::finish_step() {
   finish_scatters();
   for (const UnitState& unit : units_) {
-    for (Bucket* bucket : unit.buckets) {
+    for (Bucket* bucket : unit.trained) {
       if (unit.is_tied) bucket->start_sum();
       bucket->finish_sum();
-      bucket->release(/*outdated=*/true);
     }
+    for (Bucket* bucket : unit.buckets) bucket->release(/*outdated=*/true);
   }
 }
 
 Tensor ShardedWeights::squared_norm_share() const {
-  Tensor sum = at::zeros({}, buckets_.front()->gradients().options().dtype(at::kDouble));
+  Tensor sum = at::zeros({}, at::TensorOptions(at::kDouble).device(device_));
   for (const auto& bucket : buckets_) {
-    if (bucket->is_first_copy()) sum += kernels::sum_of_squares(bucket->gradients());
+    if (bucket->is_trained() && bucket->is_first_copy())
+      sum += kernels::sum_of_squares(bucket->gradients());
   }
   return sum;
 }

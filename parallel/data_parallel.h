@@ -3,7 +3,7 @@
 // A rank keeps float32 shards of the weights and of their gradients. A unit's weights are gathered,
 // in the type to compute in, just before it runs, and freed afterwards. Gradients are summed and
 // never averaged: the loss is already divided by the global token count, which is also right for
-// experts on any layout.
+// experts on any layout. Frozen weights have buffers of their own, and no gradients.
 #pragma once
 
 #include "nn/flat_buffer.h"
@@ -38,7 +38,8 @@ class ShardedWeights {
                           c10::function_ref<std::vector<Tensor>()> forward);
 
   // A step is begin_step(), passes, and finish_step(). The pieces' gradients are then complete, and
-  // their values may be changed. `is_last` marks the step's last backward through its units.
+  // their values may be changed. `is_last` marks the step's last backward through its units. Roots
+  // that need no gradient are ignored.
   void begin_step();
   void backward(const std::vector<Tensor>& roots, const std::vector<Tensor>& gradients,
                 bool is_last);
@@ -53,6 +54,8 @@ class ShardedWeights {
     bool is_lookup;
     bool is_tied;
     std::vector<Bucket*> buckets;
+    std::vector<Bucket*> trained;  // Some of those.
+    bool has_backward = false;     // Not if it is frozen, and so is all before it.
     bool in_backward = false;
   };
 
@@ -65,6 +68,7 @@ class ShardedWeights {
   void finish_scatters();
 
   bool reshard_;
+  at::Device device_;
   bool is_last_backward_ = false;
   std::vector<std::unique_ptr<Bucket>> buckets_;
   std::vector<UnitState> units_;

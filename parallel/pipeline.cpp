@@ -120,7 +120,12 @@ void run_pipeline(const PipelineSchedule& schedule, const Group& group, int64_t 
   Links links(schedule, group);
   std::map<std::pair<int64_t, int64_t>, std::pair<Tensor, StageWork::Result>> unfinished;
   for (const Pass& pass : schedule.timeline(microbatches, bool(work.backward))) {
-    if (links.is_here(pass.target())) links.expect(pass, work.make_buffer());
+    const auto has_backward = [&](int64_t stage) {
+      return work.backward && stage >= work.first_trained_stage;
+    };
+    if (pass.is_backward && !has_backward(pass.stage)) continue;
+    const bool sends = !pass.is_backward || has_backward(pass.target());
+    if (sends && links.is_here(pass.target())) links.expect(pass, work.make_buffer());
     if (!links.is_here(pass.stage)) continue;
     const Tensor received = links.receive(pass);
     const std::pair key(pass.stage, pass.microbatch);
@@ -133,13 +138,14 @@ void run_pipeline(const PipelineSchedule& schedule, const Group& group, int64_t 
         gradients.push_back(received);
       }
       work.backward(roots, gradients, pass.microbatch == microbatches - 1);
-      if (input.defined()) links.send(pass, input.grad());
+      if (sends) links.send(pass, input.grad());
     } else {
-      const Tensor input =
-          received.defined() ? received.detach().requires_grad_(bool(work.backward)) : received;
+      const Tensor input = received.defined()
+                               ? received.detach().requires_grad_(has_backward(pass.source()))
+                               : received;
       const StageWork::Result result = work.forward(pass, input);
       links.send(pass, result.x);
-      if (work.backward) unfinished[key] = {input, result};
+      if (has_backward(pass.stage)) unfinished[key] = {input, result};
     }
   }
   links.finish();

@@ -51,6 +51,7 @@ struct StageWork {
                      bool is_last)>
       backward;
   std::function<Tensor()> make_buffer;  // An empty tensor like those between stages.
+  int64_t first_trained_stage = 0;      // Those before it are frozen, and get no gradient.
 };
 
 // Every rank starts its sends and receives in the order of the timeline. So the earliest message

@@ -4,7 +4,7 @@
 #include "parallel/degrees.h"
 #include "quantize/settings.h"
 #include "trainer/compile_settings.h"
-#include "trainer/optimizer.h"
+#include "trainer/optimizer_settings.h"
 #include "trainer/saving_settings.h"
 #include "trainer/schedule.h"
 

@@ -17,9 +17,12 @@ void require_same_tensors(const CheckpointReader& checkpoint, const models::Mode
   models::LanguageModel shapes(config);
   std::set<std::string> known{kExpertBias};
   for (const auto& [name, slot] : shapes.named_parameters()) {
-    for (const char* kind : {kWeights, kMeans, kVariances}) {
-      checkpoint.require_tensor(Slice::whole(kind + name, slot->whole_sizes()));
-      known.insert(kind + name);
+    for (const std::string_view kind : {kWeights, kMeans, kVariances, kMomenta}) {
+      const std::string tensor = std::string(kind) + name;
+      // Which of the optimiser's it has depends on how the parameter was trained, if at all.
+      if (kind != kWeights && !checkpoint.holds(tensor)) continue;
+      checkpoint.require_tensor(Slice::whole(tensor, slot->whole_sizes()));
+      known.insert(tensor);
     }
   }
   for (const SavedFile& file : checkpoint.manifest().files) {

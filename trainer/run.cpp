@@ -38,6 +38,8 @@ void introduce(const Inputs& inputs, const parallel::World& world) {
             log::with_commas(config.num_parameters()), config.num_layers, config.top_k,
             config.num_experts,
             inputs.weights ? "weights from " + job.model.path.value_or("") : "random weights");
+  models::LanguageModel shapes(config);
+  log::info("optimizer: {}", job.optimizer.count(shapes).describe());
   log::info("{}", inputs.describe_data());
   const std::string layout = job.parallelism.describe(world.size());
   const kernels::Gpu* gpu = kernels::find_gpu(inputs.device);

@@ -50,6 +50,7 @@ Stages::Stages(const Inputs& inputs, const parallel::Mesh& mesh, bool fills_weig
 // Everything that changes how the model runs, in the order it applies.
 parallel::ShardedWeights Stages::parallelize() {
   const Job& job = inputs_.job;
+  job.optimizer.apply_freeze(model_);
   parallel::shard_matrices(model_, mesh_.sequence.tensor);
   parallel::shard_experts(model_, mesh_.expert);
   runner_.dispatcher = parallel::TokenDispatcher(

@@ -42,8 +42,8 @@ void read_state(CheckpointReader& checkpoint, const State& state) {
   if (state.empty()) return;
   const Tensor slab = make_slab(count_elements(state), state[0].values.device());
   for (const HeldSlice& held : state) {
-    if (held.tensor == kExpertBias && !checkpoint.holds(kExpertBias)) {
-      held.values.zero_();  // The job has just begun to use one.
+    if (!held.tensor.starts_with(kWeights) && !checkpoint.holds(held.tensor)) {
+      held.values.zero_();  // The job has just begun to use it.
       continue;
     }
     Slice wanted = static_cast<const Slice&>(held);

@@ -8,10 +8,11 @@ namespace switchyard::trainer {
 
 class CheckpointReader;
 
-// The names of a checkpoint's tensors: a parameter's after one of the first three, or the last.
+// The names of a checkpoint's tensors: a parameter's after one of the first four, or the last.
 inline constexpr const char* kWeights = "weight/";
 inline constexpr const char* kMeans = "exp_avg/";
 inline constexpr const char* kVariances = "exp_avg_sq/";
+inline constexpr const char* kMomenta = "momentum_buffer/";
 inline constexpr const char* kExpertBias = "expert_bias";
 
 struct HeldSlice : Slice {
@@ -24,7 +25,8 @@ struct HeldSlice : Slice {
 
 using State = std::vector<HeldSlice>;
 
-// Overwrites every slice, through one small buffer on the host.
+// Overwrites every slice, through one small buffer on the host. Any but a weight that the
+// checkpoint lacks becomes zero.
 void read_state(CheckpointReader& checkpoint, const State& state);
 
 // A copy of slices' elements on the host, one after another, in slabs that are pinned for a GPU.

@@ -27,7 +27,7 @@ Trainer::Trainer(const Inputs& inputs, parallel::Mesh mesh, bool fills_weights)
       job_(inputs.job),
       mesh_(std::move(mesh)),
       stages_(inputs, mesh_, fills_weights),
-      optimizer_(pieces(), job_.optimizer),
+      optimizer_(stages_.model(), pieces(), mesh_, job_.optimizer, inputs.compute_dtype),
       feed_(inputs, inputs.train,
             data::SampleOrder(inputs.train.num_windows(), job_.data.shuffle, job_.debug.seed),
             mesh_.data),
@@ -136,15 +136,11 @@ void Trainer::require_finite_weights() const {
 }
 
 State Trainer::state() const {
-  // Kind by kind, so that an export reads a third of each file.
+  // The weights come first, so that an export reads only the start of each file.
   State all;
-  const auto add = [&](const char* kind, const std::function<Tensor(size_t)>& values) {
-    for (size_t i = 0; i < pieces().size(); ++i)
-      all.push_back(HeldSlice::of(kind, pieces()[i], values(i)));
-  };
-  add(kWeights, [&](size_t i) { return pieces()[i].values; });
-  add(kMeans, std::bind_front(&AdamW::mean, &optimizer_));
-  add(kVariances, std::bind_front(&AdamW::variance, &optimizer_));
+  for (const nn::Piece& piece : pieces())
+    all.push_back(HeldSlice::of(kWeights, piece, piece.values));
+  optimizer_.list_state(all);
   if (const Tensor& bias_LE = expert_bias(); bias_LE.defined()) {
     all.push_back({Slice::whole(kExpertBias, bias_LE.sizes().vec()), bias_LE.view(-1),
                    mesh_.all.rank() == 0});
@@ -176,7 +172,11 @@ at::ScalarType Trainer::save(const fs::path& file) {
 
 void Trainer::gather(Tensor nn::Piece::* field,
                      const std::function<void(const models::FileTensor&, const Tensor&)>& visit) {
-  models::gather_pieces(stages_.model(), pieces(), field, mesh_.all, visit);
+  std::vector<nn::Piece> all = pieces();
+  for (nn::Piece& piece : all) {
+    if (!(piece.*field).defined()) piece.*field = at::zeros(piece.values.sizes(), at::kFloat);
+  }
+  models::gather_pieces(stages_.model(), all, field, mesh_.all, visit);
 }
 
 }  // namespace switchyard::trainer

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "trainer/feed.h"
+#include "trainer/optimizer.h"
 #include "trainer/stages.h"
 #include "trainer/state.h"
 
@@ -47,7 +48,8 @@ class Trainer {
   Progress progress() const;
   void go_on_from(const Progress& progress);
 
-  // Shows the first rank each whole tensor of the weights, or of the last step's gradients.
+  // Shows the first rank each whole tensor of the weights, or of the last step's gradients, which
+  // are zeros for a frozen weight.
   void gather(at::Tensor nn::Piece::* field,
               const std::function<void(const models::FileTensor&, const at::Tensor&)>& visit);
 
@@ -65,7 +67,7 @@ class Trainer {
   const Job& job_;
   parallel::Mesh mesh_;
   Stages stages_;
-  AdamW optimizer_;
+  Optimizer optimizer_;
   Feed feed_;
   std::vector<SavingSettings::Stretch> skipped_;
   int64_t steps_done_ = 0;
