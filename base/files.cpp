@@ -27,6 +27,15 @@ std::string partial_name(const fs::path& path) {
   return partial_path(path, std::to_string(getpid())).filename();
 }
 
+// A folder is merged into one that is there.
+void move_over(const fs::path& from, const fs::path& to) {
+  if (!fs::is_directory(from) || !fs::is_directory(fs::symlink_status(to)))
+    return fs::rename(from, to);
+  const std::vector<fs::path> files(fs::directory_iterator(from), fs::directory_iterator{});
+  for (const fs::path& file : files) move_over(file, to / file.filename());
+  sync_folder(to);
+}
+
 }  // namespace
 
 MappedFile::MappedFile(const fs::path& path) {
@@ -107,7 +116,7 @@ void StagedFolder::publish(const fs::path& last, const std::vector<fs::path>& ou
   for (const fs::path& name : outdated) fs::remove(destination_ / name);
   const std::vector<fs::path> files(fs::directory_iterator(staging_), fs::directory_iterator{});
   for (const fs::path& file : files) {
-    if (file.filename() != last) fs::rename(file, destination_ / file.filename());
+    if (file.filename() != last) move_over(file, destination_ / file.filename());
   }
   sync_folder(destination_);
   fs::rename(staging_ / last, destination_ / last);

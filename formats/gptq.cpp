@@ -69,14 +69,14 @@ std::vector<int64_t> gptq_shape(const GptqLayer& layer, int64_t bits, int64_t gr
   return {n, k};
 }
 
-Tensor unpack_gptq(const GptqLayer& layer, int64_t bits, int64_t group_size) {
+Tensor unpack_gptq(const GptqLayer& layer, int64_t bits, int64_t group_size, const Window& window) {
   const auto& [qweight, qzeros, scales] = layer;
   const int64_t k = gptq_shape(layer, bits, group_size, "a layer")[1];
-  const int64_t width = group_width(group_size, k);
+  const Tensor groups = window.columns.indices().floor_divide(group_width(group_size, k));
   const auto per_weight = [&](const Tensor& x_CN) {
-    return x_CN.t().to(at::kFloat).repeat_interleave(width, 1).narrow(1, 0, k);
+    return window.rows.of(x_CN.t(), 0).to(at::kFloat).index_select(1, groups);
   };
-  const Tensor codes_NK = unpack_bits(qweight.t(), bits).to(at::kFloat);
+  const Tensor codes_NK = window.columns.of(unpack_bits(window.rows.of(qweight.t(), 0), bits), 1);
   return (codes_NK - (per_weight(unpack_bits(qzeros, bits)) + 1)) * per_weight(scales);
 }
 

@@ -2,11 +2,9 @@
 // Codes are a little-endian bit stream in int32 words, so at 3 bits some straddle two words.
 #pragma once
 
-#include <ATen/ATen.h>
+#include "formats/window.h"
 
 namespace switchyard::formats {
-
-using at::Tensor;
 
 struct GptqLayer {
   Tensor qweight;  // int32 [K * bits / 32, N]
@@ -25,7 +23,7 @@ inline int64_t group_width(int64_t group_size, int64_t k) {
 // {N, K}. Rejects tensors that do not fit together, calling the layer `name`.
 std::vector<int64_t> gptq_shape(const GptqLayer& layer, int64_t bits, int64_t group_size,
                                 const std::string& name);
-// The float32 weights [N, K].
-Tensor unpack_gptq(const GptqLayer& layer, int64_t bits, int64_t group_size);
+// That part of the float32 weights [N, K].
+Tensor unpack_gptq(const GptqLayer& layer, int64_t bits, int64_t group_size, const Window& window);
 
 }  // namespace switchyard::formats

@@ -13,10 +13,19 @@ struct TypeName {
   std::string_view name;
   at::ScalarType dtype;
 };
-constexpr TypeName kTypes[] = {{"F64", at::kDouble},    {"F32", at::kFloat}, {"F16", at::kHalf},
-                               {"BF16", at::kBFloat16}, {"I64", at::kLong},  {"I32", at::kInt},
-                               {"I16", at::kShort},     {"I8", at::kChar},   {"U8", at::kByte},
-                               {"BOOL", at::kBool}};
+constexpr TypeName kTypes[] = {{"F64", at::kDouble},
+                               {"F32", at::kFloat},
+                               {"F16", at::kHalf},
+                               {"BF16", at::kBFloat16},
+                               {"I64", at::kLong},
+                               {"I32", at::kInt},
+                               {"I16", at::kShort},
+                               {"I8", at::kChar},
+                               {"U8", at::kByte},
+                               {"BOOL", at::kBool},
+                               {"F8_E4M3", at::kFloat8_e4m3fn},
+                               {"F8_E5M2", at::kFloat8_e5m2},
+                               {"F8_E8M0", at::kFloat8_e8m0fnu}};
 
 }  // namespace
 
@@ -61,15 +70,19 @@ void SafetensorsWriter::finish() {
   file_.sync();
 }
 
-void write_safetensors(const fs::path& path, const std::map<std::string, Tensor>& tensors) {
+std::vector<TensorEntry> entries_of(const std::map<std::string, Tensor>& tensors) {
   std::vector<TensorEntry> entries;
   entries.reserve(tensors.size());
   for (const auto& [name, tensor] : tensors) {
     entries.push_back({name, tensor.scalar_type(), tensor.sizes().vec()});
   }
-  // Widest first, so that every tensor is aligned for readers that map the file.
   std::ranges::stable_sort(entries, std::greater(),
                            [](const TensorEntry& entry) { return at::elementSize(entry.dtype); });
+  return entries;
+}
+
+void write_safetensors(const fs::path& path, const std::map<std::string, Tensor>& tensors) {
+  const std::vector<TensorEntry> entries = entries_of(tensors);
   SafetensorsWriter writer(path, entries);
   for (const TensorEntry& entry : entries) writer.write(tensors.at(entry.name));
   writer.finish();

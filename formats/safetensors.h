@@ -38,6 +38,9 @@ class SafetensorsWriter {
   size_t next_ = 0;
 };
 
+// Widest type first, so that every tensor is aligned for readers that map the file.
+std::vector<TensorEntry> entries_of(const std::map<std::string, Tensor>& tensors);
+
 void write_safetensors(const fs::path& path, const std::map<std::string, Tensor>& tensors);
 
 }  // namespace switchyard::formats

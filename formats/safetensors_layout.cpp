@@ -19,8 +19,9 @@ struct Type {
   std::string_view name;
   int64_t width;
 };
-constexpr Type kTypes[] = {{"F64", 8}, {"F32", 4}, {"F16", 2}, {"BF16", 2}, {"I64", 8},
-                           {"I32", 4}, {"I16", 2}, {"I8", 1},  {"U8", 1},   {"BOOL", 1}};
+constexpr Type kTypes[] = {{"F64", 8},     {"F32", 4},     {"F16", 2},    {"BF16", 2}, {"I64", 8},
+                           {"I32", 4},     {"I16", 2},     {"I8", 1},     {"U8", 1},   {"BOOL", 1},
+                           {"F8_E4M3", 1}, {"F8_E5M2", 1}, {"F8_E8M0", 1}};
 
 uint64_t natural(const nlohmann::json& value, const std::string& source) {
   require(value.is_number_unsigned() && value.get<uint64_t>() <= INT64_MAX,

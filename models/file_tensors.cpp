@@ -8,15 +8,39 @@
 namespace switchyard::models {
 namespace {
 
+using formats::Window;
+
+// State stays float32 among narrower weights, and is sure to be aligned only at a file's start.
+std::vector<nn::NamedParameter> in_file_order(nn::Module& model) {
+  std::vector<nn::NamedParameter> all = model.named_parameters();
+  std::ranges::stable_partition(all, &nn::Parameter::is_state, &nn::NamedParameter::slot);
+  return all;
+}
+
+std::string expert_tensor_name(const std::string& parameter, int64_t expert) {
+  constexpr std::string_view kList = "experts.";
+  return std::string(parameter).insert(parameter.rfind(kList) + kList.size(),
+                                       fmt::format("{}.", expert));
+}
+
 std::vector<FileTensor> tensors_of(const nn::NamedParameter& parameter) {
   const auto& [name, slot] = parameter;
   const std::vector<int64_t> sizes = slot->whole_sizes();
-  if (slot->sharding() != nn::Sharding::kByExpert) return {{name, sizes, name}};
+  if (slot->sharding() != nn::Sharding::kByExpert) return {{name, sizes, name, slot}};
   std::vector<FileTensor> all;
   all.reserve(sizes[0]);
   for (int64_t e = 0; e < sizes[0]; ++e)
-    all.push_back({expert_tensor_name(name, e), {sizes.begin() + 1, sizes.end()}, name, e});
+    all.push_back({expert_tensor_name(name, e), {sizes.begin() + 1, sizes.end()}, name, slot, e});
   return all;
+}
+
+// What tensor parallelism leaves of it on this rank.
+Window own_part(const FileTensor& tensor) {
+  const nn::Parameter& slot = *tensor.slot;
+  if (tensor.expert) return Window::whole(tensor.sizes);
+  Window part = Window::whole(slot->sizes());
+  (slot.split_dim() == 0 ? part.rows : part.columns).first = slot.first_index();
+  return part;
 }
 
 // Where a piece lies: elements `begin` to `end` of the part that starts at `first_index`.
@@ -72,31 +96,33 @@ Tensor assemble(const Tensor& received, const std::vector<int64_t>& counts,
 
 }  // namespace
 
-std::string expert_tensor_name(const std::string& parameter, int64_t expert) {
-  constexpr std::string_view kList = "experts.";
-  return std::string(parameter).insert(parameter.rfind(kList) + kList.size(),
-                                       fmt::format("{}.", expert));
-}
-
 std::vector<FileTensor> file_tensors(nn::Module& model) {
   std::vector<FileTensor> all;
-  for (const nn::NamedParameter& parameter : model.named_parameters())
+  for (const nn::NamedParameter& parameter : in_file_order(model))
     std::ranges::move(tensors_of(parameter), std::back_inserter(all));
   return all;
 }
 
-void fill_pieces(Pieces pieces, const std::function<Tensor(const FileTensor&)>& source) {
+void fill_pieces(Pieces pieces,
+                 const std::function<Tensor(const FileTensor&, const Window&)>& source) {
   for (const nn::Piece& piece : pieces) {
-    const nn::Parameter& slot = *piece.parameter.slot;
     for (const FileTensor& tensor : tensors_of(piece.parameter)) {
       const auto [in_piece, in_tensor, count] = Place::of(piece).overlap(tensor);
       if (count == 0) continue;
-      Tensor part = source(tensor);
-      if (!tensor.expert)
-        part = part.narrow(slot.split_dim(), slot.first_index(), slot->size(slot.split_dim()));
-      piece.values.narrow(0, in_piece, count).copy_(part.flatten().narrow(0, in_tensor, count));
+      Window window = own_part(tensor);
+      const int64_t width = window.columns.count;
+      const int64_t skipped = in_tensor % width;
+      window.rows = window.rows[{in_tensor / width, (skipped + count + width - 1) / width}];
+      piece.values.narrow(0, in_piece, count)
+          .copy_(source(tensor, window).flatten().narrow(0, skipped, count));
     }
   }
+}
+
+void fill_pieces(Pieces pieces, const std::function<Tensor(const FileTensor&)>& source) {
+  fill_pieces(pieces, [&](const FileTensor& tensor, const Window& window) {
+    return window.of(source(tensor));
+  });
 }
 
 void gather_pieces(nn::Module& model, Pieces pieces, Tensor nn::Piece::* field,
@@ -106,7 +132,7 @@ void gather_pieces(nn::Module& model, Pieces pieces, Tensor nn::Piece::* field,
   // A rank may hold nothing but padding.
   const Tensor nothing =
       at::empty({0}, pieces.empty() ? at::kFloat : pieces[0].values.scalar_type());
-  for (const nn::NamedParameter& parameter : model.named_parameters()) {
+  for (const nn::NamedParameter& parameter : in_file_order(model)) {
     const auto piece = std::ranges::find_if(pieces, [&](const nn::Piece& candidate) {
       return candidate.parameter.slot == parameter.slot && candidate.is_first_copy;
     });

@@ -12,10 +12,18 @@ constexpr const char* kTokenizer = "tokenizer.json";
 constexpr const char* kSettings = "tokenizer_config.json";
 constexpr const char* kSpecialTokens = "special_tokens_map.json";
 constexpr const char* kChatTemplate = "chat_template.jinja";
-constexpr const char* kTokenizerFiles[] = {kTokenizer,          kSettings,    kSpecialTokens,
-                                           "added_tokens.json", "vocab.json", "merges.txt",
-                                           "tokenizer.model",   kChatTemplate};
-constexpr const char* kGenerationFiles[] = {"generation_config.json"};
+constexpr const char* kOldChatTemplate = "chat_template.json";
+constexpr const char* kMoreChatTemplates = "additional_chat_templates";  // A folder.
+constexpr const char* kTokenizerFiles[] = {kTokenizer,          kSettings,     kSpecialTokens,
+                                           "added_tokens.json", "vocab.json",  "merges.txt",
+                                           "tokenizer.model",   kChatTemplate, kOldChatTemplate};
+constexpr const char* kGeneration = "generation_config.json";
+constexpr const char* kGenerationFiles[] = {kGeneration};
+
+// Goes before the default template of a model that has another for tools.
+constexpr const char* kWithoutTools =
+    "{{ raise_exception('tools need the template tool_use; give it in data.chat_template') "
+    "if tools is not none }}";
 
 // What tokenisers that do not say call their end token.
 constexpr std::string_view kUsualEndTokens[] = {data::kEndOfText, "<|end_of_text|>", "</s>",
@@ -33,6 +41,18 @@ std::string plain_settings(const data::Tokenizer& tokenizer) {
   return settings.dump(2) + "\n";
 }
 
+// As paths from `folder`.
+std::vector<fs::path> more_chat_templates(const fs::path& folder) {
+  std::vector<fs::path> names;
+  std::error_code absent;
+  for (const fs::directory_entry& entry :
+       fs::directory_iterator(folder / kMoreChatTemplates, absent)) {
+    if (entry.path().extension() == ".jinja")
+      names.push_back(kMoreChatTemplates / entry.path().filename());
+  }
+  return names;
+}
+
 // tokenizer_config.json holds one template, or several by name.
 std::optional<std::string> template_in(const nlohmann::json& settings) {
   const nlohmann::json all = settings.value("chat_template", nlohmann::json());
@@ -46,9 +66,7 @@ std::optional<std::string> template_in(const nlohmann::json& settings) {
     return std::nullopt;
   };
   if (!named("default") || !named("tool_use")) return named("default");
-  return "{{ raise_exception('tools need the template tool_use; give it in data.chat_template') "
-         "if tools is not none }}" +
-         *named("default");
+  return kWithoutTools + *named("default");
 }
 
 ModelConfig read_model_config(const fs::path& folder, std::string_view key) {
@@ -63,7 +81,7 @@ ModelConfig read_model_config(const fs::path& folder, std::string_view key) {
 }  // namespace
 
 Companions::Companions(const fs::path& folder) : origin_(folder / kTokenizer) {
-  read(folder, kTokenizerFiles);
+  read_tokenizer_files(folder);
   read(folder, kGenerationFiles);
 }
 
@@ -77,7 +95,15 @@ void Companions::read(const fs::path& folder, std::span<const char* const> names
   }
 }
 
+void Companions::read_tokenizer_files(const fs::path& folder) {
+  read(folder, kTokenizerFiles);
+  for (const fs::path& name : more_chat_templates(folder))
+    files_[name] = read_text(file_within(file_within(folder, kMoreChatTemplates), name.filename()));
+}
+
 void Companions::forget_tokenizer() {
+  std::erase_if(files_,
+                [](const auto& file) { return file.first.starts_with(kMoreChatTemplates); });
   for (const char* name : kTokenizerFiles) files_.erase(name);
   tokenizer_.reset();
   chat_template_.reset();
@@ -89,7 +115,7 @@ void Companions::use_tokenizer(const fs::path& file_or_folder) {
   const bool is_folder = fs::is_directory(file_or_folder);
   origin_ = is_folder ? file_within(file_or_folder, kTokenizer) : file_or_folder;
   files_[kTokenizer] = read_text(origin_);
-  if (origin_.filename() == kTokenizer) read(origin_.parent_path(), kTokenizerFiles);
+  if (origin_.filename() == kTokenizer) read_tokenizer_files(origin_.parent_path());
   files_.try_emplace(kSettings, plain_settings(tokenizer()));
 }
 
@@ -104,9 +130,15 @@ void Companions::use_chat_template(const Json& declared) {
   if (declared.empty()) return;
   files_[kChatTemplate] =
       data::declared_chat_template(declared, tokenizer().decode(tokenizer().frame().begin));
+  files_.erase(kOldChatTemplate);
   chat_template_origin_ = declared.value("file", "data.chat_template");
   chat_template_.reset();
   chat_template();  // Rejects a bad one now.
+}
+
+nlohmann::json Companions::generation_config() const {
+  if (!files_.contains(kGeneration)) return nlohmann::json::object();
+  return parse_json_object(files_.at(kGeneration), kGeneration);
 }
 
 void Companions::forget_generation_config() {
@@ -179,17 +211,24 @@ const data::ChatTemplate& Companions::chat_template() const {
   const nlohmann::json settings = tokenizer_settings();
   const fs::path folder = origin_.parent_path();
   if (files_.contains(kChatTemplate)) {
+    const bool has_other_for_tools =
+        chat_template_origin_.empty() &&
+        files_.contains(fs::path(kMoreChatTemplates) / "tool_use.jinja");
     return chat_template_.emplace(
-        files_.at(kChatTemplate), settings,
+        (has_other_for_tools ? kWithoutTools : "") + files_.at(kChatTemplate), settings,
         chat_template_origin_.empty() ? (folder / kChatTemplate).string() : chat_template_origin_);
   }
-  const auto jinja = template_in(settings);
+  std::optional<std::string> jinja = template_in(settings);
+  std::string origin = folder / kSettings;
+  if (!jinja && files_.contains(kOldChatTemplate)) {
+    origin = folder / kOldChatTemplate;
+    jinja = template_in(parse_json_object(files_.at(kOldChatTemplate), origin));
+  }
   require(jinja.has_value(),
           "chat needs a template, but none comes with {}; a job can declare one in "
           "data.chat_template",
           origin_.string());
-  return chat_template_.emplace(*jinja, settings,
-                                "the chat_template of " + (folder / kSettings).string());
+  return chat_template_.emplace(*jinja, settings, "the chat_template of " + origin);
 }
 
 data::Vocabulary Companions::vocabulary(const ModelConfig& config) const {
@@ -208,7 +247,10 @@ data::Vocabulary Companions::vocabulary(int64_t size, std::optional<int32_t> end
 }
 
 void Companions::write(const fs::path& folder) const {
-  for (const auto& [name, bytes] : files_) write_file(folder / name, bytes);
+  for (const auto& [name, bytes] : files_) {
+    fs::create_directories((folder / name).parent_path());
+    write_file(folder / name, bytes);
+  }
 }
 
 nlohmann::json read_config_json(const fs::path& folder, std::string_view key) {
@@ -224,6 +266,9 @@ void write_config_json(const fs::path& folder, const ModelConfig& config, at::Sc
   nlohmann::json json = config.json;
   // transformers 5 reads the first, transformers 4 the second.
   json["dtype"] = json["torch_dtype"] = std::string(c10::getDtypeNames(dtype).first);
+  // Neither the layers for multi-token prediction nor a folder's own Python code are saved.
+  if (json.contains("num_nextn_predict_layers")) json["num_nextn_predict_layers"] = 0;
+  json.erase("auto_map");
   json.erase("quantization_config");
   if (!quantization.is_null()) json["quantization_config"] = quantization;
   write_json(folder / "config.json", json);
@@ -239,6 +284,7 @@ bool holds_model(const fs::path& folder) {
 std::vector<fs::path> model_files(const fs::path& folder) {
   std::vector<fs::path> names;
   if (!holds_model(folder)) return names;
+  if (!fs::is_symlink(folder / kMoreChatTemplates)) names = more_chat_templates(folder);
   for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
     const std::string name = entry.path().filename();
     const bool is_shard = name.starts_with("model-") && name.ends_with(".safetensors");

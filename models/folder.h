@@ -24,6 +24,7 @@ class Companions {
   // folder's template, in what write() writes too. Call it after choosing the tokeniser.
   void use_chat_template(const Json& declared);
 
+  nlohmann::json generation_config() const;  // Empty if there is none.
   void forget_generation_config();
 
   bool has_tokenizer() const;
@@ -42,6 +43,7 @@ class Companions {
 
  private:
   void read(const fs::path& folder, std::span<const char* const> names);
+  void read_tokenizer_files(const fs::path& folder);
   void forget_tokenizer();
   nlohmann::json tokenizer_settings() const;
   const data::ChatTemplate& chat_template() const;

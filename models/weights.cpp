@@ -2,76 +2,43 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 
-#include <set>
-
 #include "base/error.h"
 #include "base/hash.h"
-#include "formats/gptq.h"
+#include "base/log.h"
 #include "formats/mapped_tensor.h"
-#include "formats/safetensors.h"
-#include "models/folder_files.h"
+#include "models/file_names.h"
+#include "models/weight_writer.h"
 
 namespace switchyard::models {
 namespace {
 
+using formats::Window;
+using Untaken = std::map<std::string, Tensor>;
+
 constexpr const char* kEmbedding = "model.embed_tokens.weight";
+constexpr const char* kHead = "lm_head.weight";
 
-std::string layer_of(const std::string& weight_name) {
-  return weight_name.substr(0, weight_name.rfind('.'));
+// Some writers keep a tied weight under both names, and some under the head's alone.
+void merge_tied_head(Untaken& tensors, const std::string& folder) {
+  const auto head = tensors.extract(kHead);
+  if (head.empty()) return;
+  const auto [embedding, was_missing] = tensors.emplace(kEmbedding, head.mapped());
+  require(was_missing || head.mapped().to(embedding->second.dtype()).equal(embedding->second),
+          "{} has an lm_head.weight of its own, which tie_word_embeddings = true would discard",
+          folder);
 }
 
-std::vector<fs::path> find_weight_files(const fs::path& folder) {
-  const fs::path single = file_within(folder, "model.safetensors");
-  if (fs::exists(single)) return {single};
-  const fs::path index = file_within(folder, "model.safetensors.index.json");
-  require(fs::exists(index), "{} holds no weights: it has neither {} nor {}", folder.string(),
-          single.filename().string(), index.filename().string());
-  std::set<std::string> names;
-  for (const nlohmann::json& name : read_json_object(index).value("weight_map", nlohmann::json())) {
-    require(name.is_string(), "{} names {}, which is not a file", index.string(), name.dump());
-    names.insert(name.get<std::string>());
+// DeepSeek-V3 has layers after the last that predict further tokens, each with an eh_proj.
+void drop_prediction_layers(Untaken& tensors, const ModelConfig& config) {
+  for (int64_t layer = config.num_layers;; ++layer) {
+    const std::string prefix = fmt::format("model.layers.{}.", layer);
+    if (!tensors.contains(prefix + "eh_proj.weight")) return;
+    std::erase_if(tensors, [&](const auto& entry) { return entry.first.starts_with(prefix); });
+    log::warn(
+        "{}* is for multi-token prediction, and is left out; what is saved has "
+        "num_nextn_predict_layers = 0",
+        prefix);
   }
-  std::vector<fs::path> files;
-  files.reserve(names.size());
-  for (const std::string& name : names) files.push_back(file_within(folder, name));
-  return files;
-}
-
-// The bits and the group size.
-std::pair<int64_t, int64_t> read_packing(const nlohmann::json& quantization,
-                                         const fs::path& folder) {
-  const auto get = [&](const char* key) {
-    return quantization.contains(key) ? quantization[key] : nlohmann::json();
-  };
-  const nlohmann::json bits = get("bits");
-  require(get("quant_method") == "auto-round" && get("packing_format") == "auto_round:auto_gptq" &&
-              (bits == 2 || bits == 3 || bits == 4 || bits == 8) &&
-              get("group_size").is_number_integer(),
-          "{}: this quantization_config is not supported yet; only symmetric auto_round is",
-          folder.string());
-  return {bits, get("group_size")};
-}
-
-// transformers can also save a layer's experts stacked, with gate and up side by side.
-void unstack_experts(std::map<std::string, Tensor>& tensors) {
-  std::map<std::string, Tensor> single;
-  std::erase_if(tensors, [&](const auto& entry) {
-    const auto& [name, stack] = entry;
-    const bool fused = name.ends_with("experts.gate_up_proj");
-    if (stack.dim() != 3 || !(fused || name.ends_with("experts.down_proj"))) return false;
-    const int64_t half = stack.size(1) / 2;
-    for (int64_t e = 0; e < stack.size(0); ++e) {
-      const std::string expert = fmt::format("{}.{}.", layer_of(name), e);
-      if (fused) {
-        single[expert + "gate_proj.weight"] = stack[e].slice(0, 0, half);
-        single[expert + "up_proj.weight"] = stack[e].slice(0, half);
-      } else {
-        single[expert + "down_proj.weight"] = stack[e];
-      }
-    }
-    return true;
-  });
-  tensors.merge(single);
 }
 
 }  // namespace
@@ -80,7 +47,7 @@ void initialize_weights(const ModelConfig& config, Pieces pieces, uint64_t seed)
   fill_pieces(pieces, [&](const FileTensor& tensor) {
     // Drawn on the CPU, so that every device starts from the same numbers.
     Tensor values = at::empty(tensor.sizes, at::kFloat);
-    if (values.dim() == 1) return values.fill_(1);  // A norm's gain.
+    if (const auto start = tensor.slot->start()) return values.fill_(*start);
     values.normal_(0, config.init_std,
                    at::make_generator<at::CPUGeneratorImpl>(hash_bytes(tensor.name, seed)));
     if (tensor.name == kEmbedding && config.pad_token) values[*config.pad_token].zero_();
@@ -89,89 +56,81 @@ void initialize_weights(const ModelConfig& config, Pieces pieces, uint64_t seed)
 }
 
 WeightFiles::WeightFiles(const fs::path& folder, const ModelConfig& config) : folder_(folder) {
-  for (const fs::path& file : find_weight_files(folder)) {
-    std::map<std::string, Tensor> shard = formats::read_safetensors(file);
-    tensors_.merge(shard);
-    if (!shard.empty())
-      reject("{} has the tensor {}, and so has another shard", file.string(), shard.begin()->first);
+  StoredWeights stored(folder, config.json.value("quantization_config", nlohmann::json()));
+  Untaken& untaken = stored.untaken();
+  if (config.tie_embeddings) merge_tied_head(untaken, folder_);
+  find_sources(stored, config);
+
+  drop_prediction_layers(untaken, config);
+  // Old releases of transformers saved these, which follow from the config.
+  std::erase_if(untaken,
+                [](const auto& entry) { return entry.first.ends_with(".rotary_emb.inv_freq"); });
+  if (!untaken.empty()) {
+    reject("{} has the tensor {}, for which the model's config has no place", folder_,
+           untaken.begin()->first);
   }
-  if (const auto quantization = config.json.value("quantization_config", nlohmann::json());
-      !quantization.is_null()) {
-    std::tie(bits_, group_size_) = read_packing(quantization, folder);
-  }
-  unstack_experts(tensors_);
-  // Some writers keep a copy of a tied head.
-  const auto head = tensors_.extract(config.tie_embeddings ? "lm_head.weight" : "");
-  check(config);
-  require(!head || head.mapped().to(read(kEmbedding).dtype()).equal(read(kEmbedding)),
-          "{} has an lm_head.weight of its own, which tie_word_embeddings = true would discard",
-          folder.string());
-  dtype_ = read(kEmbedding).scalar_type();
+  const Tensor& embedding = sources_.at(kEmbedding).weight.tensors[0];
+  dtype_ = embedding.is_floating_point() && embedding.element_size() > 1 ? embedding.scalar_type()
+                                                                         : at::kBFloat16;
 }
 
-void WeightFiles::check(const ModelConfig& config) const {
-  std::set<std::string> unused;
-  for (const auto& [name, tensor] : tensors_) unused.insert(name);
-  const auto take = [&](const std::string& name) {
-    require(unused.erase(name) > 0, "{} lacks the tensor {}", folder_.string(), name);
-    return tensors_.at(name);
+void WeightFiles::find_sources(StoredWeights& stored, const ModelConfig& config) {
+  const std::vector<FileLayout> layouts = accepted_layouts(config.file_layout);
+  std::map<std::string, StoredWeight> taken;  // A stack is asked for many times.
+  const auto find = [&](const FileTensor& tensor) {
+    for (const FileLayout& layout : layouts) {
+      Location location = locate(tensor, layout);
+      if (auto weight = stored.take(location.name, location.is_transposed))
+        taken.emplace(location.name, std::move(*weight));
+      if (taken.contains(location.name)) return location;
+    }
+    reject("{} lacks the tensor {}", folder_, locate(tensor, layouts[0]).name);
   };
   LanguageModel shapes(config);
-  for (const auto& [name, expected, parameter, expert] : file_tensors(shapes)) {
-    const std::string layer = layer_of(name);
-    std::vector<int64_t> shape;
-    if (bits_ > 0 && tensors_.contains(layer + ".qweight")) {
-      shape = formats::gptq_shape(
-          {take(layer + ".qweight"), take(layer + ".qzeros"), take(layer + ".scales")}, bits_,
-          group_size_, layer);
-    } else {
-      const Tensor found = take(name);
-      require(found.is_floating_point(), "{}: {} holds integers", folder_.string(), name);
-      shape = found.sizes().vec();
-    }
-    require(expected == shape, "{}: {} has shape {}, but the model's config gives {}",
-            folder_.string(), name, shape, expected);
-  }
-  if (!unused.empty()) {
-    reject("{} has the tensor {}, for which the model's config has no place", folder_.string(),
-           *unused.begin());
+  for (const FileTensor& tensor : file_tensors(shapes)) {
+    const Location location = find(tensor);
+    const StoredWeight& weight = taken.at(location.name);
+    require(weight.sizes == location.sizes, "{}: {} has shape {}, but the model's config gives {}",
+            folder_, location.name, location.as_stored(weight.sizes),
+            location.as_stored(location.sizes));
+    sources_[tensor.name] = {location.is_stack ? weight.expert(*tensor.expert) : weight,
+                             location.rows};
   }
 }
 
 uint64_t WeightFiles::fingerprint() const {
   uint64_t hash = 0;
-  for (const auto& [name, tensor] : tensors_)
-    hash = hash_bytes(formats::bytes_of(tensor).substr(0, 4096), hash);
+  for (const auto& [name, source] : sources_) {
+    const int64_t size = source.rows.count * Window::whole(source.weight.sizes).columns.count;
+    for (const Tensor& tensor : source.weight.tensors) {
+      const Tensor own = at::atleast_1d(tensor).slice(0, source.rows.first);
+      const int64_t count = std::min({size, own.numel(), 4096 / own.element_size()});
+      hash = hash_bytes(formats::bytes_of(own.as_strided({count}, {1})), hash);
+    }
+  }
   return hash;
 }
 
-Tensor WeightFiles::read(const std::string& name) const {
-  if (const auto plain = tensors_.find(name); plain != tensors_.end()) return plain->second;
-  const auto part = [&](const char* suffix) { return tensors_.at(layer_of(name) + suffix); };
-  return formats::unpack_gptq({part(".qweight"), part(".qzeros"), part(".scales")}, bits_,
-                              group_size_);
-}
-
-void WeightFiles::load_into(Pieces pieces) const {
-  fill_pieces(pieces, [&](const FileTensor& tensor) { return read(tensor.name); });
+void WeightFiles::load_into(Pieces pieces,
+                            const std::function<std::string(const FileTensor&)>& source_of) const {
+  fill_pieces(pieces, [&](const FileTensor& tensor, const Window& window) {
+    const auto& [weight, rows] = sources_.at(source_of(tensor));
+    return weight.read({rows[window.rows], window.columns});
+  });
   for (const nn::Piece& piece : pieces) {
     const auto [lowest, highest] = piece.values.aminmax();
     require(std::isfinite(lowest.item<double>()) && std::isfinite(highest.item<double>()),
-            "{}: {} holds a NaN or an infinity", folder_.string(), piece.parameter.name);
+            "{}: {} holds a NaN or an infinity", folder_, piece.parameter.name);
   }
 }
 
 void save_weights(LanguageModel& model, Pieces pieces, const fs::path& file, at::ScalarType dtype,
                   const parallel::Group& ranks) {
-  std::optional<formats::SafetensorsWriter> writer;
-  if (ranks.rank() == 0) {
-    std::vector<formats::TensorEntry> entries;
-    for (const FileTensor& tensor : file_tensors(model))
-      entries.push_back({tensor.name, dtype, tensor.sizes});
-    writer.emplace(file, std::move(entries));
-  }
-  gather_pieces(model, pieces, &nn::Piece::values, ranks,
-                [&](const FileTensor&, const Tensor& value) { writer->write(value); });
+  std::optional<WeightWriter> writer;
+  if (ranks.rank() == 0) writer.emplace(model, file, dtype);
+  gather_pieces(
+      model, pieces, &nn::Piece::values, ranks,
+      [&](const FileTensor& tensor, const Tensor& value) { writer->write(tensor, value); });
   if (writer) writer->finish();
 }
 

@@ -1,41 +1,43 @@
 // Filling a model's parameters, from a seed or from a Hugging Face folder, and saving them.
 #pragma once
 
-#include <map>
-
-#include "base/files.h"
 #include "models/file_tensors.h"
 #include "models/language_model.h"
+#include "models/stored_weights.h"
 
 namespace switchyard::models {
 
 // A tensor's values follow from the seed and its name, so they are the same on every layout.
 void initialize_weights(const ModelConfig& config, Pieces pieces, uint64_t seed);
 
-// The safetensors of a folder, single or sharded, float or packed by AutoRound. They are mapped,
-// so a rank reads only what it loads.
+// The safetensors of a folder, in any of the forms in docs/weights.md. They are mapped, so a rank
+// reads only what it loads.
 class WeightFiles {
  public:
   // Rejects missing, damaged and surplus tensors, and shapes that `config` does not give.
   WeightFiles(const fs::path& folder, const ModelConfig& config);
 
-  void load_into(Pieces pieces) const;
-  at::ScalarType dtype() const { return dtype_; }  // The embedding's.
+  // If the pieces are of another model, `source_of` names the tensor of this one that each takes.
+  void load_into(Pieces pieces, const std::function<std::string(const FileTensor&)>& source_of =
+                                    &FileTensor::name) const;
+  at::ScalarType dtype() const { return dtype_; }  // The embedding's, but at least 16 bits.
   // Tells apart the results of different training runs. It reads only the start of each tensor.
   uint64_t fingerprint() const;
 
  private:
-  Tensor read(const std::string& name) const;
-  void check(const ModelConfig& config) const;
+  struct Source {
+    StoredWeight weight;
+    formats::Range rows;  // Gate and up may share a weight.
+  };
 
-  fs::path folder_;
-  std::map<std::string, Tensor> tensors_;
-  int64_t bits_ = 0;
-  int64_t group_size_ = 0;
+  void find_sources(StoredWeights& stored, const ModelConfig& config);
+
+  std::string folder_;
+  std::map<std::string, Source> sources_;  // By FileTensor::name.
   at::ScalarType dtype_;
 };
 
-// All of `ranks` call it, and the first writes the file.
+// All of `ranks` call it, and the first writes `file`, or shards beside it if the model is large.
 void save_weights(LanguageModel& model, Pieces pieces, const fs::path& file, at::ScalarType dtype,
                   const parallel::Group& ranks = {});
 

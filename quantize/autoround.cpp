@@ -96,6 +96,12 @@ void check_plan(const Plan& plan, const models::ModelConfig& config) {
     log::warn("{} weights stay float, since 32 does not divide both their sides; the first is {}",
               unfit.size(), unfit[0]);
   }
+  if (plan.format != "fake" && !can_pack_experts(config.file_layout)) {
+    log::warn(
+        "the experts stay float, since readers of the {} format cannot load this family's packed; "
+        "{}format fake rounds them too",
+        plan.format, plan.prefix);
+  }
 }
 
 Json run_autoround(models::LoadedModel& source, const Calibration& calibration, const Plan& plan,

@@ -43,6 +43,7 @@ WeightChoice choose_weights(models::LanguageModel& model, const Plan& plan) {
             "and {}0.mlp.experts.up_proj, which is all of a layer's experts",
             plan.prefix, pattern, kBlocks, kBlocks);
   }
+  const bool rounds_experts = plan.format == "fake" || can_pack_experts(model.config().file_layout);
   WeightChoice choice;
   model.walk([&](nn::Module& module, const std::string& path) {
     const auto* projection = dynamic_cast<models::Projection*>(&module);
@@ -50,6 +51,7 @@ WeightChoice choose_weights(models::LanguageModel& model, const Plan& plan) {
     const std::string name = path + projection->weight.name();
     if (std::ranges::any_of(plan.ignore_layers, [&](const auto& p) { return has(name, p); }))
       return;
+    if (!rounds_experts && projection->weight.sharding() == nn::Sharding::kByExpert) return;
     if (projection->weight->size(-1) % 32 == 0 && projection->weight->size(-2) % 32 == 0) {
       choice.rounded.push_back({name, &projection->weight});
     } else {

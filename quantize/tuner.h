@@ -12,6 +12,11 @@ namespace switchyard::quantize {
 
 using QuantizedWeights = std::map<std::string, QuantizedWeight>;  // By parameter name.
 
+// auto-round packs experts one by one, and takes a stack apart only if it has the usual name.
+inline bool can_pack_experts(const models::FileLayout& layout) {
+  return layout.gate_up_stack == models::FileLayout().gate_up_stack;
+}
+
 // The weights of the blocks' projections, less the ignored ones. Routers, norms, embeddings and the
 // head are never among them.
 struct WeightChoice {

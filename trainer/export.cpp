@@ -3,8 +3,8 @@
 #include <c10/util/accumulate.h>
 
 #include "base/log.h"
-#include "formats/safetensors.h"
 #include "models/folder.h"
+#include "models/weight_writer.h"
 #include "trainer/checkpoint_files.h"
 #include "trainer/checkpoint_shelf.h"
 #include "trainer/state.h"
@@ -14,7 +14,6 @@ namespace {
 
 using at::Tensor;
 using models::FileTensor;
-using Shard = std::vector<FileTensor>;
 
 const std::map<std::string, at::ScalarType> kTypes = {
     {"float32", at::kFloat}, {"bfloat16", at::kBFloat16}, {"float16", at::kHalf},
@@ -36,31 +35,8 @@ double parse_size(const std::string& text) {
   return number * units.at(unit);
 }
 
-int64_t bytes_of(const FileTensor& tensor, at::ScalarType dtype) {
-  return c10::multiply_integers(tensor.sizes) * static_cast<int64_t>(at::elementSize(dtype));
-}
-
-// A tensor above the limit gets a shard to itself.
-std::vector<Shard> plan_shards(nn::Module& model, at::ScalarType dtype, double limit) {
-  std::vector<Shard> shards;
-  double filled = INFINITY;
-  for (const FileTensor& tensor : models::file_tensors(model)) {
-    const auto bytes = static_cast<double>(bytes_of(tensor, dtype));
-    if (shards.empty() || filled + bytes > limit) {
-      shards.emplace_back();
-      filled = 0;
-    }
-    shards.back().push_back(tensor);
-    filled += bytes;
-  }
-  return shards;
-}
-
-Tensor read_tensor(CheckpointReader& checkpoint, const FileTensor& tensor, int64_t num_experts,
-                   at::ScalarType dtype) {
-  std::vector<int64_t> shape = tensor.sizes;
-  if (tensor.expert) shape.insert(shape.begin(), num_experts);
-  Slice wanted = Slice::whole(kWeights + tensor.parameter, shape);
+Tensor read_tensor(CheckpointReader& checkpoint, const FileTensor& tensor, at::ScalarType dtype) {
+  Slice wanted = Slice::whole(kWeights + tensor.parameter, tensor.slot->whole_sizes());
   checkpoint.require_tensor(wanted);
   wanted.count = c10::multiply_integers(tensor.sizes);
   wanted.begin = tensor.expert.value_or(0) * wanted.count;
@@ -76,28 +52,10 @@ Tensor read_tensor(CheckpointReader& checkpoint, const FileTensor& tensor, int64
 void write_weights(CheckpointReader& checkpoint, const models::ModelConfig& config,
                    at::ScalarType dtype, double shard_bytes, const fs::path& folder) {
   models::LanguageModel shapes(config);
-  const std::vector<Shard> shards = plan_shards(shapes, dtype, shard_bytes);
-  nlohmann::json weight_map;
-  int64_t total = 0;
-  for (size_t i = 0; i < shards.size(); ++i) {
-    const std::string name =
-        shards.size() == 1 ? "model.safetensors"
-                           : fmt::format("model-{:05}-of-{:05}.safetensors", i + 1, shards.size());
-    std::vector<formats::TensorEntry> entries;
-    for (const FileTensor& tensor : shards[i]) {
-      entries.push_back({tensor.name, dtype, tensor.sizes});
-      weight_map[tensor.name] = name;
-      total += bytes_of(tensor, dtype);
-    }
-    formats::SafetensorsWriter writer(folder / name, std::move(entries));
-    for (const FileTensor& tensor : shards[i])
-      writer.write(read_tensor(checkpoint, tensor, config.num_experts, dtype));
-    writer.finish();
-    log::info("wrote {}", name);
-  }
-  if (shards.size() == 1) return;
-  const nlohmann::json index = {{"metadata", {{"total_size", total}}}, {"weight_map", weight_map}};
-  write_file(folder / "model.safetensors.index.json", index.dump(2) + "\n");
+  models::WeightWriter writer(shapes, folder / "model.safetensors", dtype, shard_bytes);
+  for (const FileTensor& tensor : models::file_tensors(shapes))
+    writer.write(tensor, read_tensor(checkpoint, tensor, models::saved_type(tensor, dtype)));
+  writer.finish();
 }
 
 void write_model(const fs::path& folder, const ExportSettings& settings, double shard_bytes) {

@@ -45,7 +45,7 @@ TEST(Safetensors, ALyingHeaderIsRejected) {
       {R"({"w":{"dtype":"F32","shape":[-1],"data_offsets":[0,8]}})", "natural number"},
       {R"({"w":{"dtype":"F32","shape":[4294967296,4294967296],"data_offsets":[0,0]}})",
        "impossibly large"},
-      {R"({"w":{"dtype":"F8_E4M3","shape":[8],"data_offsets":[0,8]}})", "F8_E4M3"},
+      {R"({"w":{"dtype":"C64","shape":[1],"data_offsets":[0,8]}})", "C64"},
       {R"({"w":{"dtype":"U8","shape":[4],"data_offsets":[4,8]}})", "w starts at byte"},
       {R"({"v":{"dtype":"U8","shape":[8],"data_offsets":[0,8]},
            "w":{"dtype":"U8","shape":[4],"data_offsets":[4,8]}})",
@@ -116,7 +116,7 @@ TEST(Gptq, CodeIOccupiesBitsFromITimesTheWidth) {
 
     const Tensor per_weight =
         scales.to(at::kFloat).index_select(1, at::arange(96).div(64, "floor"));
-    EXPECT_TRUE(formats::unpack_gptq(layer, bits, 64)
+    EXPECT_TRUE(formats::unpack_gptq(layer, bits, 64, formats::Window::whole(codes.sizes()))
                     .equal((codes.to(at::kFloat) - (1 << (bits - 1))) * per_weight));
     EXPECT_THAT(rejection([&] { formats::gptq_shape(layer, bits, 32, "up"); }),
                 HasSubstr("do not fit"));
