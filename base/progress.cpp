@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstdio>
 
 #include "base/process.h"
@@ -28,9 +29,10 @@ int64_t terminal_width() {
 
 }  // namespace
 
-Progress::Progress(std::string label, int64_t total_bytes)
+Progress::Progress(std::string label, int64_t total, std::string unit)
     : label_(std::move(label)),
-      total_(std::max<int64_t>(total_bytes, 1)),
+      unit_(std::move(unit)),
+      total_(std::max<int64_t>(total, 1)),
       on_terminal_(isatty(STDERR_FILENO) != 0 && environment("TERM") != "dumb"),
       next_time_(on_terminal_ ? 0.3 : 2) {}
 
@@ -38,25 +40,30 @@ Progress::~Progress() {
   if (has_bar_) std::fputs(kEraseLine, stderr);
 }
 
-void Progress::set(int64_t bytes_done) {
+std::string Progress::as_amount(double amount) const {
+  return unit_.empty() ? as_size(amount) : log::with_commas(std::llround(amount)) + " " + unit_;
+}
+
+void Progress::set(int64_t done) {
   const double now = watch_.seconds();
   if (first_done_ <= 0) {
-    first_done_ = bytes_done;
+    first_done_ = done;
     first_time_ = now;
   }
   if (now < next_time_) return;
   next_time_ = now + (on_terminal_ ? 0.2 : std::clamp(now / 4, 5.0, 60.0));
-  const double fraction = std::min(static_cast<double>(bytes_done) / total_, 1.0);
-  std::string state = fmt::format("{:.0f}% of {}", 100 * fraction, as_size(total_));
-  if (bytes_done > first_done_) {
-    const double rate = static_cast<double>(bytes_done - first_done_) / (now - first_time_);
-    state += fmt::format("  {}/s  left: {}", as_size(rate),
+  const double fraction = std::min(static_cast<double>(done) / total_, 1.0);
+  std::string state = fmt::format("{:.0f}% of {}", 100 * fraction, as_amount(total_));
+  if (done > first_done_) {
+    const double rate = static_cast<double>(done - first_done_) / (now - first_time_);
+    state += fmt::format("  {}/s  left: {}", as_amount(rate),
                          log::as_clock((1 - fraction) * total_ / rate));
   }
   shown_ = true;
   if (!on_terminal_) return log::info("{}: {}", label_, state);
   const int64_t columns = terminal_width() - 1;
-  const auto width = std::clamp<int64_t>(columns - std::ssize(label_) - kRoomForFigures, 5, 40);
+  const auto width = std::clamp<int64_t>(
+      columns - std::ssize(label_) - 2 * std::ssize(unit_) - kRoomForFigures, 5, 40);
   const std::string filled(static_cast<size_t>(fraction * width), '#');
   const std::string line = fmt::format("{} [{:{}}] {}", label_, filled, width, state);
   log::info("{}{}{}", line.substr(0, columns), kEraseLine, kLineUp);
@@ -65,7 +72,7 @@ void Progress::set(int64_t bytes_done) {
 
 void Progress::finish() {
   log::info("{}{}: {} in {}", std::exchange(has_bar_, false) ? kEraseLine : "", label_,
-            as_size(total_), log::as_clock(watch_.seconds()));
+            as_amount(total_), log::as_clock(watch_.seconds()));
 }
 
 }  // namespace switchyard

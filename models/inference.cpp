@@ -1,7 +1,5 @@
 #include "models/inference.h"
 
-#include <ATen/CPUGeneratorImpl.h>
-
 namespace switchyard::models {
 namespace {
 
@@ -9,6 +7,12 @@ Tensor log_probabilities(const LanguageModel& model, const data::Batch& batch) {
   BlockRunner runner(model.config());
   const Tensor x_BSD = model.decode(batch.inputs_BS, runner, batch.positions_BS).x_BSD;
   return model.logits(x_BSD).log_softmax(-1, at::kFloat);
+}
+
+Tensor next_logits(const LanguageModel& model, const std::vector<int32_t>& ids) {
+  BlockRunner runner(model.config());
+  const Tensor ids_BS = at::tensor(ids, at::kInt).to(model.device(), at::kLong).unsqueeze(0);
+  return model.logits(model.decode(ids_BS, runner).x_BSD.select(1, -1)).flatten();
 }
 
 }  // namespace
@@ -20,7 +24,8 @@ Json Score::to_json() const {
 }
 
 Score evaluate(const LanguageModel& model, const data::Corpus& corpus,
-               std::span<const int64_t> windows, const LanguageModel* reference) {
+               std::span<const int64_t> windows, const LanguageModel* reference,
+               const std::function<void(int64_t)>& on_progress) {
   const at::NoGradGuard no_grad;
   constexpr int64_t kMaxTokens = 4096;
   constexpr int64_t kMaxLogits = 1 << 26;
@@ -39,9 +44,11 @@ Score evaluate(const LanguageModel& model, const data::Corpus& corpus,
     };
     tokens += (~ignored_BS).sum().item<int64_t>();
     loss -= total(log_q_BSV.gather(2, batch.labels_BS.clamp_min(0).unsqueeze(2)).squeeze(2));
-    if (reference == nullptr) continue;
-    const Tensor log_p_BSV = log_probabilities(*reference, batch);
-    kl += total((log_p_BSV.exp() * (log_p_BSV - log_q_BSV)).sum(-1));
+    if (reference != nullptr) {
+      const Tensor log_p_BSV = log_probabilities(*reference, batch);
+      kl += total((log_p_BSV.exp() * (log_p_BSV - log_q_BSV)).sum(-1));
+    }
+    if (on_progress) on_progress(static_cast<int64_t>(start + part.size()));
   }
   Score score{.tokens = tokens};
   score.loss = loss / static_cast<double>(score.tokens);
@@ -49,27 +56,21 @@ Score evaluate(const LanguageModel& model, const data::Corpus& corpus,
   return score;
 }
 
-std::vector<int32_t> generate(const LanguageModel& model, std::vector<int32_t> prompt,
-                              const Sampling& sampling) {
+std::vector<int32_t> generate(const LanguageModel& model, const std::vector<int32_t>& prompt,
+                              const Sampling& sampling,
+                              const std::function<bool(int32_t)>& on_token) {
   const at::NoGradGuard no_grad;
-  const ModelConfig& config = model.config();
-  const auto generator = at::make_generator<at::CPUGeneratorImpl>(sampling.seed);
-  BlockRunner runner(config);
+  std::vector<int32_t> ids = prompt;
+  Sampler sample(sampling);
   std::vector<int32_t> continuation;
   while (std::ssize(continuation) < sampling.max_new_tokens) {
-    const Tensor ids_S = at::tensor(prompt, at::kInt).slice(0, -config.max_positions);
-    const Tensor x_BSD =
-        model.decode(ids_S.to(model.device(), at::kLong).unsqueeze(0), runner).x_BSD;
-    const Tensor logits_V = model.logits(x_BSD.select(1, -1)).flatten().to(at::kCPU, at::kDouble);
-    const Tensor choice = sampling.temperature == 0
-                              ? logits_V.argmax()
-                              : ((logits_V - logits_V.max()) / sampling.temperature)
-                                    .softmax(0)
-                                    .multinomial(1, false, generator);
-    const auto next = choice.item<int32_t>();
-    if (std::ranges::count(config.end_tokens, next) > 0) break;
-    prompt.push_back(next);
+    const int32_t next = sample(next_logits(model, ids));
+    if (std::ranges::count(model.config().end_tokens, next) > 0 ||
+        std::ranges::count(sampling.end_tokens, next) > 0)
+      break;
+    ids.push_back(next);
     continuation.push_back(next);
+    if (on_token && !on_token(next)) break;
   }
   return continuation;
 }

@@ -5,6 +5,7 @@
 
 #include "data/corpus.h"
 #include "models/language_model.h"
+#include "models/sampling.h"
 
 namespace switchyard::models {
 
@@ -18,18 +19,15 @@ struct Score {
   Json to_json() const;
 };
 
+// `on_progress` is told how many of the windows are done.
 Score evaluate(const LanguageModel& model, const data::Corpus& corpus,
-               std::span<const int64_t> windows, const LanguageModel* reference = nullptr);
+               std::span<const int64_t> windows, const LanguageModel* reference = nullptr,
+               const std::function<void(int64_t)>& on_progress = {});
 
-struct Sampling {
-  int64_t max_new_tokens = 128;
-  double temperature = 0;  // 0 takes the likeliest token.
-  int64_t seed = 0;
-};
-
-// The tokens that follow `prompt`, up to but without an end token. Every step runs the whole
-// context again, cut to the model's max_position_embeddings.
-std::vector<int32_t> generate(const LanguageModel& model, std::vector<int32_t> prompt,
-                              const Sampling& sampling);
+// The tokens that follow `prompt`, up to but without an end token. `on_token` gets each as soon as
+// it is chosen, and returns whether to go on.
+std::vector<int32_t> generate(const LanguageModel& model, const std::vector<int32_t>& prompt,
+                              const Sampling& sampling,
+                              const std::function<bool(int32_t)>& on_token = {});
 
 }  // namespace switchyard::models

@@ -1,0 +1,49 @@
+// What the commands that take --model share.
+#pragma once
+
+#include "base/options.h"
+#include "launch/commands.h"
+#include "models/folder.h"
+
+namespace switchyard::launch {
+
+inline constexpr const char* kModelHelp =
+    "A Hugging Face folder, float or in the auto_round format.";
+
+inline constexpr const char* kInferenceAdvice =
+    "use --dtype bfloat16, shorter sequences, or --device cpu";
+
+inline void add_device(Options& options, std::string& device) {
+  options.add("device", device, "Where to compute; auto takes a GPU if there is one.")
+      .one_of({"auto", "cpu", "cuda"});
+}
+
+inline void add_dtype(Options& options, std::string& dtype) {
+  options
+      .add("dtype", dtype,
+           "The type to compute in; auto is bfloat16 on a GPU, unless a KL is measured.")
+      .one_of({"auto", "float32", "bfloat16"});
+}
+
+inline void add_text_field(Options& options, std::string& text_field) {
+  options.add("text_field", text_field, "The field that holds the text of --dataset's records.");
+}
+
+template <typename Flags>
+Flags read_flags(Arguments arguments) {
+  Flags flags;
+  flags.options().read_flags(arguments);
+  return flags;
+}
+
+inline data::Corpus read_dataset(const models::LoadedModel& loaded,
+                                 const std::vector<std::string>& dataset,
+                                 const std::string& text_field, int64_t seqlen) {
+  return {dataset,
+          loaded.companions.vocabulary(loaded.model.config()),
+          seqlen,
+          "--dataset",
+          {.text_field = text_field}};
+}
+
+}  // namespace switchyard::launch
