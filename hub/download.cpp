@@ -1,0 +1,213 @@
+#include "hub/download.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <sstream>
+
+#include "base/disk.h"
+#include "base/progress.h"
+#include "hub/checksum.h"
+#include "hub/file_lock.h"
+
+namespace switchyard::hub {
+namespace {
+
+constexpr double kSecondsBetweenNotes = 0.2;
+
+using Report = std::function<void(int64_t bytes)>;
+
+std::optional<int64_t> size_of(const fs::path& file) {
+  std::error_code absent;
+  const auto size = static_cast<int64_t>(fs::file_size(file, absent));
+  return absent ? std::nullopt : std::optional(size);
+}
+
+fs::path partial_of(const fs::path& blob) { return blob.string() + ".incomplete"; }
+
+// The start of a blob, which outlasts the process.
+class PartialFile {
+ public:
+  explicit PartialFile(fs::path path)
+      : path_(std::move(path)),
+        descriptor_(open(path_.c_str(), O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666)) {
+    check(descriptor_ >= 0);
+    size_ = size_of(path_).value_or(0);
+  }
+  PartialFile(const PartialFile&) = delete;
+  PartialFile& operator=(const PartialFile&) = delete;
+  ~PartialFile() { close(descriptor_); }
+
+  const fs::path& path() const { return path_; }
+  int64_t size() const { return size_; }
+
+  void cut(int64_t size) {
+    if (size != size_) check(ftruncate(descriptor_, size) == 0);
+    size_ = size;
+  }
+
+  void append(std::string_view bytes) {
+    while (!bytes.empty()) {
+      const ssize_t written = pwrite(descriptor_, bytes.data(), bytes.size(), size_);
+      check(written >= 0 || errno == EINTR);
+      if (written <= 0) continue;
+      size_ += written;
+      bytes.remove_prefix(written);
+    }
+  }
+
+  void publish(const fs::path& blob) {
+    check(fsync(descriptor_) == 0);
+    fs::rename(path_, blob);
+  }
+
+ private:
+  void check(bool ok) const {
+    if (ok) return;
+    throw std::system_error(errno, std::generic_category(), "cannot write " + path_.string());
+  }
+
+  fs::path path_;
+  int descriptor_;
+  int64_t size_ = 0;
+};
+
+// Only the first rank speaks, and it may not be the one that downloads. So the one that does notes
+// "DONE TOTAL" in the lock, and those who wait show that.
+class Onlooker {
+ public:
+  explicit Onlooker(std::string label) : label_(std::move(label)) {}
+
+  void operator()(const std::string& note) {
+    int64_t done = 0;
+    int64_t total = 0;
+    if (std::istringstream(note) >> done >> total && total > 0) {
+      if (std::exchange(total_, total) != total) progress_.emplace(label_, total);
+      progress_->set(done);
+    } else if (!progress_ && watch_.seconds() > 5 && !std::exchange(has_spoken_, true)) {
+      log::info("{}: waiting for another process that is at it", label_);
+    }
+  }
+
+ private:
+  std::string label_;
+  log::Stopwatch watch_;
+  std::optional<Progress> progress_;
+  int64_t total_ = 0;
+  bool has_spoken_ = false;
+};
+
+FileLock wait_for(const fs::path& lock, const std::string& label) {
+  Onlooker onlooker(label);
+  return {lock, std::ref(onlooker)};
+}
+
+bool has_blob(const Cache& cache, const RemoteFile& file) {
+  const auto size = size_of(cache.blobs() / file.blob);
+  return size && (!file.size || size == file.size);
+}
+
+void require_room(const Cache& cache, const std::vector<RemoteFile>& files) {
+  double needed = 0;
+  for (const RemoteFile& file : files) {
+    if (!file.size || has_blob(cache, file)) continue;
+    needed += *file.size - size_of(partial_of(cache.blobs() / file.blob)).value_or(0);
+  }
+  std::error_code unknown;
+  const fs::space_info space = fs::space(cache.blobs(), unknown);
+  // Some network file systems report no capacity at all.
+  require(unknown || space.capacity == 0 || needed <= static_cast<double>(space.available),
+          "the disk is too full: {} needs {:.0f} MB more, and has {} MB free; make room, or set "
+          "HF_HOME to a folder on another disk",
+          cache.blobs().string(), needed / 1e6, space.available / 1'000'000);
+}
+
+// Gives up after kAttempts in a row that get no further than those before.
+void fill(Remote& remote, const RemoteFile& file, PartialFile& partial, const Report& report) {
+  const auto receive = [&](int64_t offset, std::string_view bytes) {
+    require(!file.size || offset + std::ssize(bytes) <= *file.size,
+            "the server sent more of {} than the {} bytes that it announced", file.name,
+            file.size.value_or(0));
+    partial.cut(offset);
+    partial.append(bytes);
+    report(partial.size());
+  };
+  if (file.size && partial.size() > *file.size) partial.cut(0);
+  int64_t furthest = partial.size();
+  for (int failures = 0; partial.size() != file.size;) {
+    try {
+      remote.read(file, partial.size(), receive);
+      if (!file.size || partial.size() == file.size) return;
+      throw TransientError(
+          fmt::format("{} ends after {} of its {} bytes", file.name, partial.size(), *file.size));
+    } catch (const TransientError& error) {
+      failures = partial.size() > furthest ? 1 : failures + 1;
+      furthest = std::max(furthest, partial.size());
+      if (failures >= kAttempts) reject("{}; a new run will resume the download", error.what());
+      remote.pause(failures, error);
+    }
+  }
+}
+
+void download_blob(Remote& remote, const Cache& cache, const RemoteFile& file,
+                   const std::string& label, const Report& report) {
+  const Checksums checksums;
+  const auto is_sound = [&](const fs::path& path) {
+    if (is_sha256(file.blob)) return checksums.sha256(path) == file.blob;
+    return !is_sha1(file.blob) || checksums.git_blob(path) == file.blob;
+  };
+  // Other commits and other tools may want the same blob.
+  const FileLock lock = wait_for(cache.lock(file.blob), label);
+  if (has_blob(cache, file)) return;
+  const fs::path blob = cache.blobs() / file.blob;
+  PartialFile partial(partial_of(blob.string() + (lock.is_held() ? "" : "." + random_mark())));
+  // The fault may lie in what an earlier run left, so a second try starts from nothing.
+  for (int attempt = 0; attempt < 2; ++attempt) {
+    fill(remote, file, partial, report);
+    if (is_sound(partial.path())) return partial.publish(blob);
+    partial.cut(0);
+  }
+  fs::remove(partial.path());
+  reject("{} arrived twice with the wrong checksum; check HF_ENDPOINT and the proxy", file.name);
+}
+
+}  // namespace
+
+void download(Remote& remote, const Cache& cache, const std::string& commit,
+              std::vector<std::string> names, const std::string& label) {
+  const auto is_cached = [&](const std::string& name) { return cache.has(commit, name); };
+  if (std::ranges::all_of(names, is_cached)) return;
+  // With one lock for the snapshot, those who wait need not ask the hub about each file.
+  const FileLock lock = wait_for(cache.lock(commit), label);
+  std::erase_if(names, is_cached);
+  if (names.empty()) return;
+  if (!lock.is_held())
+    log::warn("{} cannot be locked, so each process downloads", cache.lock(commit).string());
+
+  std::vector<RemoteFile> files;
+  files.reserve(names.size());
+  for (const std::string& name : names) files.push_back(remote.describe(commit, name));
+  fs::create_directories(cache.blobs());
+  require_room(cache, files);
+
+  int64_t total = 0;
+  for (const RemoteFile& file : files) total += file.size.value_or(0);
+  Progress progress(label, total);
+  log::Stopwatch since_note;
+  int64_t done = 0;
+  for (const RemoteFile& file : files) {
+    download_blob(remote, cache, file, label, [&](int64_t bytes) {
+      progress.set(done + bytes);
+      if (since_note.seconds() < kSecondsBetweenNotes) return;
+      lock.leave_note(fmt::format("{} {}", done + bytes, total));
+      since_note = {};
+    });
+    done += file.size.value_or(0);
+  }
+  sync_folder(cache.blobs());
+  for (const RemoteFile& file : files) cache.link(commit, file.name, file.blob);
+  progress.finish();
+}
+
+}  // namespace switchyard::hub

@@ -1,0 +1,178 @@
+#include "hub/hub.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "base/log.h"
+#include "hub/download.h"
+
+namespace switchyard::hub {
+namespace {
+
+constexpr const char* kConfig = "config.json";
+constexpr const char* kTokenizer = "tokenizer.json";
+constexpr const char* kWeights = "model.safetensors";
+constexpr const char* kIndex = "model.safetensors.index.json";
+constexpr std::string_view kMoreChatTemplates = "additional_chat_templates/";
+// What models/folder.cpp reads. Either of the last two makes a snapshot usable, so they come last.
+constexpr const char* kDescription[] = {"generation_config.json",
+                                        "tokenizer_config.json",
+                                        "special_tokens_map.json",
+                                        "added_tokens.json",
+                                        "vocab.json",
+                                        "merges.txt",
+                                        "tokenizer.model",
+                                        "tiktoken.model",
+                                        "chat_template.jinja",
+                                        "chat_template.json",
+                                        kTokenizer,
+                                        kConfig};
+
+bool is_folder(const std::string& name) {
+  std::error_code ignored;
+  return fs::is_directory(name, ignored);
+}
+
+// Rejects what is more likely a mistyped path, so that no server hears of it.
+ModelId as_model_id(const std::string& name, std::string_view key) {
+  require(!name.empty(), "{} is missing; give a Hugging Face folder or a hub id", key);
+  std::error_code ignored;
+  require(!fs::exists(name, ignored), "{}: {} is not a folder", key, name);
+  const std::optional<ModelId> id = parse_model_id(name);
+  require(id.has_value(), "{}: no such folder: {}; nor is it a hub id, owner/name[@revision]", key,
+          name);
+  require(!is_folder(id->owner),
+          "{}: no such folder: {}; it is not taken for a hub id, since {} is a folder here", key,
+          name, id->owner);
+  return *id;
+}
+
+std::vector<std::string> shards_in(const fs::path& index) {
+  std::set<std::string> names;
+  for (const nlohmann::json& entry :
+       read_json_object(index).value("weight_map", nlohmann::json())) {
+    const std::string name = entry.is_string() ? entry.get<std::string>() : "";
+    if (!is_file_name(name) || !name.ends_with(".safetensors"))
+      reject("{} names {:.200}, which is not a safetensors file beside it", kIndex, entry.dump());
+    names.insert(name);
+  }
+  require(!names.empty(), "{} names no safetensors", kIndex);
+  return {names.begin(), names.end()};
+}
+
+// The first file without which the snapshot is of no use. Other tools fetch only the companions
+// that they read, and do not always note the rest as absent; so those cannot be insisted on.
+std::optional<std::string> first_missing(const Cache& cache, const std::string& commit,
+                                         Wanted wanted) {
+  if (wanted == Wanted::kDescription && cache.has(commit, kTokenizer)) return std::nullopt;
+  if (!cache.has(commit, kConfig)) return kConfig;
+  if (wanted == Wanted::kDescription || cache.has(commit, kWeights)) return std::nullopt;
+  if (!cache.has(commit, kIndex)) return kWeights;
+  for (const std::string& shard : shards_in(cache.snapshot(commit) / kIndex)) {
+    if (!cache.has(commit, shard)) return shard;
+  }
+  return std::nullopt;
+}
+
+bool knows_every_companion(const Cache& cache, const std::string& commit) {
+  return std::ranges::all_of(kDescription, [&](const char* name) {
+    return cache.has(commit, name) || cache.is_noted_absent(commit, name);
+  });
+}
+
+// All but the shards, whose names are in the index.
+std::vector<std::string> first_files(const Listing& listing, Wanted wanted) {
+  const auto has = [&](const char* name) { return listing.files.contains(name); };
+  require(wanted == Wanted::kDescription || has(kWeights) || has(kIndex),
+          "the model has no safetensors: neither {} nor {}; to convert other weights, load them in "
+          "transformers and call save_pretrained()",
+          kWeights, kIndex);
+  require(has(kConfig) || (wanted == Wanted::kDescription && has(kTokenizer)),
+          "the model has no {}", kConfig);
+  std::vector<std::string> names;
+  if (wanted == Wanted::kWeights && !has(kWeights)) names.emplace_back(kIndex);
+  for (const std::string& name : listing.files) {
+    if (name.starts_with(kMoreChatTemplates) && name.ends_with(".jinja") &&
+        is_file_name(name.substr(kMoreChatTemplates.size())))
+      names.push_back(name);
+  }
+  std::ranges::copy_if(kDescription, std::back_inserter(names), has);
+  return names;
+}
+
+void complete_snapshot(Remote& remote, const Cache& cache, const Listing& listing, Wanted wanted,
+                       const std::string& name) {
+  const std::string& commit = listing.commit;
+  download(remote, cache, commit, first_files(listing, wanted), "downloading " + name);
+  for (const char* file : kDescription) {
+    if (!listing.files.contains(file)) cache.note_absent(commit, file);
+  }
+  if (wanted == Wanted::kDescription) return;
+  std::vector<std::string> weights{kWeights};
+  if (!listing.files.contains(kWeights)) {
+    cache.note_absent(commit, kWeights);
+    weights = shards_in(cache.snapshot(commit) / kIndex);
+  }
+  for (const std::string& file : weights)
+    require(listing.files.contains(file), "{} names {}, which the model lacks", kIndex, file);
+  download(remote, cache, commit, weights, "downloading the weights of " + name);
+}
+
+fs::path find_snapshot(const std::string& name, const ModelId& id, Wanted wanted,
+                       const Settings& settings) {
+  const Cache cache(settings.cache, id);
+  const std::optional<std::string> known = cache.commit_of(id.revision);
+  const auto missing = known ? first_missing(cache, *known, wanted) : "the model";
+  if (settings.offline) {
+    require(!missing,
+            "HF_HUB_OFFLINE is set, and {} is not in the cache at {}; unset it to download",
+            missing.value_or(""), settings.cache.string());
+    return cache.snapshot(*known);
+  }
+  // A commit never changes.
+  if (!missing && known == id.revision && knows_every_companion(cache, *known))
+    return cache.snapshot(*known);
+
+  std::optional<Remote> remote;
+  Listing listing;
+  try {
+    listing = remote.emplace(id, settings).list(missing ? kAttempts : 2);
+  } catch (const InputError& error) {
+    if (missing) throw;
+    log::warn("using the cached {} (commit {:.7}), which may be out of date: {}", name, *known,
+              error.what());
+    return cache.snapshot(*known);
+  }
+  complete_snapshot(*remote, cache, listing, wanted, name);
+  // Until now the revision named the old snapshot, which an interrupted update leaves usable.
+  cache.note_commit(id.revision, listing.commit);
+  return cache.snapshot(listing.commit);
+}
+
+}  // namespace
+
+fs::path resolve(const std::string& name, std::string_view key, Wanted wanted) {
+  if (is_folder(name)) return name;  // Whatever the environment holds.
+  return resolve(name, key, wanted, Settings::from_environment());
+}
+
+fs::path resolve(const std::string& name, std::string_view key, Wanted wanted,
+                 const Settings& settings) {
+  if (is_folder(name)) return name;
+  const ModelId id = as_model_id(name, key);
+  try {
+    return find_snapshot(name, id, wanted, settings);
+  } catch (const TransientError& error) {
+    reject("{} = {} is not a folder, nor all in the cache at {}, and {}", key, name,
+           settings.cache.string(), error.what());
+  } catch (const InputError& error) {
+    reject("{} = {}: {}", key, name, error.what());
+  } catch (const std::system_error& error) {
+    const bool is_full = error.code().value() == ENOSPC || error.code().value() == EDQUOT;
+    reject("{} = {}: {}; {}set HF_HOME to another folder", key, name, error.what(),
+           is_full ? "the disk is full: make room, or " : "");
+  }
+}
+
+}  // namespace switchyard::hub

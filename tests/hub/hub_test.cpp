@@ -1,0 +1,514 @@
+#include "hub/hub.h"
+
+#include <array>
+#include <fstream>
+#include <future>
+
+#include "base/process.h"
+#include "hub/checksum.h"
+#include "hub/file_lock.h"
+#include "hub/remote.h"
+#include "tests/hub/mock_server.h"
+#include "tests/support.h"
+
+namespace switchyard::test {
+namespace {
+
+using hub::Wanted;
+using ::testing::IsEmpty;
+using ::testing::Not;
+using Reply = MockServer::Reply;
+using Request = MockServer::Request;
+
+const std::string kCommit(40, 'a');
+const std::string kNextCommit(40, 'b');
+const std::string kToken = "hf_notARealToken";
+const std::string kWeights = "model.safetensors";
+const std::string kIndex = "model.safetensors.index.json";
+
+std::string content(const fs::path& file) { return std::string(MappedFile(file).bytes()); }
+
+std::vector<std::string> files_in(const fs::path& folder) {
+  std::vector<std::string> names;
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder)) {
+    if (!entry.is_directory()) names.push_back(entry.path().lexically_relative(folder));
+  }
+  std::ranges::sort(names);
+  return names;
+}
+
+bool gets_weights(const Request& request) {
+  return request.method == "GET" && request.path.ends_with(kWeights);
+}
+
+bool is_listing(const Request& request) { return request.path.starts_with("/api/"); }
+
+// The hub has one model, acme/tiny. Like the real one, it redirects to a store for the weights.
+class Hub : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    for (const char* name :
+         {"HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "XDG_CACHE_HOME", "HF_TOKEN",
+          "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE",
+          "HF_HUB_DISABLE_IMPLICIT_TOKEN", "http_proxy", "all_proxy", "ALL_PROXY"})
+      set_variable(name, "");
+    set_variable("HOME", scratch / "home");
+    set_variable("HF_ENDPOINT", server.url());
+    set_variable("no_proxy", "*");
+    const std::string lack = rejection([&] {
+      checksums.emplace();
+      const hub::HttpClient client(server.url(), "");
+    });
+    if (lack != "(accepted)") GTEST_SKIP() << lack;
+    for (int i = 0; i < 1000; ++i) files[kWeights] += fmt::format("{:09} ", i);
+  }
+
+  void TearDown() override {
+    for (const auto& [name, value] : saved_variables_) {
+      if (value) {
+        setenv(name.c_str(), value->c_str(), 1);
+      } else {
+        unsetenv(name.c_str());
+      }
+    }
+  }
+
+  void set_variable(const char* name, const std::string& value) {
+    saved_variables_.try_emplace(name, environment(name));
+    setenv(name, value.c_str(), 1);
+  }
+
+  fs::path resolve(Wanted wanted = Wanted::kWeights, const std::string& name = "acme/tiny") const {
+    return hub::resolve(name, "model.path", wanted, settings);
+  }
+
+  std::string refusal(const std::string& name = "acme/tiny") const {
+    return rejection([&] { resolve(Wanted::kWeights, name); });
+  }
+
+  std::string blob_of(const std::string& name) const {
+    const fs::path file = scratch / "to be summed";
+    fs::remove(file);
+    std::ofstream(file) << files.at(name);  // Scratch::write would wait for the disk.
+    return name.ends_with(".safetensors") ? checksums->sha256(file) : checksums->git_blob(file);
+  }
+
+  void leave_partial_weights(std::string_view bytes) const {
+    scratch.write("cache/models--acme--tiny/blobs/" + blob_of(kWeights) + ".incomplete", bytes);
+  }
+
+  // Where each download of the weights was asked to start.
+  std::vector<std::string> ranges() {
+    std::vector<std::string> asked;
+    for (Request& request : store.take_requests()) {
+      if (gets_weights(request)) asked.push_back(request.headers["Range"]);
+    }
+    return asked;
+  }
+
+  void use_shards(const std::vector<std::string>& names) {
+    files.erase(kWeights);
+    nlohmann::json index = {{"weight_map", nlohmann::json::object()}};
+    for (const std::string& name : names) index["weight_map"]["in " + name] = files[name] = name;
+    files[kIndex] = index.dump();
+  }
+
+  Scratch scratch;
+  std::optional<hub::Checksums> checksums;
+  std::string commit = kCommit;
+  std::map<std::string, std::string> files{{"config.json", "{}"},
+                                           {"tokenizer.json", "hello\n"},
+                                           {"merges.txt", ""},
+                                           {"additional_chat_templates/tool use.jinja", "{{ x }}"},
+                                           {"pytorch_model.bin", "pickle"},
+                                           {"onnx/model.onnx", "graph"},
+                                           {"README.md", "words"}};
+  std::function<void(const Request&, Reply&)> tamper = [](const Request&, Reply&) {};
+  MockServer store{[this](const Request& request) { return answer(request, true); }};
+  MockServer server{[this](const Request& request) { return answer(request, false); }};
+  hub::Settings settings{
+      .cache = scratch / "cache", .endpoint = server.url(), .first_pause_seconds = 0};
+  const fs::path model = scratch / "cache/models--acme--tiny";
+
+ private:
+  Reply answer(const Request& request, bool is_store) const {
+    Reply reply = is_listing(request) ? list(request) : serve(request, is_store);
+    tamper(request, reply);
+    return reply;
+  }
+
+  Reply list(const Request& request) const {
+    if (!request.path.starts_with("/api/models/acme/tiny/revision/")) return {401};
+    nlohmann::json listing = {{"sha", commit}};
+    for (const auto& [name, bytes] : files) listing["siblings"].push_back({{"rfilename", name}});
+    return {.body = listing.dump()};
+  }
+
+  Reply serve(const Request& request, bool is_store) const {
+    const std::string folder = "/acme/tiny/resolve/" + commit + "/";
+    for (const auto& [name, bytes] : files) {
+      if (!request.path.ends_with(folder + hub::url_encoded(name, true))) continue;
+      const std::string etag = '"' + blob_of(name) + '"';
+      if (name.ends_with(".safetensors") && request.path.starts_with(folder)) {
+        return {302,
+                {{"Location", store.url() + "/stored" + request.path},
+                 {"X-Linked-Etag", etag},
+                 {"X-Linked-Size", std::to_string(bytes.size())}},
+                "Found"};
+      }
+      if (request.path.starts_with(folder))
+        return {307, {{"Location", "/cached" + request.path}, {"X-Linked-Etag", etag}}, "Moved"};
+      Reply reply{200, {{"ETag", is_store ? std::string(64, 'f') : etag}}, bytes};
+      if (!request.headers.contains("Range")) return reply;
+      const size_t first = std::stoul(request.headers.at("Range").substr(6));
+      if (first >= bytes.size()) return {416};
+      return {
+          206,
+          {{"Content-Range", fmt::format("bytes {}-{}/{}", first, bytes.size() - 1, bytes.size())}},
+          bytes.substr(first)};
+    }
+    return {404, {{"X-Error-Code", "EntryNotFound"}}};
+  }
+
+  std::map<std::string, std::optional<std::string>> saved_variables_;
+};
+
+TEST_F(Hub, ChecksumsAreThoseOfSha256sumAndGit) {
+  const fs::path file = scratch.write("file", "hello\n");
+  EXPECT_EQ(checksums->sha256(file),
+            "5891b5b522d5df086d0ff0b110fbd9d21bb4fc7163af34d08286a2e846f6be03");
+  EXPECT_EQ(checksums->git_blob(file), "ce013625030ba8dba906f756967f9e9ca394464a");
+}
+
+TEST_F(Hub, FillsTheCacheInTheLayoutOfHuggingfaceHub) {
+  const fs::path snapshot = resolve();
+  EXPECT_EQ(snapshot, model / "snapshots" / kCommit);
+  EXPECT_THAT(files_in(snapshot),
+              ElementsAre("additional_chat_templates/tool use.jinja", "config.json", "merges.txt",
+                          kWeights, "tokenizer.json"));
+  for (const std::string& name : files_in(snapshot)) {
+    EXPECT_EQ(content(snapshot / name), files.at(name));
+    EXPECT_EQ(fs::read_symlink(snapshot / name),
+              (name.ends_with(".jinja") ? "../../../blobs/" : "../../blobs/") + blob_of(name));
+  }
+  EXPECT_EQ(files_in(model / "blobs").size(), 5);
+  EXPECT_EQ(content(model / "refs/main"), kCommit);
+  EXPECT_EQ(content(model / ".no_exist" / kCommit / "chat_template.jinja"), "");
+}
+
+TEST_F(Hub, FetchesWeightsOnlyWhenTheyAreWantedAndNothingTwice) {
+  EXPECT_FALSE(fs::exists(resolve(Wanted::kDescription) / kWeights));
+  EXPECT_TRUE(fs::exists(resolve() / kWeights));
+  server.take_requests();
+  resolve();
+  EXPECT_EQ(server.take_requests().size(), 1);
+  resolve(Wanted::kWeights, "acme/tiny@" + kCommit);
+  EXPECT_THAT(server.take_requests(), IsEmpty());
+}
+
+TEST_F(Hub, ATokeniserNeedsNoConfig) {
+  files.erase("config.json");
+  EXPECT_TRUE(fs::exists(resolve(Wanted::kDescription) / "tokenizer.json"));
+  EXPECT_THAT(refusal(), HasSubstr("has no config.json"));
+}
+
+TEST_F(Hub, FetchesTheShardsThatTheIndexNames) {
+  use_shards({"one.safetensors", "two.safetensors"});
+  files["consolidated.safetensors"] = "the same again";
+  const fs::path snapshot = resolve();
+  EXPECT_EQ(content(snapshot / "two.safetensors"), "two.safetensors");
+  EXPECT_FALSE(fs::exists(snapshot / "consolidated.safetensors"));
+
+  fs::remove(model / "blobs" / blob_of("one.safetensors"));
+  settings.offline = true;
+  EXPECT_THAT(refusal(), HasSubstr("one.safetensors is not in the cache"));
+  settings.offline = false;
+  EXPECT_EQ(content(resolve() / "one.safetensors"), "one.safetensors");
+}
+
+TEST_F(Hub, ARevisionMayHoldSlashes) {
+  resolve(Wanted::kDescription, "acme/tiny@refs/pr/1");
+  EXPECT_EQ(server.take_requests().at(0).path, "/api/models/acme/tiny/revision/refs%2Fpr%2F1");
+  EXPECT_EQ(content(model / "refs/refs/pr/1"), kCommit);
+}
+
+TEST_F(Hub, ANewCommitReusesBlobsAndReplacesTheOldOnlyOnceItIsWhole) {
+  resolve();
+  ranges();
+  commit = kNextCommit;
+  files["config.json"] = R"({"new": 1})";
+  tamper = [](const Request& request, Reply& reply) {
+    if (request.path.ends_with(kWeights)) reply = {404};
+  };
+  EXPECT_THAT(refusal(), HasSubstr("status 404 for model.safetensors"));
+  EXPECT_EQ(content(model / "refs/main"), kCommit);
+  tamper = [](const Request&, Reply&) {};
+  EXPECT_EQ(content(resolve() / "config.json"), files["config.json"]);
+  EXPECT_EQ(content(model / "refs/main"), kNextCommit);
+  EXPECT_THAT(ranges(), IsEmpty());
+}
+
+TEST_F(Hub, RefusesFilesOfAnotherCommit) {
+  EXPECT_THAT(refusal("acme/tiny@" + kNextCommit), HasSubstr("another commit"));
+  tamper = [](const Request&, Reply& reply) { reply.headers["X-Repo-Commit"] = kNextCommit; };
+  EXPECT_THAT(refusal(), HasSubstr("another commit"));
+}
+
+TEST_F(Hub, ResumesForAsLongAsEachAttemptGetsFurther) {
+  tamper = [](const Request& request, Reply& reply) {
+    if (gets_weights(request)) reply.hang_up_after = 1500;
+  };
+  EXPECT_EQ(content(resolve() / kWeights), files[kWeights]);
+  EXPECT_THAT(ranges(), ElementsAre("", "bytes=1500-", "bytes=3000-", "bytes=4500-", "bytes=6000-",
+                                    "bytes=7500-", "bytes=9000-"));
+}
+
+TEST_F(Hub, ResumesWhatAnEarlierRunLeft) {
+  tamper = [](const Request& request, Reply& reply) {
+    if (gets_weights(request) && reply.status != 302)
+      reply.hang_up_after = reply.status == 200 ? 4000 : 0;
+  };
+  EXPECT_THAT(refusal(), HasSubstr("a new run will resume"));
+  ranges();
+  tamper = [](const Request&, Reply&) {};
+  EXPECT_EQ(content(resolve() / kWeights), files[kWeights]);
+  EXPECT_THAT(ranges(), ElementsAre("bytes=4000-"));
+}
+
+TEST_F(Hub, StartsAgainIfTheServerIgnoresOrRefusesTheRange) {
+  for (const Reply& instead : {Reply{.body = files[kWeights]}, Reply{416}}) {
+    fs::remove_all(settings.cache);
+    leave_partial_weights(files[kWeights].substr(0, 4000));
+    tamper = [&](const Request& request, Reply& reply) {
+      if (reply.status == 206 && gets_weights(request)) reply = instead;
+    };
+    EXPECT_EQ(content(resolve() / kWeights), files[kWeights]);
+    EXPECT_EQ(ranges().size(), instead.status == 200 ? 1 : 2);
+  }
+}
+
+TEST_F(Hub, StartsAgainIfWhatWasLeftIsWrong) {
+  for (const size_t size : {4000, 10000, 20000}) {
+    fs::remove_all(settings.cache);
+    leave_partial_weights(std::string(size, '?'));
+    EXPECT_EQ(content(resolve() / kWeights), files[kWeights]) << size;
+  }
+}
+
+TEST_F(Hub, KeepsNothingOfTheWrongChecksumOrSize) {
+  const auto refusal_with = [&](const std::string& name, const std::string& body) {
+    tamper = [&](const Request& request, Reply& reply) {
+      if (request.method == "GET" && request.path.ends_with(name) && reply.status < 300)
+        reply = {.body = body};
+    };
+    const std::string message = refusal();
+    EXPECT_FALSE(fs::exists(model / "blobs" / blob_of(name)));
+    EXPECT_FALSE(fs::exists(model / "snapshots" / kCommit / name));
+    return message;
+  };
+  EXPECT_THAT(refusal_with("config.json", "[]"), HasSubstr("wrong checksum"));
+  EXPECT_THAT(refusal_with(kWeights, std::string(10000, '?')), HasSubstr("wrong checksum"));
+  EXPECT_THAT(refusal_with(kWeights, std::string(10001, '?')), HasSubstr("sent more"));
+  EXPECT_THAT(refusal_with(kWeights, "short"), HasSubstr("ends after 5 of its 10000 bytes"));
+}
+
+TEST_F(Hub, DoesWithoutSizesAndChecksums) {
+  tamper = [](const Request&, Reply& reply) {
+    for (const char* name : {"X-Linked-Etag", "X-Linked-Size", "ETag"}) reply.headers.erase(name);
+    reply.has_length = false;
+  };
+  const fs::path snapshot = resolve();
+  for (const std::string& name : files_in(snapshot))
+    EXPECT_EQ(content(snapshot / name), files.at(name));
+}
+
+TEST_F(Hub, RetriesTransientErrorsAFewTimes) {
+  tamper = [](const Request&, Reply& reply) { reply = {503}; };
+  EXPECT_THAT(refusal(), AllOf(HasSubstr("nor all in the cache"), HasSubstr("status 503")));
+  EXPECT_EQ(server.take_requests().size(), hub::kAttempts);
+  std::set<std::string> seen;
+  tamper = [&](const Request& request, Reply& reply) {
+    if (seen.insert(request.method + request.path).second) reply = {429};
+  };
+  EXPECT_EQ(content(resolve() / kWeights), files[kWeights]);
+}
+
+TEST_F(Hub, UsesAWholeSnapshotWithAWarningWhenTheHubFails) {
+  const fs::path snapshot = resolve(Wanted::kDescription);
+  tamper = [](const Request&, Reply& reply) { reply.hang_up_after = 0; };
+  ::testing::internal::CaptureStderr();
+  EXPECT_EQ(resolve(Wanted::kDescription), snapshot);
+  EXPECT_THAT(::testing::internal::GetCapturedStderr(), HasSubstr("using the cached acme/tiny"));
+  EXPECT_THAT(refusal(), HasSubstr("the connection to " + server.url() + " failed"));
+}
+
+TEST_F(Hub, OfflineAsksNobodyAndTakesAnotherToolsSnapshot) {
+  settings.offline = true;
+  EXPECT_THAT(refusal(), AllOf(HasSubstr("model.path = acme/tiny"), HasSubstr("HF_HUB_OFFLINE")));
+  scratch.write(model / "refs/main", kCommit);
+  scratch.write(model / "snapshots" / kCommit / "config.json", "{}");
+  EXPECT_EQ(resolve(Wanted::kDescription), model / "snapshots" / kCommit);
+  EXPECT_THAT(refusal(), HasSubstr("model.safetensors is not in the cache"));
+  EXPECT_THAT(server.take_requests(), IsEmpty());
+}
+
+TEST_F(Hub, WithoutLibcurlOnlyTheCacheServes) {
+  const fs::path snapshot = resolve(Wanted::kDescription);
+  set_variable("SWITCHYARD_LIBCURL", scratch / "libcurl.so");
+  EXPECT_EQ(resolve(Wanted::kDescription), snapshot);
+  EXPECT_THAT(refusal(), HasSubstr("libcurl.so, which cannot be loaded"));
+}
+
+TEST_F(Hub, OfManyCallersOneDownloads) {
+  std::array<std::future<fs::path>, 8> ranks;
+  for (auto& rank : ranks) rank = std::async(std::launch::async, [&] { return resolve(); });
+  for (auto& rank : ranks) EXPECT_EQ(content(rank.get() / kWeights), files.at(kWeights));
+  EXPECT_EQ(ranges().size(), 1);
+  const auto asks_about_weights = [](const Request& r) { return r.path.ends_with(kWeights); };
+  EXPECT_EQ(std::ranges::count_if(server.take_requests(), asks_about_weights), 2);
+}
+
+TEST_F(Hub, WaitsForAnotherToolThatDownloadsTheSameBlob) {
+  resolve(Wanted::kDescription);
+  const std::string blob = blob_of(kWeights);
+  std::future<fs::path> waiter;
+  {
+    const hub::FileLock lock(settings.cache / ".locks/models--acme--tiny" / (blob + ".lock"), {});
+    waiter = std::async(std::launch::async, [&] { return resolve(); });
+    EXPECT_EQ(waiter.wait_for(std::chrono::milliseconds(50)), std::future_status::timeout);
+    scratch.write(model / "blobs" / blob, files.at(kWeights));
+  }
+  EXPECT_EQ(content(waiter.get() / kWeights), files[kWeights]);
+  EXPECT_THAT(ranges(), IsEmpty());
+}
+
+TEST_F(Hub, TheTokenGoesToTheEndpointAlone) {
+  settings.token = kToken;
+  resolve();
+  for (Request& request : server.take_requests())
+    EXPECT_EQ(request.headers["Authorization"], "Bearer " + kToken) << request.path;
+  const std::vector<Request> elsewhere = store.take_requests();
+  ASSERT_EQ(elsewhere.size(), 1);
+  EXPECT_FALSE(elsewhere[0].headers.contains("Authorization"));
+}
+
+// A proxy is handed the requests for every host, so one mock can stand for several.
+TEST_F(Hub, TheTokenFollowsNoRedirectToAnotherHostOrBackFromOne) {
+  MockServer proxy([](const Request& request) -> Reply {
+    if (request.path.ends_with("/main")) return {302, {{"Location", "http://HUB.invalid:80/same"}}};
+    if (request.path.ends_with("/same")) return {302, {{"Location", "//cdn.hub.invalid/away"}}};
+    if (request.path.ends_with("/away")) return {302, {{"Location", "http://hub.invalid/back"}}};
+    return {404};
+  });
+  set_variable("http_proxy", proxy.url());
+  set_variable("no_proxy", "unused.invalid");
+  settings.endpoint = "http://hub.invalid";
+  settings.token = kToken;
+  EXPECT_THAT(refusal(), HasSubstr("status 404"));
+  std::vector<bool> had_token;
+  for (const Request& request : proxy.take_requests())
+    had_token.push_back(request.headers.contains("Authorization"));
+  EXPECT_THAT(had_token, ElementsAre(true, true, false, false));
+}
+
+TEST_F(Hub, NoMessageRepeatsTheToken) {
+  settings.token = kToken;
+  for (const int status : {200, 400, 401, 500}) {
+    tamper = [&](const Request&, Reply& reply) {
+      reply = {status, {{"X-Error-Message", kToken}}, '"' + kToken};
+    };
+    EXPECT_THAT(refusal(), AllOf(HasSubstr("model.path"), Not(HasSubstr(kToken))));
+  }
+  set_variable("HF_TOKEN", kToken + "\nMore: words");
+  EXPECT_EQ(rejection(hub::Settings::from_environment),
+            "HF_TOKEN must hold a token alone, on one line");
+}
+
+TEST_F(Hub, FollowsRedirectsOnlyToHttpAndNotForEver) {
+  const fs::path local = scratch.write("local.json", "{}");
+  tamper = [&](const Request&, Reply& reply) {
+    reply = {302, {{"Location", "file://" + hub::url_encoded(local.string(), true)}}};
+  };
+  EXPECT_THAT(refusal(), HasSubstr("something other than HTTP"));
+  tamper = [](const Request&, Reply& reply) { reply = {302, {{"Location", "/api/again"}}}; };
+  EXPECT_THAT(refusal(), HasSubstr("redirects more than"));
+}
+
+TEST_F(Hub, NamesFromTheServerCannotLeadOutOfTheCache) {
+  commit = "../../../out";
+  EXPECT_THAT(refusal(), HasSubstr("does not name a commit"));
+  commit = kCommit;
+  files["additional_chat_templates/../../../../../out.jinja"] = "x";
+  tamper = [](const Request&, Reply& reply) { reply.headers["X-Linked-Etag"] = "../../../out"; };
+  EXPECT_EQ(content(resolve() / kWeights), files[kWeights]);
+  const std::map<std::string, std::string> usual = files;
+  for (const std::string& shard : std::vector<std::string>{
+           "../../../../out.safetensors", scratch / "out.safetensors", "pytorch_model.bin"}) {
+    fs::remove_all(model);
+    files = usual;
+    use_shards({shard});
+    EXPECT_THAT(refusal(), HasSubstr("not a safetensors file beside it")) << shard;
+  }
+  for (const std::string& name : files_in(scratch / "."))
+    EXPECT_TRUE(name.starts_with("cache/") || name == "to be summed") << name;
+}
+
+TEST_F(Hub, AFolderIsItselfAndAMistypedOneReachesNoServer) {
+  const fs::path file = scratch.write("folder/config.json", "{}");
+  EXPECT_EQ(resolve(Wanted::kWeights, file.parent_path()), file.parent_path());
+  EXPECT_THAT(refusal(file), HasSubstr("is not a folder"));
+  EXPECT_THAT(refusal(""), HasSubstr("model.path is missing"));
+  for (const char* name : {"./x", "../x", "/x", "~/x", "x", "a/b/c", "a/b/", "tests/absent",
+                           "a/b c", "a--b/c", "a/b@", "a/b@../../x", "a/b@/x"})
+    EXPECT_THAT(refusal(name), HasSubstr(fmt::format("model.path: no such folder: {};", name)));
+  EXPECT_THAT(server.take_requests(), IsEmpty());
+}
+
+TEST_F(Hub, SaysWhyAModelCannotBeHad) {
+  EXPECT_THAT(refusal("acme/other"), AllOf(HasSubstr("no such model"), HasSubstr("set HF_TOKEN")));
+  tamper = [](const Request&, Reply& reply) {
+    reply = {404, {{"X-Error-Code", "RevisionNotFound"}}};
+  };
+  EXPECT_THAT(refusal("acme/tiny@v9"), HasSubstr("no revision v9"));
+  tamper = [](const Request& request, Reply& reply) {
+    if (!is_listing(request)) reply = {403, {{"X-Error-Code", "GatedRepo"}}};
+  };
+  EXPECT_THAT(refusal(), AllOf(HasSubstr("is gated"), HasSubstr("HF_TOKEN")));
+  files.erase(kWeights);
+  EXPECT_THAT(refusal(), HasSubstr("has no safetensors"));
+  settings.endpoint = "127.0.0.1";
+  EXPECT_THAT(refusal(), HasSubstr("HF_ENDPOINT must be a URL"));
+}
+
+TEST_F(Hub, SaysWhenTheCacheHasNoRoomOrCannotBeWritten) {
+  tamper = [](const Request& request, Reply& reply) {
+    if (request.path.ends_with(kWeights)) reply.headers["X-Linked-Size"] = "70000000000000";
+  };
+  if (fs::space(scratch / ".").available < 70'000'000'000'000) {
+    EXPECT_THAT(refusal(), AllOf(HasSubstr("the disk is too full"), HasSubstr("HF_HOME")));
+  }
+  settings.cache = scratch.write("file", "");
+  EXPECT_THAT(refusal(), HasSubstr("set HF_HOME to another folder"));
+}
+
+TEST_F(Hub, TheEnvironmentChoosesTheCacheTheTokenAndTheEndpoint) {
+  const auto read = hub::Settings::from_environment;
+  EXPECT_EQ(read().cache, scratch / "home/.cache/huggingface/hub");
+  set_variable("XDG_CACHE_HOME", scratch / "xdg");
+  EXPECT_EQ(read().cache, scratch / "xdg/huggingface/hub");
+  set_variable("HF_HOME", "~/hf");
+  EXPECT_EQ(read().cache, scratch / "home/hf/hub");
+  set_variable("HF_HUB_CACHE", settings.cache);
+  scratch.write("home/hf/token", "\xEF\xBB\xBFsaved\r\n");
+  EXPECT_EQ(read().token, "saved");
+  set_variable("HF_TOKEN", " given\n");
+  EXPECT_EQ(read().token, "given");
+  set_variable("HF_ENDPOINT", server.url() + "/");
+  set_variable("HF_HUB_OFFLINE", "0");
+  EXPECT_EQ(hub::resolve("acme/tiny", "key", Wanted::kDescription), model / "snapshots" / kCommit);
+  set_variable("HF_HUB_OFFLINE", "True");
+  EXPECT_TRUE(read().offline);
+}
+
+}  // namespace
+}  // namespace switchyard::test
