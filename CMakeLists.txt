@@ -26,6 +26,13 @@ switchyard_layer(base NO_TORCH LINKS yaml-cpp::yaml-cpp external::utf8proc exter
 switchyard_layer(nn USES base)
 switchyard_layer(kernels USES base LINKS hwy::hwy external::nvrtc)
 switchyard_layer(formats USES base)
+switchyard_layer(hub NO_TORCH USES base LINKS ${CMAKE_DL_LIBS})
+foreach(library LIBCURL LIBCRYPTO)
+  if(SWITCHYARD_${library})
+    target_compile_definitions(switchyard_hub PRIVATE
+      SWITCHYARD_${library}_PATH="${SWITCHYARD_${library}}")
+  endif()
+endforeach()
 
 set_source_files_properties(kernels/simd_gemm.cpp kernels/simd_streams.cpp PROPERTIES
   SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -O3)
@@ -41,16 +48,18 @@ set_source_files_properties(parallel/gloo_fabric.cpp PROPERTIES
   INCLUDE_DIRECTORIES "${SWITCHYARD_EMPTY_GLOO_HEADERS}")
 switchyard_layer(data USES formats LINKS external::pcre2 external::simdjson external::zlib
   external::zstd)
-switchyard_layer(models USES parallel compile data)
+switchyard_layer(models USES parallel compile data hub)
+switchyard_sources(family_sources models/families)
+target_sources(switchyard_models PRIVATE ${family_sources})
 switchyard_layer(quantize USES models)
 switchyard_layer(trainer USES quantize)
+switchyard_layer(launch USES trainer LINKS external::pmix)
+set_source_files_properties(launch/program.cpp PROPERTIES
+  COMPILE_DEFINITIONS SWITCHYARD_VERSION="${PROJECT_VERSION}")
 
-switchyard_sources(launch_sources launch)
-add_executable(switchyard ${launch_sources})
-target_link_libraries(switchyard PRIVATE switchyard::trainer external::pmix)
-target_compile_definitions(switchyard PRIVATE SWITCHYARD_VERSION="${PROJECT_VERSION}")
+add_executable(switchyard launch/main.cpp)
+target_link_libraries(switchyard PRIVATE switchyard::launch)
 switchyard_warnings(switchyard)
-switchyard_use_torch(switchyard)
 
 if(PROJECT_IS_TOP_LEVEL)
   include(cmake/Corpus.cmake)

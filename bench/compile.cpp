@@ -59,7 +59,7 @@ struct Pass {
     const models::Decoded decoded = fine.model.decode(fine.ids_BS, runner);
     kept_mib = static_cast<double>(kernels::allocated_bytes() - resident) / 0x1p20;
     (loss(fine.model, {decoded.x_BSD, fine.ids_BS})[0] / fine.ids_BS.numel() +
-     decoded.aux_loss * 0.01)
+     at::stack(decoded.sums_N).mean(0)[models::Routed::kAuxLoss] * 0.01)
         .backward();
     peak_mib = static_cast<double>(kernels::take_peak_bytes() - resident) / 0x1p20;
     return watch.seconds();

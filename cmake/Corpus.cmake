@@ -20,7 +20,7 @@ if(CMAKE_SCRIPT_MODE_FILE)
 endif()
 
 set(patterns README.md docs/*.md)
-foreach(folder base nn kernels formats parallel compile data models quantize trainer launch)
+foreach(folder base nn kernels formats hub parallel compile data models quantize trainer launch)
   list(APPEND patterns ${folder}/*.h ${folder}/*.cpp)
 endforeach()
 file(GLOB corpus_files CONFIGURE_DEPENDS ${patterns})

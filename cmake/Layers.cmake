@@ -46,10 +46,11 @@ function(switchyard_sources result folder)
 endfunction()
 
 # switchyard_layer(NAME [NO_TORCH] [USES layer...] [LINKS library...])
-# Makes switchyard::NAME from every source file in NAME/.
+# Makes switchyard::NAME from every source file in NAME/ but main.cpp.
 function(switchyard_layer name)
   cmake_parse_arguments(arg "NO_TORCH" "" "USES;LINKS" ${ARGN})
   switchyard_sources(sources ${name})
+  list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")
   add_library(switchyard_${name} STATIC ${sources})
   add_library(switchyard::${name} ALIAS switchyard_${name})
   list(TRANSFORM arg_USES PREPEND switchyard::)

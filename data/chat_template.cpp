@@ -260,10 +260,12 @@ class ChatTemplate::Format {
     const std::string_view footer = text.substr(content + kAnswer.size());
     end_marker_ = end_marker_in(footer);
     separator_ = footer.substr(end_marker_.size());
-    // Some templates end only the last answer.
+    // Some templates end only the last answer, and GPT-OSS's ends it in its own way.
     const jinja::Span last = is_marked ? whole.generations.back() : whole.turns[3];
-    ends_answers_ =
-        !footer.empty() || !std::string_view(whole.text).substr(0, last.end).ends_with(kLast);
+    const auto so_far = std::string_view(whole.text).substr(0, last.end);
+    ends_answers_ = !footer.empty() || !so_far.ends_with(kLast);
+    if (const size_t at = so_far.rfind(kLast); at != std::string::npos && !so_far.ends_with(kLast))
+      end_marker_ = end_marker_in(so_far.substr(at + kLast.size()));
 
     // The header is what the model is given when it is asked to answer.
     const std::string asked = run(question, nullptr, true).text;

@@ -12,7 +12,7 @@ constexpr double kC = 2.0315;
 constexpr double kLeastNorm = 1e-7;
 
 // `a` is contiguous.
-Tensor multiply(const Tensor& a_BMK, const Tensor& b_BKN) {
+Tensor batch_product(const Tensor& a_BMK, const Tensor& b_BKN) {
   if (!a_BMK.is_cpu()) return at::bmm(a_BMK, b_BKN);
   const int64_t rows = a_BMK.size(1);
   const Tensor offsets_B = at::arange(1, a_BMK.size(0) + 1, a_BMK.options().dtype(at::kInt)) * rows;
@@ -23,7 +23,7 @@ Tensor multiply(const Tensor& a_BMK, const Tensor& b_BKN) {
 Tensor multiply_add(const Tensor& c_BMN, const Tensor& a_BMK, const Tensor& b_BKN, double beta,
                     double alpha) {
   if (!a_BMK.is_cpu()) return at::baddbmm(c_BMN, a_BMK, b_BKN, beta, alpha);
-  const Tensor y_BMN = multiply(a_BMK, b_BKN);
+  const Tensor y_BMN = batch_product(a_BMK, b_BKN);
   return (alpha == 1 ? y_BMN : y_BMN.mul_(alpha)).add_(c_BMN, beta);
 }
 
@@ -37,7 +37,7 @@ Tensor orthogonalize(const Tensor& x_BMN, int64_t steps) {
   const Tensor norm_B11 = at::linalg_vector_norm(x_BMN, 2, at::IntArrayRef{1, 2}, /*keepdim=*/true);
   Tensor y_BMN = (x_BMN / norm_B11.clamp_min(kLeastNorm)).contiguous();
   for (int64_t step = 0; step < steps; ++step) {
-    const Tensor gram_BMM = multiply(y_BMN, y_BMN.mT());
+    const Tensor gram_BMM = batch_product(y_BMN, y_BMN.mT());
     y_BMN = multiply_add(y_BMN, multiply_add(gram_BMM, gram_BMM, gram_BMM, kB, kC), y_BMN, kA, 1);
   }
   return y_BMN;

@@ -20,7 +20,7 @@ struct QuantizeFlags {
 
   Options options() {
     Options options;
-    options.add("model", model, "A Hugging Face folder.");
+    options.add("model", model, "A Hugging Face folder or hub id.");
     options.add("output_dir", output_dir, "The folder that the files go into.");
     add_device(options, device);
     add_text_field(options, text_field);
@@ -51,19 +51,19 @@ void verify(Arguments arguments, parallel::World& world) {
 
 void quantize(Arguments arguments, parallel::World& world) {
   trainer::run_alone(world, trainer::quantization_advice("--"), [&] {
-    const auto [model, output_dir, device_name, text_field, settings] =
+    const auto [name, output_dir, device_name, text_field, settings] =
         read_flags<QuantizeFlags>(arguments);
     const at::Device device = trainer::choose_device(device_name, "--device");
+    const fs::path model = find_model(name, "--model");
     require(device.is_cpu() ||
-                trainer::can_quantize_on(
-                    device, models::parse_model_config(models::read_config_json(model, "--model"))),
+                trainer::can_quantize_on(device, models::read_model_config(model, "--model")),
             "--model {} is too large to quantize on this GPU, at 10 bytes a parameter; use "
             "--device cpu",
-            model);
+            name);
     models::LoadedModel loaded(model, "--model", device);
     const models::ModelConfig& config = loaded.model.config();
     require(config.json.value("quantization_config", nlohmann::json()).is_null(),
-            "--model {} is quantized already; start from the float model", model);
+            "--model {} is quantized already; start from the float model", name);
     require_writable_folder(output_dir, "--output_dir");
     std::error_code ignored;
     require(!fs::equivalent(model, output_dir, ignored),

@@ -58,13 +58,15 @@ void eval(Arguments arguments, parallel::World& world) {
     const at::ScalarType dtype = flags.reference && flags.dtype == "auto"
                                      ? at::kFloat
                                      : trainer::choose_dtype(flags.dtype, device);
-    const models::LoadedModel loaded(flags.model, "--model", device, dtype);
+    const models::LoadedModel loaded(find_model(flags.model, "--model"), "--model", device, dtype);
     const models::ModelConfig& config = loaded.model.config();
     std::optional<models::LoadedModel> reference;
     if (flags.reference) {
-      const int64_t size = reference.emplace(*flags.reference, "--reference", device, dtype)
-                               .model.config()
-                               .vocab_size;
+      const int64_t size =
+          reference
+              .emplace(find_model(*flags.reference, "--reference"), "--reference", device, dtype)
+              .model.config()
+              .vocab_size;
       require(size == config.vocab_size, "--reference has vocab_size = {}, but --model has {}",
               size, config.vocab_size);
     }

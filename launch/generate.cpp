@@ -46,10 +46,8 @@ struct GenerateFlags {
 
 // The flags alone decide how tokens are chosen, so that they mean the same for every model.
 models::Sampling choose_sampling(const GenerateFlags& flags, const models::LoadedModel& loaded) {
-  const fs::path path = fs::path(flags.model) / "generation_config.json";
-  const models::GenerationConfig file(
-      fs::exists(path) ? read_json_object(path) : nlohmann::json::object(),
-      loaded.model.config().vocab_size);
+  const models::GenerationConfig file(loaded.companions.generation_config(),
+                                      loaded.model.config().vocab_size);
   models::Sampling sampling = flags.sampling;
   sampling.temperature = flags.temperature.value_or(sampling.top_k > 0 || sampling.top_p < 1);
   sampling.end_tokens = file.end_tokens;
@@ -127,7 +125,8 @@ void generate(Arguments arguments, parallel::World& world) {
     require(!flags.prompt.empty(), "--prompt is missing or empty; give the text to continue");
     require(find_invalid_utf8(flags.prompt) == std::string::npos, "--prompt is not UTF-8");
     const at::Device device = trainer::choose_device(flags.device, "--device");
-    print_continuation({flags.model, "--model", device, trainer::choose_dtype(flags.dtype, device)},
+    print_continuation({find_model(flags.model, "--model"), "--model", device,
+                        trainer::choose_dtype(flags.dtype, device)},
                        flags);
   });
 }

@@ -1,14 +1,16 @@
 // What the commands that take --model share.
 #pragma once
 
+#include "base/error.h"
 #include "base/options.h"
+#include "hub/hub.h"
 #include "launch/commands.h"
 #include "models/folder.h"
 
 namespace switchyard::launch {
 
 inline constexpr const char* kModelHelp =
-    "A Hugging Face folder, float or in the auto_round format.";
+    "A Hugging Face folder or hub id, float or in the auto_round format.";
 
 inline constexpr const char* kInferenceAdvice =
     "use --dtype bfloat16, shorter sequences, or --device cpu";
@@ -34,6 +36,11 @@ Flags read_flags(Arguments arguments) {
   Flags flags;
   flags.options().read_flags(arguments);
   return flags;
+}
+
+inline fs::path find_model(const std::string& name, std::string_view flag) {
+  require(!name.empty(), "{} is missing; give a Hugging Face folder or hub id", flag);
+  return hub::resolve(name, flag, hub::Wanted::kWeights);
 }
 
 inline data::Corpus read_dataset(const models::LoadedModel& loaded,

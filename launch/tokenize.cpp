@@ -67,14 +67,16 @@ void write_ids(const TokenizeFlags& flags) {
   const fs::path folder = fs::absolute(flags.output).parent_path();
   require_writable_folder(folder, "the folder of --output");
   models::Companions companions;
-  if (flags.tokenizer == "bytes")
+  const bool is_bytes = flags.tokenizer == "bytes";
+  const fs::path tokenizer = is_bytes ? "" : models::find_tokenizer(flags.tokenizer, "--tokenizer");
+  if (is_bytes)
     companions.use_byte_tokenizer(/*with_end_token=*/true);
   else
-    companions.use_tokenizer(flags.tokenizer);
+    companions.use_tokenizer(tokenizer);
   data::Vocabulary vocabulary = companions.vocabulary(companions.tokenizer().size(), std::nullopt);
   data::Frame frame;
   if (!flags.no_special_tokens) {
-    vocabulary.end_token = find_end_token(flags.tokenizer, companions);
+    vocabulary.end_token = find_end_token(tokenizer, companions);
     frame = vocabulary.frame();
     if (frame.end.empty()) log::warn("the tokeniser has no end token, so documents run together");
   }

@@ -14,16 +14,32 @@ Tensors split_by_route(const Tensor& x_T, std::span<const Route> routes) {
   return x_T.split_with_sizes(lengths);
 }
 
+enum Input : uint8_t { kX, kCos, kSin, kExpertBias, kPositions, kIsToken };
+
+Tensor given(const Tensors& inputs, Input index) {
+  return index < inputs.size() ? inputs[index] : Tensor();
+}
+
+std::unique_ptr<Attention> make_attention(const ModelConfig& config, const LayerConfig& layer,
+                                          const parallel::SequenceSplit& split) {
+  if (config.make_attention) return config.make_attention(config, layer, split);
+  return std::make_unique<GroupedQueryAttention>(config, layer, split);
+}
+
 }  // namespace
 
 BlockRegions::BlockRegions(const compile::RegionOptions& options)
     : before("block.before", &Block::before, options),
       experts("block.experts", &Block::experts, options),
-      after("block.after", &Block::after, options) {}
+      after("block.after", &Block::after, options),
+      dense("dense_block", &Block::dense, options),
+      sliding_before("sliding_block.before", &Block::before, options),
+      sliding_dense("sliding_dense_block", &Block::dense, options) {}
 
 std::vector<compile::RegionReport> BlockRegions::reports() const {
   std::vector<compile::RegionReport> all;
-  for (const compile::Region* region : {&before, &experts, &after}) {
+  for (const compile::Region* region :
+       {&before, &sliding_before, &experts, &after, &dense, &sliding_dense}) {
     std::ranges::move(region->reports(), std::back_inserter(all));
   }
   return all;
@@ -31,41 +47,71 @@ std::vector<compile::RegionReport> BlockRegions::reports() const {
 
 Block::Block(const ModelConfig& config, int64_t layer, const parallel::SequenceSplit& split)
     : layer_(layer),
+      slides_(config.layers.at(layer).window > 0),
+      split_(split),
+      residual_scale_(add_attr("residual_scale", config.residual_scale)),
       attention_norm_(add_child<RmsNorm>("input_layernorm", config.hidden_size, config.norm_eps)),
-      attention_(add_child<Attention>("self_attn", config, split)),
-      moe_norm_(
-          add_child<RmsNorm>("post_attention_layernorm", config.hidden_size, config.norm_eps)),
-      mlp_(add_child<nn::Module>("mlp")),
-      router_(mlp_.add_child<Router>("gate", config, split)),
-      experts_(mlp_.add_child<Experts>("experts", config)) {}
+      attention_(adopt_child("self_attn", make_attention(config, config.layers[layer], split))),
+      mlp_norm_(
+          add_child<RmsNorm>("post_attention_layernorm", config.hidden_size, config.norm_eps)) {
+  if (!config.layers[layer].has_experts) {
+    mlp_ = &add_child<Mlp>("mlp", config, config.dense_size, split.tensor);
+    return;
+  }
+  auto& moe = add_child<nn::Module>("mlp");
+  router_ = &moe.adopt_child("gate", make_router(config));
+  experts_ = &moe.add_child<Experts>("experts", config);
+  if (config.shared_size > 0)
+    mlp_ = &moe.add_child<Mlp>("shared_experts", config, config.shared_size, split.tensor);
+}
+
+Tensor Block::add_attention(const Tensors& x_cos_sin) const {
+  const Tensor& x_BSD = x_cos_sin[kX];
+  const auto attend = [&](const auto&... positions_BS) {  // Hooks see no undefined tensor.
+    return attention_(attention_norm_(x_BSD), x_cos_sin[kCos], x_cos_sin[kSin], positions_BS...);
+  };
+  const Tensor positions_BS = given(x_cos_sin, kPositions);
+  return x_BSD + scaled(positions_BS.defined() ? attend(positions_BS) : attend(), residual_scale_);
+}
+
+Tensor Block::add_mlp(const Tensor& residual_BSD) const {
+  return residual_BSD + scaled((*mlp_)(mlp_norm_(residual_BSD)), residual_scale_);
+}
+
+Tensors Block::route(const Tensor& residual_BSD, const Tensor& bias_E,
+                     const Tensor& is_token_BS) const {
+  const Tensor normed_BSD = mlp_norm_(residual_BSD);
+  const auto [choice_TK, gate_TK, sums_N, load_E] =
+      router_->forward(normed_BSD, bias_E, is_token_BS, split_);
+  return {residual_BSD, normed_BSD, choice_TK, gate_TK, sums_N, load_E};
+}
+
+Tensors Block::dense(const Tensors& x_cos_sin) const { return {add_mlp(add_attention(x_cos_sin))}; }
 
 Tensors Block::before(const Tensors& x_cos_sin) const {
-  const auto given = [&](size_t i) { return i < x_cos_sin.size() ? x_cos_sin[i] : Tensor(); };
-  const Tensor& x_BSD = x_cos_sin[0];
-  const auto attend = [&](const auto&... positions_BS) {  // Hooks see no undefined tensor.
-    return attention_(attention_norm_(x_BSD), x_cos_sin[1], x_cos_sin[2], positions_BS...);
-  };
-  const Tensor residual_BSD = x_BSD + (given(4).defined() ? attend(given(4)) : attend());
-  const Tensor normed_BSD = moe_norm_(residual_BSD);
-  const auto [choice_TK, gate_TK, aux_loss, load_E] =
-      router_.forward(normed_BSD, given(3), given(5));
-  return {residual_BSD, normed_BSD, choice_TK, gate_TK, aux_loss, load_E};
+  return route(add_attention(x_cos_sin), given(x_cos_sin, kExpertBias), given(x_cos_sin, kIsToken));
 }
 
 Tensors Block::experts(const Tensors& dispatched) const {
-  return {experts_(dispatched[0], dispatched[1], dispatched[2], dispatched[3])};
+  return {(*experts_)(dispatched[0], dispatched[1], dispatched[2], dispatched[3])};
 }
 
-// NOLINTNEXTLINE(readability-convert-member-functions-to-static): a region calls a method.
 Tensors Block::after(const Tensors& residual_and_combined) const {
   const Tensor& residual_BSD = residual_and_combined[0];
-  return {residual_BSD + residual_and_combined[1].view_as(residual_BSD)};
+  Tensor y_BSD = residual_and_combined[1].view_as(residual_BSD);
+  if (mlp_) y_BSD = y_BSD + (*mlp_)(residual_and_combined[2]);
+  return {residual_BSD + scaled(y_BSD, residual_scale_)};
 }
 
 Tensors Block::run(const Tensors& x_cos_sin, BlockRunner& runner) {
-  const Tensors out = runner.regions.before(*this, x_cos_sin);
-  const auto& [residual_BSD, normed_BSD, choice_TK, gate_TK, aux_loss, load_E] =
-      std::tie(out[0], out[1], out[2], out[3], out[4], out[5]);
+  BlockRegions& regions = runner.regions;
+  if (!router_) return (slides_ ? regions.sliding_dense : regions.dense)(*this, x_cos_sin);
+  return add_experts((slides_ ? regions.sliding_before : regions.before)(*this, x_cos_sin), runner);
+}
+
+Tensors Block::add_experts(const Tensors& routed, BlockRunner& runner) {
+  const auto& [residual_BSD, normed_BSD, choice_TK, gate_TK, sums_N, load_E] =
+      std::tie(routed[0], routed[1], routed[2], routed[3], routed[4], routed[5]);
 
   const parallel::Itinerary plan = compile::remember([&] {
     return runner.dispatcher.plan(choice_TK.unflatten(0, normed_BSD.sizes().slice(0, 2)));
@@ -74,7 +120,9 @@ Tensors Block::run(const Tensors& x_cos_sin, BlockRunner& runner) {
   const Tensor y_TD = plan.in_rounds ? mix_in_rounds(x_TD, gate_TK, plan.routes, runner)
                                      : mix(x_TD, gate_TK, plan.routes, runner);
 
-  return {runner.regions.after(*this, {residual_BSD, y_TD})[0], aux_loss, load_E, plan.dropped};
+  Tensors rest{residual_BSD, y_TD};
+  if (mlp_) rest.push_back(normed_BSD);
+  return {runner.regions.after(*this, rest)[0], sums_N, load_E, plan.dropped};
 }
 
 // The experts work on one run of tokens while the others travel.
@@ -120,17 +168,28 @@ Tensor Block::mix_in_rounds(const Tensor& x_TD, const Tensor& gate_TK,
   })[0];
 }
 
+Tensor Block::expert_bias(const BlockRunner& runner) const {
+  return runner.expert_bias_LE.defined() ? runner.expert_bias_LE[layer_] : Tensor();
+}
+
+Tensor Block::extend(const Tensor& x_BSD, const Rope& rope, LayerCache& cache,
+                     BlockRunner& runner) {
+  const Tensor residual_BSD =
+      x_BSD + scaled(attention_.extend(attention_norm_(x_BSD), rope, cache), residual_scale_);
+  if (!router_) return add_mlp(residual_BSD);
+  return add_experts(route(residual_BSD, expert_bias(runner), {}), runner)[0];
+}
+
 BlockOutput Block::forward(const Tensor& x_BSD, const Rope& rope, BlockRunner& runner,
                            const Tensor& positions_BS, const Tensor& is_token_BS) {
-  const Tensor& bias_LE = runner.expert_bias_LE;
-  Tensors inputs{x_BSD,        rope.cos,   rope.sin, bias_LE.defined() ? bias_LE[layer_] : Tensor(),
-                 positions_BS, is_token_BS};
+  Tensors inputs{x_BSD, rope.cos, rope.sin, expert_bias(runner), positions_BS, is_token_BS};
   while (!inputs.back().defined()) inputs.pop_back();
   const auto whole = [this, &runner](const Tensors& x_cos_sin) { return run(x_cos_sin, runner); };
   const bool checkpointed =
       runner.checkpoint_every > 0 && (layer_ + 1) % runner.checkpoint_every == 0;
   const Tensors out = checkpointed ? compile::checkpoint(whole, inputs) : whole(inputs);
-  return {out[0], out[1], out[2], out[3]};
+  if (router_) return {out[0], out[1], out[2], out[3]};
+  return {.x_BSD = out[0], .load_E = at::empty({0}, x_BSD.options().dtype(at::kLong))};
 }
 
 }  // namespace switchyard::models

@@ -1,6 +1,9 @@
-// A model's description: Hugging Face's config.json, checked.
+// A model's description: Hugging Face's config.json, checked. A family fills it in, and the shared
+// layers are built from it.
 #pragma once
 
+#include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -8,30 +11,113 @@
 #include "base/json.h"
 #include "models/file_layout.h"
 
+namespace at {
+class Tensor;
+}
+namespace switchyard::parallel {
+struct SequenceSplit;
+}
+
 namespace switchyard::models {
 
+class Attention;
+class Router;
+
+struct LayerConfig {
+  bool has_experts = false;
+  int64_t window = 0;  // How many positions a token sees, its own included; 0 is all.
+};
+
+// Scaling keeps the high frequencies, divides the low ones by `factor`, and blends those between.
+struct RopeConfig {
+  enum class Scaling : uint8_t { kNone, kLinear, kLlama3, kYarn };
+
+  int64_t dim = 0;
+  double theta = 0;
+  Scaling scaling = Scaling::kNone;
+  double factor = 1;
+  // Where the blend starts to keep and where it keeps all: for Llama 3 in radians per position, and
+  // for YaRN as the index of a frequency.
+  double divided = 0;
+  double kept = 0;
+  double amplitude = 1;     // Of the sines and cosines.
+  double softmax_gain = 1;  // The part of YaRN's temperature that DeepSeek puts on all channels.
+};
+
+// For GroupedQueryAttention.
+struct AttentionConfig {
+  enum class Norm : uint8_t { kNone, kEachHead, kAllHeads };
+
+  Norm qk_norm = Norm::kNone;
+  bool has_biases = false;
+  bool has_sinks = false;
+  std::optional<double> scale;  // Of the scores, in place of 1 / sqrt(head_dim).
+  std::optional<double> clip;   // The largest magnitude of a query, key or value.
+};
+
+// For TopKRouter.
+struct RouterConfig {
+  bool is_sigmoid = false;  // Else the scores are a softmax.
+  bool has_bias = false;    // A trained one, on the logits.
+  bool normalizes = false;  // A token's gates then sum to `scale`.
+  double scale = 1;
+  int64_t groups = 1;  // A token chooses among the experts of its best `groups_kept` groups.
+  int64_t groups_kept = 1;
+};
+
+// How a family keeps its experts evenly loaded, unless a job says otherwise.
+struct BalanceConfig {
+  double aux_loss_coeff = 0;
+  double bias_step = 0;
+  bool stores_bias = false;  // Its files have a place for the expert bias.
+};
+
 struct ModelConfig {
-  int64_t vocab_size;
-  int64_t hidden_size;
-  int64_t num_layers;
-  int64_t num_heads;
-  int64_t num_kv_heads;
-  int64_t head_dim;
-  int64_t num_experts;
-  int64_t top_k;
-  int64_t expert_size;
-  int64_t max_positions;
-  bool normalize_gates;
-  bool tie_embeddings;
-  double norm_eps;
-  double rope_theta;
-  double init_std;
-  double aux_loss_coeff;
+  std::string family;  // The model_type, or that of the family under a custom router.
+  int64_t vocab_size = 0;
+  int64_t hidden_size = 0;
+  int64_t num_layers = 0;
+  std::vector<LayerConfig> layers;
+  int64_t max_positions = 0;
+  bool tie_embeddings = false;
+  double norm_eps = 0;
+  double init_std = 0;
+  double embedding_scale = 1;
+  double residual_scale = 1;  // Of what attention and the MLP add.
+  double logit_divisor = 1;
   std::optional<int64_t> pad_token;
   std::vector<int64_t> end_tokens;
-  FileLayout file_layout;
-  nlohmann::json json;  // All that came in, with the defaults that we used filled in.
 
+  int64_t num_heads = 0;
+  int64_t num_kv_heads = 0;
+  int64_t head_dim = 0;  // Of queries and keys.
+  int64_t value_dim = 0;
+  RopeConfig rope;
+  AttentionConfig attention;
+
+  int64_t dense_size = 0;  // The MLP's width in a layer without experts.
+  bool dense_has_biases = false;
+  int64_t num_experts = 0;  // 0 if no layer has any.
+  int64_t top_k = 0;
+  int64_t expert_size = 0;
+  int64_t shared_size = 0;  // The width of the experts that take every token, together.
+  bool experts_have_biases = false;
+  RouterConfig router;
+  std::string custom_router;  // Its name, if there is one.
+  BalanceConfig balance;
+
+  // In place of GroupedQueryAttention, TopKRouter and silu(gate) * up.
+  std::function<std::unique_ptr<Attention>(const ModelConfig&, const LayerConfig&,
+                                           const parallel::SequenceSplit&)>
+      make_attention;
+  std::function<std::unique_ptr<Router>(const ModelConfig&)> make_router;
+  std::function<at::Tensor(const at::Tensor& gate, const at::Tensor& up)> activation;
+
+  FileLayout file_layout;
+  nlohmann::json json;            // All that came in, with the defaults that we used filled in.
+  std::vector<std::string> keys;  // Those that its family and its router know.
+
+  int64_t num_expert_layers() const;
   int64_t num_parameters() const;
   // Forward and backward, as torchtitan counts: attention in full, not its causal half.
   double flops_per_token(int64_t seq_len) const;
@@ -40,8 +126,11 @@ struct ModelConfig {
 // Rejects a bad value, or a setting that we do not implement, by its key.
 ModelConfig parse_model_config(nlohmann::json json);
 
-// The keys that a job may set. A file may hold others, which are passed on untouched.
+// The keys that a job may set for some family. A file may hold others, which are passed on
+// untouched.
 std::vector<std::string> model_config_keys();
+// Rejects those of a job's keys that mean nothing to this family.
+void require_own_keys(const ModelConfig& config, const nlohmann::json& overrides);
 
 // `overrides` on top of `base`, whichever spelling of a key each uses.
 nlohmann::json merge_model_config(nlohmann::json base, const nlohmann::json& overrides);

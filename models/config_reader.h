@@ -1,108 +1,56 @@
 #pragma once
 
-#include <cmath>
+#include <optional>
+#include <string>
+#include <vector>
 
-#include "base/error.h"
-#include "models/config.h"
+#include "base/json.h"
 
 namespace switchyard::models {
 
-// Typed access to a config.json, for the families. Each getter writes back the value that it
-// settled on, so the saved file says all that the model used. A null means the default.
+// Typed access to a config.json, for families and routers. A bad value is rejected by its key. Each
+// getter writes back the value that it settled on, so the saved file says all that the model used.
+// A null means the default, except to the optional getters.
 class ConfigReader {
  public:
-  explicit ConfigReader(nlohmann::json& json) : json_(json) {}
+  // `prefix` comes before the keys in messages.
+  explicit ConfigReader(nlohmann::json& json, std::string prefix = "")
+      : json_(json), prefix_(std::move(prefix)) {}
 
   const std::vector<std::string>& keys_read() const { return keys_; }
 
-  int64_t size(const std::string& key, int64_t fallback, int64_t limit = 1 << 24) {
-    nlohmann::json& value = at(key, fallback);
-    require(is_whole(value, 1, limit), "{} must be a whole number from 1 to {}, not {}", key, limit,
-            value.dump());
-    return value = value.get<int64_t>();
-  }
+  int64_t size(const std::string& key, int64_t fallback, int64_t limit = 1 << 24);
+  int64_t count(const std::string& key, int64_t fallback, int64_t limit = 1 << 24);  // Also 0.
+  double real(const std::string& key, double fallback);
+  double positive(const std::string& key, double fallback);
+  bool flag(const std::string& key, bool fallback);
+  // Only a missing key takes the fallback.
+  std::optional<int64_t> optional_size(const std::string& key, std::optional<int64_t> fallback);
+  std::optional<double> optional_real(const std::string& key);
+  // One number, a list of them, or none, each below `limit`, which is the value of `limit_key`.
+  std::vector<int64_t> indices(const std::string& key, const char* limit_key, int64_t limit);
 
-  double real(const std::string& key, double fallback) {
-    nlohmann::json& value = at(key, fallback);
-    require(value.is_number() && value >= 0, "{} must be a number, at least 0, not {}", key,
-            value.dump());
-    return value = value.get<double>();
-  }
-
-  bool flag(const std::string& key, bool fallback) {
-    const nlohmann::json& value = at(key, fallback);
-    require(value.is_boolean(), "{} must be true or false, not {}", key, value.dump());
-    return value;
-  }
-
-  // One id, a list of them, or none.
-  std::vector<int64_t> tokens(const std::string& key, int64_t vocab_size) {
-    const nlohmann::json& value = at(key, nullptr);
-    std::vector<int64_t> ids;
-    for (const nlohmann::json& id : value) {  // A number iterates as itself.
-      require(is_whole(id, 0, vocab_size - 1), "{} = {} is not a token id below vocab_size = {}",
-              key, value.dump(), vocab_size);
-      ids.push_back(id);
-    }
-    return ids;
-  }
+  bool has(const std::string& key) const { return json_.contains(key); }
+  // The value as it is, or null.
+  nlohmann::json peek(const std::string& key);
+  void write(const std::string& key, nlohmann::json value);
 
   // A setting of which we implement one value.
-  void only(const std::string& key, const nlohmann::json& supported) {
-    const nlohmann::json& value = at(key, supported);
-    require(value == supported, "{} = {} is not supported yet; only {} is", key, value.dump(),
-            supported.dump());
-  }
-
+  void only(const std::string& key, const nlohmann::json& supported);
+  // The same for a key that the family's files need not have.
+  void only_if_given(const std::string& key, const nlohmann::json& supported);
   // Keys that do not affect what the model computes, given the settings that we accept.
-  void pass_on(std::initializer_list<const char*> keys) {
-    keys_.insert(keys_.end(), keys.begin(), keys.end());
-  }
-
-  // transformers 5 keeps the base in rope_parameters; transformers 4 beside rope_scaling.
-  double rope_theta(double fallback) {
-    for (const char* key : {"rope_parameters", "rope_scaling"}) {
-      keys_.emplace_back(key);
-      const nlohmann::json rope = json_.value(key, nlohmann::json());
-      require(rope.is_null() || rope.is_object(), "{} must be a section, not {}", key, rope.dump());
-      for (const auto& [name, value] : rope.items()) {
-        const bool plain = (name == "rope_type" || name == "type") && value == "default";
-        require(plain || name == "rope_theta", "{}.{} = {} is not supported yet", key, name,
-                value.dump());
-        if (name == "rope_theta") json_["rope_theta"] = value;
-      }
-    }
-    const double theta = real("rope_theta", fallback);
-    require(theta > 0, "rope_theta must be above 0");
-    return theta;
-  }
-
+  void pass_on(std::initializer_list<const char*> keys);
   // Reads `key`, which may also be spelt `alias`.
-  void also_spelt(const std::string& key, const std::string& alias) {
-    keys_.push_back(alias);
-    if (!json_.contains(alias)) return;
-    require(json_.value(key, json_[alias]) == json_[alias], "{} and {} are one setting, but differ",
-            key, alias);
-    json_[key] = json_[alias];
-  }
+  void also_spelt(const std::string& key, const std::string& alias);
 
  private:
-  static bool is_whole(const nlohmann::json& value, int64_t low, int64_t high) {
-    return value.is_number() && value >= low && value <= high &&
-           value == std::trunc(value.get<double>());
-  }
-
-  nlohmann::json& at(const std::string& key, const nlohmann::json& fallback) {
-    keys_.push_back(key);
-    if (json_[key].is_null()) json_[key] = fallback;
-    return json_[key];
-  }
+  nlohmann::json& at(const std::string& key, const nlohmann::json& fallback);
+  int64_t whole(const std::string& key, int64_t fallback, int64_t low, int64_t high);
 
   nlohmann::json& json_;
+  std::string prefix_;
   std::vector<std::string> keys_;
 };
-
-// The families.
-ModelConfig read_qwen3_moe(ConfigReader& file);
 
 }  // namespace switchyard::models

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "data/tokenizer_config.h"
+#include "hub/hub.h"
 #include "models/folder_files.h"
 
 namespace switchyard::models {
@@ -14,9 +15,9 @@ constexpr const char* kSpecialTokens = "special_tokens_map.json";
 constexpr const char* kChatTemplate = "chat_template.jinja";
 constexpr const char* kOldChatTemplate = "chat_template.json";
 constexpr const char* kMoreChatTemplates = "additional_chat_templates";  // A folder.
-constexpr const char* kTokenizerFiles[] = {kTokenizer,          kSettings,     kSpecialTokens,
-                                           "added_tokens.json", "vocab.json",  "merges.txt",
-                                           "tokenizer.model",   kChatTemplate, kOldChatTemplate};
+constexpr const char* kTokenizerFiles[] = {
+    kTokenizer,   kSettings,         kSpecialTokens,   "added_tokens.json", "vocab.json",
+    "merges.txt", "tokenizer.model", "tiktoken.model", kChatTemplate,       kOldChatTemplate};
 constexpr const char* kGeneration = "generation_config.json";
 constexpr const char* kGenerationFiles[] = {kGeneration};
 
@@ -39,6 +40,11 @@ std::string plain_settings(const data::Tokenizer& tokenizer) {
   if (const auto& begin = tokenizer.frame().begin; begin.size() == 1)
     settings["bos_token"] = repair_utf8(tokenizer.decode(begin));
   return settings.dump(2) + "\n";
+}
+
+// The Python module of a tokeniser that transformers does not know.
+bool is_tokenizer_code(const std::string& name) {
+  return name.starts_with("tokenization_") && name.ends_with(".py");
 }
 
 // As paths from `folder`.
@@ -69,15 +75,6 @@ std::optional<std::string> template_in(const nlohmann::json& settings) {
   return kWithoutTools + *named("default");
 }
 
-ModelConfig read_model_config(const fs::path& folder, std::string_view key) {
-  nlohmann::json json = read_config_json(folder, key);
-  try {
-    return parse_model_config(std::move(json));
-  } catch (const InputError& error) {
-    reject("{}: {}", (folder / "config.json").string(), error.what());
-  }
-}
-
 }  // namespace
 
 Companions::Companions(const fs::path& folder) : origin_(folder / kTokenizer) {
@@ -97,13 +94,19 @@ void Companions::read(const fs::path& folder, std::span<const char* const> names
 
 void Companions::read_tokenizer_files(const fs::path& folder) {
   read(folder, kTokenizerFiles);
+  std::error_code absent;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, absent)) {
+    if (const std::string name = entry.path().filename(); is_tokenizer_code(name))
+      read(folder, std::array{name.c_str()});
+  }
   for (const fs::path& name : more_chat_templates(folder))
     files_[name] = read_text(file_within(file_within(folder, kMoreChatTemplates), name.filename()));
 }
 
 void Companions::forget_tokenizer() {
-  std::erase_if(files_,
-                [](const auto& file) { return file.first.starts_with(kMoreChatTemplates); });
+  std::erase_if(files_, [](const auto& file) {
+    return file.first.starts_with(kMoreChatTemplates) || is_tokenizer_code(file.first);
+  });
   for (const char* name : kTokenizerFiles) files_.erase(name);
   tokenizer_.reset();
   chat_template_.reset();
@@ -253,12 +256,32 @@ void Companions::write(const fs::path& folder) const {
   }
 }
 
+fs::path find_tokenizer(const std::string& name, std::string_view key) {
+  std::error_code ignored;
+  if (name.ends_with(".json") || fs::exists(name, ignored)) return name;
+  return hub::resolve(name, key, hub::Wanted::kDescription);
+}
+
 nlohmann::json read_config_json(const fs::path& folder, std::string_view key) {
   require(!folder.empty(), "{} is missing; give a Hugging Face folder", key);
   std::error_code ignored;
-  require(fs::is_directory(folder, ignored),
-          "{}: {} is not a folder (hub ids are not supported yet)", key, folder.string());
+  require(fs::is_directory(folder, ignored), "{}: {} is not a folder", key, folder.string());
   return read_json_object(file_within(folder, "config.json"));
+}
+
+ModelConfig read_model_config(const fs::path& folder, std::string_view key) {
+  nlohmann::json json = read_config_json(folder, key);
+  nlohmann::json only_in_training = nlohmann::json::object();
+  for (const char* name : {"attention_dropout", "router_jitter_noise"}) {
+    if (json.contains(name)) only_in_training[name] = std::exchange(json[name], 0.0);
+  }
+  try {
+    ModelConfig config = parse_model_config(std::move(json));
+    config.json.update(only_in_training);
+    return config;
+  } catch (const InputError& error) {
+    reject("{}: {}", (folder / "config.json").string(), error.what());
+  }
 }
 
 void write_config_json(const fs::path& folder, const ModelConfig& config, at::ScalarType dtype,
@@ -289,6 +312,7 @@ std::vector<fs::path> model_files(const fs::path& folder) {
     const std::string name = entry.path().filename();
     const bool is_shard = name.starts_with("model-") && name.ends_with(".safetensors");
     if (is_shard || name.starts_with("model.safetensors") || name == "quantization_config.json" ||
+        is_tokenizer_code(name) ||
         std::ranges::count(kTokenizerFiles, name) + std::ranges::count(kGenerationFiles, name) >
             0) {
       if (!entry.is_directory()) names.emplace_back(name);

@@ -55,8 +55,13 @@ class Companions {
   mutable std::optional<data::ChatTemplate> chat_template_;
 };
 
+// A tokenizer.json or its folder as it is, or the folder of a hub id. `key` names the option.
+fs::path find_tokenizer(const std::string& name, std::string_view key);
+
 // Rejects what is not a folder with a config.json. `key` names the option that gave it.
 nlohmann::json read_config_json(const fs::path& folder, std::string_view key);
+// For a model that is run and not trained: it may ask for dropout and jitter.
+ModelConfig read_model_config(const fs::path& folder, std::string_view key);
 // Says that the weights beside it are floats of `dtype`, or packed as `quantization` describes.
 void write_config_json(const fs::path& folder, const ModelConfig& config, at::ScalarType dtype,
                        const nlohmann::json& quantization = {});

@@ -9,10 +9,12 @@ Tensor log_probabilities(const LanguageModel& model, const data::Batch& batch) {
   return model.logits(x_BSD).log_softmax(-1, at::kFloat);
 }
 
-Tensor next_logits(const LanguageModel& model, const std::vector<int32_t>& ids) {
-  BlockRunner runner(model.config());
+Tensor next_logits(const LanguageModel& model, const std::vector<int32_t>& ids, KvCache& cache) {
+  constexpr int64_t kMaxTokens = 2048;  // At once, which bounds the memory that a prompt takes.
   const Tensor ids_BS = at::tensor(ids, at::kInt).to(model.device(), at::kLong).unsqueeze(0);
-  return model.logits(model.decode(ids_BS, runner).x_BSD.select(1, -1)).flatten();
+  Tensor x_BSD;
+  for (const Tensor& part : ids_BS.split(kMaxTokens, 1)) x_BSD = model.extend(part, cache);
+  return model.logits(x_BSD.select(1, -1)).flatten();
 }
 
 }  // namespace
@@ -60,15 +62,16 @@ std::vector<int32_t> generate(const LanguageModel& model, const std::vector<int3
                               const Sampling& sampling,
                               const std::function<bool(int32_t)>& on_token) {
   const at::NoGradGuard no_grad;
-  std::vector<int32_t> ids = prompt;
+  KvCache cache(model.config());
+  std::vector<int32_t> unseen = prompt;
   Sampler sample(sampling);
   std::vector<int32_t> continuation;
   while (std::ssize(continuation) < sampling.max_new_tokens) {
-    const int32_t next = sample(next_logits(model, ids));
+    const int32_t next = sample(next_logits(model, unseen, cache));
     if (std::ranges::count(model.config().end_tokens, next) > 0 ||
         std::ranges::count(sampling.end_tokens, next) > 0)
       break;
-    ids.push_back(next);
+    unseen = {next};
     continuation.push_back(next);
     if (on_token && !on_token(next)) break;
   }

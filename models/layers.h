@@ -15,6 +15,9 @@ using at::Tensor;
 
 Tensor unallocated(at::IntArrayRef shape);
 
+// Most families' multipliers are 1, and those cost nothing.
+Tensor scaled(const Tensor& x, const nn::Attr<double>& factor);
+
 class Embedding final : public nn::Layer<Embedding>, public nn::BuiltIn {
  public:
   Embedding(int64_t count, int64_t width, std::optional<int64_t> padding,
@@ -41,46 +44,52 @@ class Projection {
 
 class Linear final : public nn::Layer<Linear>, public Projection, public nn::BuiltIn {
  public:
-  Linear(int64_t inputs, int64_t outputs, nn::Sharding sharding = nn::Sharding::kReplicated);
+  // One that is split by input sums its products over `tensor`, and returns this rank's positions.
+  Linear(int64_t inputs, int64_t outputs, nn::Sharding sharding = nn::Sharding::kReplicated,
+         bool has_bias = false, parallel::Axis tensor = {});
   Tensor forward(const Tensor& x) const;
+
+ private:
+  nn::Parameter* bias_ = nullptr;
+  parallel::Axis tensor_;
 };
 
 class RmsNorm final : public nn::Layer<RmsNorm>, public nn::BuiltIn {
  public:
-  RmsNorm(int64_t width, double eps);
+  // The ranks of `channels` each have an equal run of the width.
+  RmsNorm(int64_t width, double eps, parallel::Axis channels = {});
   Tensor forward(const Tensor& x) const;
 
  private:
   nn::Parameter& weight_;
   nn::Attr<double>& eps_;
+  parallel::Axis channels_;
 };
 
-// Rotary position embedding. Channel i pairs with channel i + head_dim / 2, as in transformers.
-struct Rope {
-  // `positions` is [S], or [B, S] if each sequence has its own; the rest then starts with B too.
-  Rope(const ModelConfig& config, const Tensor& positions);
-
-  Tensor cos;  // [S, 1, 1, head_dim / 2]
-  Tensor sin;  // [S, 1, 2, head_dim / 2], negated for the first half.
-};
-
-// Causal grouped-query attention with an RMS norm on each query and key head.
-class Attention final : public nn::Layer<Attention>, public nn::BuiltIn {
+// The family's gated activation: silu(gate) * up, unless it has its own.
+class Activation {
  public:
-  explicit Attention(const ModelConfig& config, parallel::SequenceSplit split = {});
-  // With `positions_BS`, which is on the host and of whole sequences, it stays within documents.
-  Tensor forward(const Tensor& x_BSD, const Tensor& cos, const Tensor& sin,
-                 const Tensor& positions_BS = {}) const;
+  explicit Activation(const ModelConfig& config) : own_(config.activation) {}
+  Tensor operator()(const Tensor& gate, const Tensor& up) const {
+    return own_ ? own_(gate, up) : at::silu(gate) * up;
+  }
 
  private:
-  parallel::SequenceSplit split_;
-  nn::Attr<int64_t>& head_dim_;
-  Linear& q_proj_;
-  Linear& k_proj_;
-  Linear& v_proj_;
-  Linear& o_proj_;
-  RmsNorm& q_norm_;
-  RmsNorm& k_norm_;
+  decltype(ModelConfig::activation) own_;
+};
+
+// down(activation(gate(x), up(x))). Tensor parallelism splits its width.
+class Mlp final : public nn::Layer<Mlp>, public nn::BuiltIn {
+ public:
+  Mlp(const ModelConfig& config, int64_t width, const parallel::Axis& tensor = {});
+  Tensor forward(const Tensor& x_BSD) const;
+
+ private:
+  parallel::Axis tensor_;
+  Activation activation_;
+  Linear& gate_proj_;
+  Linear& up_proj_;
+  Linear& down_proj_;
 };
 
 }  // namespace switchyard::models

@@ -41,27 +41,47 @@ void drop_prediction_layers(Untaken& tensors, const ModelConfig& config) {
   }
 }
 
+// Drawn on the CPU, so that every device starts from the same numbers.
+Tensor initial_values(const ModelConfig& config, const FileTensor& tensor, uint64_t seed) {
+  Tensor values = at::empty(tensor.sizes, at::kFloat);
+  if (const auto start = tensor.slot->start()) return values.fill_(*start);
+  values.normal_(0, config.init_std,
+                 at::make_generator<at::CPUGeneratorImpl>(hash_bytes(tensor.name, seed)));
+  if (tensor.name == kEmbedding && config.pad_token) values[*config.pad_token].zero_();
+  return values;
+}
+
+bool is_of_router(const std::string& name, const FileLayout& layout = {}) {
+  return name.find(fmt::format(".{}.{}.", layout.block, layout.router)) != std::string::npos;
+}
+
+// The same tensor in the model that was upcycled.
+FileTensor as_dense(FileTensor tensor) {
+  if (!std::exchange(tensor.expert, std::nullopt)) return tensor;
+  constexpr std::string_view kList = "experts.";
+  tensor.name = tensor.parameter.erase(tensor.parameter.rfind(kList), kList.size());
+  return tensor;
+}
+
 }  // namespace
 
 void initialize_weights(const ModelConfig& config, Pieces pieces, uint64_t seed) {
-  fill_pieces(pieces, [&](const FileTensor& tensor) {
-    // Drawn on the CPU, so that every device starts from the same numbers.
-    Tensor values = at::empty(tensor.sizes, at::kFloat);
-    if (const auto start = tensor.slot->start()) return values.fill_(*start);
-    values.normal_(0, config.init_std,
-                   at::make_generator<at::CPUGeneratorImpl>(hash_bytes(tensor.name, seed)));
-    if (tensor.name == kEmbedding && config.pad_token) values[*config.pad_token].zero_();
-    return values;
-  });
+  fill_pieces(pieces,
+              [&](const FileTensor& tensor) { return initial_values(config, tensor, seed); });
 }
 
-WeightFiles::WeightFiles(const fs::path& folder, const ModelConfig& config) : folder_(folder) {
-  StoredWeights stored(folder, config.json.value("quantization_config", nlohmann::json()));
+WeightFiles::WeightFiles(const fs::path& folder, ModelConfig config, Change change)
+    : folder_(folder), config_(std::move(config)) {
+  StoredWeights stored(folder, config_.json.value("quantization_config", nlohmann::json()));
   Untaken& untaken = stored.untaken();
-  if (config.tie_embeddings) merge_tied_head(untaken, folder_);
-  find_sources(stored, config);
+  if (config_.tie_embeddings) merge_tied_head(untaken, folder_);
+  find_sources(stored, change);
 
-  drop_prediction_layers(untaken, config);
+  drop_prediction_layers(untaken, config_);
+  if (change == Change::kRouter) {
+    for (const FileLayout& layout : accepted_layouts(config_.file_layout))
+      std::erase_if(untaken, [&](const auto& entry) { return is_of_router(entry.first, layout); });
+  }
   // Old releases of transformers saved these, which follow from the config.
   std::erase_if(untaken,
                 [](const auto& entry) { return entry.first.ends_with(".rotary_emb.inv_freq"); });
@@ -74,8 +94,10 @@ WeightFiles::WeightFiles(const fs::path& folder, const ModelConfig& config) : fo
                                                                          : at::kBFloat16;
 }
 
-void WeightFiles::find_sources(StoredWeights& stored, const ModelConfig& config) {
-  const std::vector<FileLayout> layouts = accepted_layouts(config.file_layout);
+void WeightFiles::find_sources(StoredWeights& stored, Change change) {
+  const bool was_dense = change == Change::kUpcycled;
+  const std::vector<FileLayout> layouts =
+      was_dense ? std::vector<FileLayout>(1) : accepted_layouts(config_.file_layout);
   std::map<std::string, StoredWeight> taken;  // A stack is asked for many times.
   const auto find = [&](const FileTensor& tensor) {
     for (const FileLayout& layout : layouts) {
@@ -84,15 +106,18 @@ void WeightFiles::find_sources(StoredWeights& stored, const ModelConfig& config)
         taken.emplace(location.name, std::move(*weight));
       if (taken.contains(location.name)) return location;
     }
-    reject("{} lacks the tensor {}", folder_, locate(tensor, layouts[0]).name);
+    return locate(tensor, layouts[0]);
   };
-  LanguageModel shapes(config);
+  LanguageModel shapes(config_);
   for (const FileTensor& tensor : file_tensors(shapes)) {
-    const Location location = find(tensor);
-    const StoredWeight& weight = taken.at(location.name);
-    require(weight.sizes == location.sizes, "{}: {} has shape {}, but the model's config gives {}",
-            folder_, location.name, location.as_stored(weight.sizes),
-            location.as_stored(location.sizes));
+    const Location location = find(was_dense ? as_dense(tensor) : tensor);
+    const auto found = taken.find(location.name);
+    const bool fits = found != taken.end() && found->second.sizes == location.sizes;
+    if (!fits && change != Change::kNone && is_of_router(tensor.name)) continue;
+    require(found != taken.end(), "{} lacks the tensor {}", folder_, location.name);
+    const StoredWeight& weight = found->second;
+    require(fits, "{}: {} has shape {}, but the model's config gives {}", folder_, location.name,
+            location.as_stored(weight.sizes), location.as_stored(location.sizes));
     sources_[tensor.name] = {location.is_stack ? weight.expert(*tensor.expert) : weight,
                              location.rows};
   }
@@ -111,10 +136,10 @@ uint64_t WeightFiles::fingerprint() const {
   return hash;
 }
 
-void WeightFiles::load_into(Pieces pieces,
-                            const std::function<std::string(const FileTensor&)>& source_of) const {
+void WeightFiles::load_into(Pieces pieces, uint64_t seed) const {
   fill_pieces(pieces, [&](const FileTensor& tensor, const Window& window) {
-    const auto& [weight, rows] = sources_.at(source_of(tensor));
+    if (!sources_.contains(tensor.name)) return window.of(initial_values(config_, tensor, seed));
+    const auto& [weight, rows] = sources_.at(tensor.name);
     return weight.read({rows[window.rows], window.columns});
   });
   for (const nn::Piece& piece : pieces) {

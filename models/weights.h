@@ -14,12 +14,18 @@ void initialize_weights(const ModelConfig& config, Pieces pieces, uint64_t seed)
 // reads only what it loads.
 class WeightFiles {
  public:
-  // Rejects missing, damaged and surplus tensors, and shapes that `config` does not give.
-  WeightFiles(const fs::path& folder, const ModelConfig& config);
+  // How the model differs from the folder's.
+  enum class Change : uint8_t {
+    kNone,
+    kRouter,    // It takes those of the old router's tensors that have its names and shapes.
+    kUpcycled,  // Each expert takes the dense MLP.
+  };
 
-  // If the pieces are of another model, `source_of` names the tensor of this one that each takes.
-  void load_into(Pieces pieces, const std::function<std::string(const FileTensor&)>& source_of =
-                                    &FileTensor::name) const;
+  // Rejects missing, damaged and surplus tensors, and shapes that `config` does not give.
+  WeightFiles(const fs::path& folder, ModelConfig config, Change change = Change::kNone);
+
+  // What a changed model finds nowhere starts as initialize_weights() would have it.
+  void load_into(Pieces pieces, uint64_t seed = 0) const;
   at::ScalarType dtype() const { return dtype_; }  // The embedding's, but at least 16 bits.
   // Tells apart the results of different training runs. It reads only the start of each tensor.
   uint64_t fingerprint() const;
@@ -30,9 +36,10 @@ class WeightFiles {
     formats::Range rows;  // Gate and up may share a weight.
   };
 
-  void find_sources(StoredWeights& stored, const ModelConfig& config);
+  void find_sources(StoredWeights& stored, Change change);
 
   std::string folder_;
+  ModelConfig config_;
   std::map<std::string, Source> sources_;  // By FileTensor::name.
   at::ScalarType dtype_;
 };

@@ -41,6 +41,8 @@ std::string misfit(const Degrees& d, const Extents& extents) {
   const auto cannot = [&](int64_t Degrees::* degree, const char* key, int64_t size) {
     return fmt::format("{} cannot split {} = {}", setting(d, degree), key, size);
   };
+  if (extents.experts == 0 && d.expert > 1)
+    return setting(d, &Degrees::expert) + " needs a model with experts";
   if (extents.experts % d.expert != 0)
     return cannot(&Degrees::expert, "num_experts", extents.experts) + " evenly";
   if (extents.kv_heads % d.tensor != 0)

@@ -108,7 +108,9 @@ fs::path write_tiny_job(const Scratch& scratch) {
 }
 
 trainer::Job tiny_job(const Scratch& scratch, const std::vector<std::string>& overrides) {
-  return trainer::read_job(write_tiny_job(scratch), overrides);
+  trainer::Job job = trainer::read_job(write_tiny_job(scratch), overrides);
+  if (std::ranges::count(overrides, "--model.config=null") > 0) job.model.config = Json::object();
+  return job;
 }
 
 std::vector<nlohmann::json> read_json_lines(const fs::path& path) {

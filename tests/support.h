@@ -8,6 +8,7 @@
 #include <functional>
 
 #include "base/json.h"
+#include "nn/flat_buffer.h"
 #include "parallel/world.h"
 #include "trainer/job.h"
 

@@ -31,7 +31,8 @@ json identity(const Inputs& inputs) {
   kept["debug"]["seed"] = inputs.job.debug.seed;
   kept["training"].erase("local_batch_size");
   kept["training"]["mixed_precision_param"] = c10::getDtypeNames(inputs.compute_dtype).first;
-  for (const char* key : {"aux_loss_coeff", "load_balance_coeff", "capacity_factor"})
+  for (const char* key : {"aux_loss_coeff", "aux_loss_scope", "z_loss_coeff", "load_balance_coeff",
+                          "capacity_factor"})
     kept["moe"][key] = all["moe"][key];
   kept["checkpoint"] = {{"export_dtype", c10::getDtypeNames(inputs.export_dtype).first}};
   kept["model"] = describe_model(inputs);

@@ -4,6 +4,8 @@
 #include "base/log.h"
 #include "data/data_files.h"
 #include "data/sample_order.h"
+#include "hub/hub.h"
+#include "models/upcycle.h"
 #include "trainer/device.h"
 #include "trainer/memory.h"
 
@@ -132,7 +134,7 @@ bool choose_tokenizer(const Job& job, const nlohmann::json& config,
   const auto& choice = job.data.tokenizer;
   if (choice && *choice != "bytes") {
     const models::Companions own = companions;
-    companions.use_tokenizer(*choice);
+    companions.use_tokenizer(models::find_tokenizer(*choice, "data.tokenizer"));
     if (job.loads_weights()) companions.require_fit_with_weights(own, config);
     const bool differs = own.has_tokenizer() && !own.has_same_tokenizer(companions);
     if (differs && job.loads_weights())
@@ -148,13 +150,35 @@ bool choose_tokenizer(const Job& job, const nlohmann::json& config,
   return true;
 }
 
+fs::path find_model(const Job& job) {
+  if (!job.model.path) return {};
+  return hub::resolve(*job.model.path, "model.path",
+                      job.loads_weights() ? hub::Wanted::kWeights : hub::Wanted::kDescription);
+}
+
+models::WeightFiles open_weights(const Inputs& inputs) {
+  using enum models::WeightFiles::Change;
+  const fs::path& folder = inputs.model_folder;
+  if (!inputs.job.model.upcycle.empty()) return {folder, inputs.config, kUpcycled};
+  const auto router_of = [](const nlohmann::json& config) {
+    return config.value("router", nlohmann::json());
+  };
+  const bool is_same =
+      router_of(models::read_config_json(folder, "model.path")) == router_of(inputs.config.json);
+  if (!is_same)
+    log::warn("model.path has another router; only tensors of the same name and shape carry over");
+  return {folder, inputs.config, is_same ? kNone : kRouter};
+}
+
 // Settles the tokeniser too, since a model described from scratch takes its vocabulary from it.
-models::ModelConfig describe_model(const Job& job, models::Companions& companions) {
+models::ModelConfig describe_model(const Job& job, const fs::path& folder,
+                                   models::Companions& companions) {
   nlohmann::json json = nlohmann::json::object();
   if (job.model.path) {
-    json = models::read_config_json(*job.model.path, "model.path");
-    companions = models::Companions(*job.model.path);
+    json = models::read_config_json(folder, "model.path");
+    companions = models::Companions(folder);
   }
+  if (!job.model.upcycle.empty()) json = models::upcycled_config(json, job.model.upcycle);
   json = models::merge_model_config(std::move(json), job.model.config);
 
   const bool ids_changed = choose_tokenizer(job, json, companions);
@@ -172,7 +196,9 @@ models::ModelConfig describe_model(const Job& job, models::Companions& companion
       json["eos_token_id"] = *end;
   }
   try {
-    return models::parse_model_config(std::move(json));
+    models::ModelConfig config = models::parse_model_config(std::move(json));
+    models::require_own_keys(config, job.model.config);
+    return config;
   } catch (const InputError& error) {
     reject("model.config: {}", error.what());
   }
@@ -228,7 +254,12 @@ void warn_of_likely_mistakes(const Inputs& inputs) {
     log::warn("the schedule ends at lr_scheduler.total_steps = {}, before training.steps = {}",
               *total, job.training.steps);
   }
-  if (job.moe.load_balance_coeff > 0) {
+  const auto& moe = job.moe;
+  if (inputs.config.num_experts == 0) {
+    if (moe.aux_loss_coeff > 0 || moe.load_balance_coeff > 0 || moe.z_loss_coeff > 0 ||
+        moe.capacity_factor || moe.max_rows_per_round)
+      log::warn("the model has no experts, so the job's moe section has no effect");
+  } else if (moe.load_balance_coeff > 0 && !inputs.config.balance.stores_bias) {
     log::warn(
         "this family's folders have no place for the bias of moe.load_balance_coeff, so the saved "
         "model will route without it");
@@ -257,17 +288,19 @@ Inputs::Inputs(Job given, int64_t ranks, int64_t ranks_here, at::Device on)
     : job(std::move(given)),
       device(on),
       compute_dtype(choose_dtype(job.training.mixed_precision_param, device)),
-      config(describe_model(job, companions)) {
+      model_folder(find_model(job)),
+      config(describe_model(job, model_folder, companions)) {
   const parallel::Degrees& layout = job.parallelism;
   check_layout(job, config, ranks);
   local_batch_size = choose_local_batch_size(job, layout, ranks);
   microbatch_size = layout.pipeline > 1 ? layout.pipeline_microbatch_size : local_batch_size;
-  check_memory(*this, ranks, ranks_here);
   models::LanguageModel shapes(config);
   job.optimizer.check(shapes);
+  census = job.optimizer.count(shapes);
+  check_memory(*this, ranks, ranks_here);
 
   if (job.loads_weights()) {
-    weights.emplace(*job.model.path, config);
+    weights = open_weights(*this);
     export_dtype = weights->dtype();
     require(job.optimizer.lr.has_value(),
             "optimizer.lr must be set when weights are loaded: the default of {} is for training "
@@ -278,8 +311,14 @@ Inputs::Inputs(Job given, int64_t ranks, int64_t ranks_here, at::Device on)
     if (job.checkpoint.export_dtype == c10::getDtypeNames(dtype).first) export_dtype = dtype;
   }
   job.optimizer.lr = job.optimizer.lr.value_or(OptimizerSettings::kFromScratchLr);
-  job.moe.load_balance_coeff = job.moe.load_balance_coeff.value_or(0);
-  job.moe.aux_loss_coeff = job.moe.aux_loss_coeff.value_or(config.aux_loss_coeff);
+  job.moe.load_balance_coeff = job.moe.load_balance_coeff.value_or(config.balance.bias_step);
+  if (!job.moe.aux_loss_coeff && config.balance.aux_loss_coeff > 0.1) {
+    log::warn(
+        "the model's config gives the balancing loss a weight of {}, which may outweigh "
+        "cross-entropy; moe.aux_loss_coeff overrides it",
+        config.balance.aux_loss_coeff);
+  }
+  job.moe.aux_loss_coeff = job.moe.aux_loss_coeff.value_or(config.balance.aux_loss_coeff);
 
   // This may take hours, so it comes after the checks that do not need it.
   train = open_training_data(job, companions.vocabulary(config));
@@ -292,7 +331,8 @@ std::string Inputs::describe_data() const { return describe_passes(job, train); 
 
 std::string prepare_data(Job job, int64_t num_shown) {
   models::Companions companions;
-  const data::Vocabulary vocabulary = companions.vocabulary(describe_model(job, companions));
+  const data::Vocabulary vocabulary =
+      companions.vocabulary(describe_model(job, find_model(job), companions));
   const data::Corpus train = open_training_data(job, vocabulary);
   log::info("{}", describe_passes(job, train));
   if (const auto validation = open_validation_data(job, vocabulary)) {

@@ -18,8 +18,10 @@ struct Inputs {
   int64_t microbatch_size;  // Sequences per pass.
   at::Device device;
   at::ScalarType compute_dtype;
+  fs::path model_folder;  // Where model.path is on this machine.
   models::Companions companions;
   models::ModelConfig config;
+  OptimizerSettings::Census census;
   std::optional<models::WeightFiles> weights;
   at::ScalarType export_dtype = at::kFloat;
   data::Corpus train;

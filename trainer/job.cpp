@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "models/config.h"
+#include "models/upcycle.h"
 
 namespace switchyard::trainer {
 namespace {
@@ -17,13 +18,18 @@ void declare_inputs(Job& job, Options& options) {
       .one_of({"auto", "cpu", "cuda"});
 
   options.section("model");
-  options.add("path", job.model.path, "A Hugging Face folder to start from.");
+  options.add("path", job.model.path, "A Hugging Face folder or hub id to start from.");
   options.add("init", job.model.init, "auto takes the weights at model.path, if there is one.")
       .one_of({"auto", "random"});
   options
       .add("config", job.model.config,
            "Keys of config.json, over those from model.path: --model.config.hidden_size 512.")
       .with_keys(models::model_config_keys());
+  options
+      .add("upcycle", job.model.upcycle,
+           "Makes an MoE of the dense model at model.path, each expert a copy of the MLP: "
+           "{num_experts: 8, num_experts_per_tok: 2}.")
+      .with_keys({std::begin(models::kUpcycleKeys), std::end(models::kUpcycleKeys)});
 
   options.section("data");
   options
@@ -90,14 +96,19 @@ void declare_training(Job& job, Options& options) {
   options.section("moe");
   options
       .add("aux_loss_coeff", job.moe.aux_loss_coeff,
-           "Weight of the per-sequence balancing loss; the model's router_aux_loss_coef if unset.")
+           "Weight of the balancing loss; the model's router_aux_loss_coef if unset.")
       .at_least(0);
   options
+      .add("aux_loss_scope", job.moe.aux_loss_scope,
+           "What that loss balances: each sequence, or the global batch. With several passes or a "
+           "pipeline, batch adds a forward pass to count the load.")
+      .one_of({"sequence", "batch"});
+  options
       .add("load_balance_coeff", job.moe.load_balance_coeff,
-           "Step of a bias that steers tokens towards idle experts; none if unset.")
+           "Step of a bias that steers tokens towards idle experts. If unset, 0.001 for "
+           "DeepSeek-V3, and no bias in other families.")
       .at_least(0);
-  options.add("z_loss_coeff", job.moe.z_loss_coeff, "Weight of the router's z-loss.")
-      .only_default();
+  options.add("z_loss_coeff", job.moe.z_loss_coeff, "Weight of the router's z-loss.").at_least(0);
   options
       .add("max_rows_per_round", job.moe.max_rows_per_round,
            "The most (token, expert) rows that reach a rank at once. More go in rounds, each "
@@ -207,6 +218,9 @@ Job read_job(const fs::path& file, std::span<const std::string> overrides) {
 
   require(job.model.path || !job.model.config.empty(),
           "the job has no model: set model.path or model.config");
+  require(job.model.upcycle.empty() || job.loads_weights(),
+          "model.upcycle copies a dense model's weights, so it needs model.path, and model.init "
+          "must be auto");
   require(!job.data.train.empty(), "the job has no data: set data.train");
   require(job.validation.steps != 0, "validation.steps must be -1 or at least 1, not 0");
   job.activation_checkpoint.check();

@@ -19,6 +19,7 @@ struct Job {
     std::optional<std::string> path;
     std::string init = "auto";
     Json config = Json::object();
+    Json upcycle = Json::object();
   } model;
   struct {
     Json train = Json::array();  // Each entry is a path, or {path, weight}.
@@ -43,6 +44,7 @@ struct Job {
   Schedule lr_scheduler;
   struct {
     std::optional<double> aux_loss_coeff;
+    std::string aux_loss_scope = "sequence";
     std::optional<double> load_balance_coeff;
     double z_loss_coeff = 0;
     std::optional<int64_t> max_rows_per_round;

@@ -11,19 +11,9 @@
 namespace switchyard::trainer {
 namespace {
 
-// Of each parameter: the weight, and if it is trained, its gradient and one or two moments. A save
-// in the background `copies` all but the gradient.
-double state_bytes(const Inputs& inputs, bool copies) {
-  const OptimizerSettings& optimizer = inputs.job.optimizer;
-  OptimizerSettings::Census census{.adamw = inputs.config.num_parameters()};
-  if (optimizer.name != "AdamW" || !optimizer.freeze.empty()) {
-    models::LanguageModel shapes(inputs.config);
-    census = optimizer.count(shapes);
-  }
-  const auto bytes = [&](int64_t parameters, int saved, int gradients) {
-    return static_cast<double>(parameters) * 4 * (saved * (copies ? 2 : 1) + gradients);
-  };
-  return bytes(census.frozen, 1, 0) + bytes(census.muon, 2, 1) + bytes(census.adamw, 3, 1);
+// A save in the background `copies` all but the gradients.
+double state_bytes(const OptimizerSettings::Census& census, bool copies) {
+  return 4 * static_cast<double>(census.saved() * (copies ? 2 : 1) + census.muon + census.adamw);
 }
 
 }  // namespace
@@ -34,7 +24,7 @@ void check_memory(const Inputs& inputs, int64_t ranks, int64_t ranks_here) {
   const bool copies = saving.enable && saving.async_mode != "disabled" && inputs.device.is_cpu();
   const int64_t parameters = inputs.config.num_parameters();
   const int64_t ranks_per_copy = ranks / inputs.job.parallelism.replicate;
-  const double needed = state_bytes(inputs, copies) / static_cast<double>(ranks_per_copy);
+  const double needed = state_bytes(inputs.census, copies) / static_cast<double>(ranks_per_copy);
   const kernels::Gpu* gpu = kernels::find_gpu(inputs.device);
   const int64_t present =
       gpu ? gpu->info.memory_bytes : sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / ranks_here;

@@ -10,15 +10,6 @@
 namespace switchyard::trainer {
 namespace {
 
-Json to_json(const at::Tensor& load_LE) {
-  const auto counts = load_LE.accessor<int64_t, 2>();
-  Json layers = Json::array();
-  for (int64_t l = 0; l < counts.size(0); ++l) {
-    for (int64_t e = 0; e < counts.size(1); ++e) layers[l].push_back(counts[l][e]);
-  }
-  return layers;
-}
-
 // Measuring takes a moment, and a process may run many jobs.
 double cpu_peak_flops() {
   static std::map<int, double> by_threads;
@@ -39,6 +30,7 @@ Metrics::Metrics(const Inputs& inputs, const RunFolder* folder, parallel::Group 
                : cpu_peak_flops())) {
   if (folder == nullptr) return;
   steps_file_.emplace(folder->metrics());
+  if (inputs.config.num_experts > 0) routing_.emplace(inputs.config);
   if (inputs.validation) validation_file_.emplace(folder->validation());
 }
 
@@ -76,15 +68,18 @@ void Metrics::record_step(const StepStats& stats) {
               {"step_seconds", step_seconds},
               {"tokens_per_second", tokens_per_second},
               {"mfu", mfu},
-              {"peak_rss_mb", memory_mb},
-              {"aux_loss", stats.aux_loss},
-              {"expert_load", to_json(stats.load_LE)}};
+              {"peak_rss_mb", memory_mb}};
   if (stats.batch != stats.step) row["batch"] = stats.batch;
   if (gpu_) row["peak_gpu_mb"] = gpu_mb;
-  std::string dropped;
-  if (job_.moe.capacity_factor) {
+  std::string routing;
+  if (routing_) {
+    routing_->record(stats, row);
+    routing = fmt::format("  overload: {:.2f}", row["worst_overload"].get<double>());
+    if (row["idle_experts"] > 0) routing += fmt::format("  idle: {}", row["idle_experts"].dump());
+  }
+  if (routing_ && job_.moe.capacity_factor) {
     row["dropped_fraction"] = stats.dropped;
-    dropped = fmt::format("  dropped: {:.1f}%", 100 * stats.dropped);
+    routing += fmt::format("  dropped: {:.1f}%", 100 * stats.dropped);
   }
   steps_file_->append(row);
 
@@ -98,7 +93,7 @@ void Metrics::record_step(const StepStats& stats) {
       "{:>6}  mfu: {}{}  left: {}",
       stats.step, std::to_string(last).size(), last, stats.loss, stats.grad_norm, stats.lr,
       (gpu_ ? gpu_mb : memory_mb) / 1024, log::with_commas(std::llround(tokens_per_second)),
-      std::isnan(mfu) ? "unknown" : fmt::format("{:4.1f}%", 100 * mfu), dropped, left);
+      std::isnan(mfu) ? "unknown" : fmt::format("{:4.1f}%", 100 * mfu), routing, left);
 }
 
 void Metrics::record_validation(int64_t step, double loss) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernels/gpu.h"
+#include "trainer/routing_log.h"
 #include "trainer/run_folder.h"
 #include "trainer/step_log.h"
 #include "trainer/trainer.h"
@@ -28,6 +29,7 @@ class Metrics {
   double flops_per_token_;
   const kernels::Gpu* gpu_;  // Null on a CPU.
   double peak_flops_;        // NaN if a card is unknown.
+  std::optional<RoutingLog> routing_;
   std::optional<StepLog> steps_file_;
   std::optional<StepLog> validation_file_;
   int64_t steps_since_log_ = 0;

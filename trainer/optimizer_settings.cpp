@@ -70,12 +70,16 @@ void OptimizerSettings::check(nn::Module& model) const {
 
 void OptimizerSettings::apply_freeze(nn::Module& model) const {
   for (const auto& [parameter, slot] : model.named_parameters()) {
-    if (any_matches(freeze, parameter)) slot->freeze();
+    if (freezes(parameter)) slot->freeze();
   }
 }
 
+bool OptimizerSettings::freezes(const std::string& parameter) const {
+  return any_matches(freeze, parameter);
+}
+
 OptimizerSettings::Method OptimizerSettings::method(const nn::NamedParameter& parameter) const {
-  if (parameter.slot->is_frozen() || any_matches(freeze, parameter.name)) return Method::kNone;
+  if (parameter.slot->is_frozen() || freezes(parameter.name)) return Method::kNone;
   return name == "Muon" && is_hidden_matrix(parameter) ? Method::kMuon : Method::kAdamW;
 }
 

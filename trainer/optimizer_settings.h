@@ -30,6 +30,8 @@ struct OptimizerSettings {
     int64_t muon = 0;
 
     std::string describe() const;
+    // The float32 numbers of a checkpoint: each weight, and its one or two moments.
+    int64_t saved() const { return frozen + 2 * muon + 3 * adamw; }
   };
 
   void declare(Options& options);
@@ -37,6 +39,7 @@ struct OptimizerSettings {
   void check(nn::Module& model) const;
   void apply_freeze(nn::Module& model) const;
 
+  bool freezes(const std::string& parameter) const;
   Method method(const nn::NamedParameter& parameter) const;
   double decay(const std::string& parameter) const;
   Census count(nn::Module& model) const;

@@ -13,14 +13,22 @@ namespace {
   reject("the checkpoint of {} is damaged: {}; choose another", key, damage);
 }
 
-void require_same_tensors(const CheckpointReader& checkpoint, const models::ModelConfig& config) {
-  models::LanguageModel shapes(config);
+void require_same_tensors(const CheckpointReader& checkpoint, const Inputs& inputs) {
+  using enum OptimizerSettings::Method;
+  models::LanguageModel shapes(inputs.config);
+  const nlohmann::json& record = checkpoint.manifest().job;
+  OptimizerSettings then;  // It says which of the optimiser's tensors there are.
+  if (recorded_value(record, "optimizer.name") == "Muon") then.name = "Muon";
+  for (const nlohmann::json& pattern : recorded_value(record, "optimizer.freeze")) {
+    if (pattern.is_string()) then.freeze.push_back(pattern);
+  }
   std::set<std::string> known{kExpertBias};
   for (const auto& [name, slot] : shapes.named_parameters()) {
-    for (const std::string_view kind : {kWeights, kMeans, kVariances, kMomenta}) {
-      const std::string tensor = std::string(kind) + name;
-      // Which of the optimiser's it has depends on how the parameter was trained, if at all.
-      if (kind != kWeights && !checkpoint.holds(tensor)) continue;
+    std::vector<std::string> kinds{kWeights};
+    if (then.method({name, slot}) == kAdamW) kinds = {kWeights, kMeans, kVariances};
+    if (then.method({name, slot}) == kMuon) kinds = {kWeights, kMomenta};
+    for (const std::string& kind : kinds) {
+      const std::string tensor = kind + name;
       checkpoint.require_tensor(Slice::whole(tensor, slot->whole_sizes()));
       known.insert(tensor);
     }
@@ -112,7 +120,7 @@ void Origin::check() const {
         "it all the same, list the keys in checkpoint.allow_changes",
         path().string(), describe(changes));
   }
-  require_same_tensors(*checkpoint_, inputs_.config);
+  require_same_tensors(*checkpoint_, inputs_);
   const char* chooser = is_own() ? "checkpoint.load_step" : kBranchKey;
   require(step() <= job.training.steps,
           "{} is beyond training.steps = {}; raise that, or choose an earlier checkpoint with {}",

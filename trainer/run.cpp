@@ -34,12 +34,17 @@ void make_gpus_deterministic() {
 void introduce(const Inputs& inputs, const parallel::World& world) {
   const Job& job = inputs.job;
   const models::ModelConfig& config = inputs.config;
-  log::info("model: {} parameters, {} layers, {} of {} experts per token, {}",
-            log::with_commas(config.num_parameters()), config.num_layers, config.top_k,
-            config.num_experts,
-            inputs.weights ? "weights from " + job.model.path.value_or("") : "random weights");
-  models::LanguageModel shapes(config);
-  log::info("optimizer: {}", job.optimizer.count(shapes).describe());
+  const std::string experts =
+      config.num_experts == 0
+          ? "dense"
+          : fmt::format("{} of {} experts per token", config.top_k, config.num_experts);
+  log::info("model: {}{}, {} parameters, {} layers, {}, {}", config.family,
+            config.custom_router.empty() ? "" : " with the router " + config.custom_router,
+            log::with_commas(config.num_parameters()), config.num_layers, experts,
+            !inputs.weights             ? "random weights"
+            : job.model.upcycle.empty() ? "weights from " + job.model.path.value_or("")
+                                        : "upcycled from " + job.model.path.value_or(""));
+  log::info("optimizer: {}", inputs.census.describe());
   log::info("{}", inputs.describe_data());
   const std::string layout = job.parallelism.describe(world.size());
   const kernels::Gpu* gpu = kernels::find_gpu(inputs.device);

@@ -234,7 +234,7 @@ void RunFolder::warn_of_little_space() const {
   if (!settings.enable || steps == 0) more = 0;
 
   const double gib = static_cast<double>(inputs_.config.num_parameters()) / 0x1p30;
-  const double each = 3 * sizeof(float) * gib;
+  const double each = sizeof(float) * static_cast<double>(inputs_.census.saved()) / 0x1p30;
   const double needed = each * static_cast<double>(more) +
                         gib * static_cast<double>(at::elementSize(inputs_.export_dtype));
   std::error_code unknown;

@@ -30,20 +30,23 @@ Stages::Stages(const Inputs& inputs, const parallel::Mesh& mesh, bool fills_weig
       compute_in_(at::TensorOptions(inputs.compute_dtype).device(inputs.device)),
       schedule_(inputs.job.parallelism, inputs.local_batch_size / inputs.microbatch_size),
       model_(inputs.config, mesh.sequence),
+      balancer_(inputs, model_),
       runner_(inputs.config),
       loss_("loss", &models::LanguageModel::loss, inputs.job.compile.region_options("loss")),
       rope_(inputs.config,
             own_positions(inputs.job.training.seq_len, mesh.sequence.context, inputs.device)),
-      weights_(parallelize()) {
-  if (inputs.job.moe.load_balance_coeff.value_or(0) > 0) {
-    runner_.expert_bias_LE = at::zeros({inputs.config.num_layers, inputs.config.num_experts},
-                                       compute_in_.dtype(at::kFloat));
-  }
+      weights_(parallelize()),
+      pieces_(weights_.pieces()),
+      first_trained_stage_(find_first_trained_stage()) {
+  const bool is_first_copy = mesh.whole_shards.rank() == 0 && mesh.replicas.rank() == 0;
+  for (const auto& [layer, unit] : block_units_)
+    std::ranges::move(balancer_.hold(layer, is_first_copy), std::back_inserter(pieces_));
+  runner_.expert_bias_LE = balancer_.bias_LE();
   if (!fills_weights) return;
   if (inputs.weights) {
-    inputs.weights->load_into(weights_.pieces());
+    inputs.weights->load_into(pieces_, inputs.job.debug.seed);
   } else {
-    models::initialize_weights(inputs.config, weights_.pieces(), inputs.job.debug.seed);
+    models::initialize_weights(inputs.config, pieces_, inputs.job.debug.seed);
   }
 }
 
@@ -74,6 +77,19 @@ std::pair<int64_t, int64_t> Stages::layers_of(int64_t stage) const {
   return {first(stage), first(stage + 1)};
 }
 
+int64_t Stages::find_first_trained_stage() {
+  const auto is_trained = [](const std::vector<nn::NamedParameter>& parameters) {
+    return !std::ranges::all_of(parameters, &nn::Parameter::is_frozen, &nn::NamedParameter::slot);
+  };
+  if (is_trained(model_.embedding_parameters())) return 0;
+  int64_t layer = 0;
+  while (layer + 1 < inputs_.config.num_layers && !is_trained(model_.block_parameters(layer)))
+    ++layer;
+  int64_t stage = 0;
+  while (layers_of(stage).second <= layer) ++stage;
+  return stage;
+}
+
 // Parameters of other ranks' stages are in no unit, and stay unallocated.
 std::vector<Unit> Stages::list_units() {
   const parallel::Group& pipeline = mesh_.pipeline;
@@ -85,7 +101,8 @@ std::vector<Unit> Stages::list_units() {
   for (int64_t stage = pipeline.rank(); stage < schedule_.num_stages(); stage += pipeline.size()) {
     for (auto [layer, end] = layers_of(stage); layer < end; ++layer) {
       block_units_[layer] = units.size();
-      units.push_back({model_.block_parameters(layer)});
+      Unit& unit = units.emplace_back(model_.block_parameters(layer));
+      std::erase_if(unit.parameters, [](const auto& each) { return each.slot->is_state(); });
     }
   }
   if (has_head) {
@@ -97,34 +114,44 @@ std::vector<Unit> Stages::list_units() {
 }
 
 Totals Stages::run(const std::vector<data::Batch>& microbatches,
-                   const std::optional<LossWeights>& weights) {
-  const at::AutoGradMode gradients(weights.has_value());
+                   const std::optional<Counts>& counts) {
+  Sweep plan{counts};
+  // Unless one forward sees it all, a backward would start before the load was known.
+  if (counts && balancer_.needs_whole_load() &&
+      (microbatches.size() > 1 || schedule_.num_stages() > 1))
+    plan.whole_load_LE = mesh_.all.all_sum(sweep(microbatches, {.only_routes = true}).load_LE);
+  return sweep(microbatches, plan);
+}
+
+Totals Stages::sweep(const std::vector<data::Batch>& microbatches, const Sweep& plan) {
+  const at::AutoGradMode gradients(plan.counts.has_value());
   const models::ModelConfig& config = inputs_.config;
-  const auto zero = [&] { return at::zeros({}, compute_in_.dtype(at::kDouble)); };
-  Totals totals{zero(), zero(), zero(),
+  const at::TensorOptions doubles = compute_in_.dtype(at::kDouble);
+  Totals totals{at::zeros({}, doubles), at::zeros({}, doubles),
+                at::zeros({config.num_layers, balancer_.num_sums()}, doubles),
                 at::zeros({config.num_layers, config.num_experts}, compute_in_.dtype(at::kLong))};
   parallel::StageWork work{
       .forward =
           [&](const parallel::Pass& pass, const Tensor& x_BSD) {
-            return forward(pass.stage, x_BSD, microbatches[pass.microbatch], weights, totals);
+            return forward(pass.stage, x_BSD, microbatches[pass.microbatch], plan, totals);
           },
       .make_buffer =
           [&] {
             const int64_t positions = inputs_.job.training.seq_len / mesh_.sequence.size();
             return at::empty({inputs_.microbatch_size, positions, config.hidden_size}, compute_in_);
           }};
-  if (weights) {
+  if (plan.counts) {
     work.backward = std::bind_front(&parallel::ShardedWeights::backward, &weights_);
+    work.first_trained_stage = first_trained_stage_;
     weights_.begin_step();
   }
   parallel::run_pipeline(schedule_, mesh_.pipeline, std::ssize(microbatches), work);
-  if (weights) weights_.finish_step();
+  if (plan.counts) weights_.finish_step();
   return totals;
 }
 
 parallel::StageWork::Result Stages::forward(int64_t stage, Tensor x_BSD, const data::Batch& batch,
-                                            const std::optional<LossWeights>& weights,
-                                            Totals& totals) {
+                                            const Sweep& plan, Totals& totals) {
   const auto own = [&](const Tensor& x_BS) {
     return parallel::own_chunks(x_BS, mesh_.sequence.context);
   };
@@ -139,27 +166,45 @@ parallel::StageWork::Result Stages::forward(int64_t stage, Tensor x_BSD, const d
           : rope_;
   const Tensor is_token_BS =
       batch.is_token_BS.defined() ? mesh_.sequence.own(batch.is_token_BS) : Tensor();
-  Tensors aux_losses;
+  Tensors sums;
   for (auto [layer, end] = layers_of(stage); layer < end; ++layer) {
+    models::Block& block = *model_.blocks()[layer];
     const Tensors results = weights_.run({block_units_.at(layer)}, [&] {
       const models::BlockOutput out =
-          model_.blocks()[layer]->forward(x_BSD, rope, runner_, positions_BS, is_token_BS);
+          block.forward(x_BSD, rope, runner_, positions_BS, is_token_BS);
+      if (!block.router()) return Tensors{out.x_BSD};
+      totals.sums_LN[layer] += out.sums_N.detach();
       totals.load_LE[layer] += out.load_E;
       totals.dropped += out.dropped;
-      return Tensors{out.x_BSD, out.aux_loss};
+      return Tensors{out.x_BSD, out.sums_N};
     });
     x_BSD = results[0];
-    aux_losses.push_back(results[1]);
+    sums.push_back(block.router()
+                       ? results[1]
+                       : at::zeros({balancer_.num_sums()}, compute_in_.dtype(at::kFloat)));
   }
-  const Tensor aux_loss = at::stack(aux_losses).sum() / inputs_.config.num_layers;
-  totals.aux_loss += aux_loss.detach();
-  const Tensor balancing = weights ? aux_loss * weights->aux_loss : Tensor();
+  const Tensor balancing = routing_loss(stage, at::stack(sums), plan, totals);
   if (stage < schedule_.num_stages() - 1) return {x_BSD, balancing};
+  if (plan.only_routes) return {};
 
   const Tensor loss =
       weights_.run(head_units_, [&] { return loss_(model_, {x_BSD, own(batch.labels_BS)}); })[0];
   totals.loss += loss.detach();
-  return {{}, weights ? loss * weights->loss + balancing : Tensor()};
+  return {{}, plan.counts ? loss / plan.counts->labels + balancing : Tensor()};
+}
+
+Tensor Stages::routing_loss(int64_t stage, const Tensor& sums_LN, const Sweep& plan,
+                            const Totals& totals) const {
+  if (!plan.counts) return {};
+  if (inputs_.config.num_experts == 0) return at::zeros({}, sums_LN.options());
+  Tensor load_LE;
+  if (balancer_.needs_whole_load()) {
+    const auto [first, end] = layers_of(stage);
+    load_LE = plan.whole_load_LE.defined() ? plan.whole_load_LE
+                                           : mesh_.all.all_sum(totals.load_LE.clone());
+    load_LE = load_LE.slice(0, first, end);
+  }
+  return balancer_.weighted_sum(balancer_.losses(sums_LN, load_LE, plan.counts->tokens));
 }
 
 std::vector<compile::RegionReport> Stages::reports() const {

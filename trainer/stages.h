@@ -2,15 +2,15 @@
 
 #include "parallel/data_parallel.h"
 #include "parallel/pipeline.h"
-#include "trainer/inputs.h"
+#include "trainer/balance.h"
 
 namespace switchyard::trainer {
 
 // What one rank's forward passes add up to. The sum over all ranks is the whole batch's.
 struct Totals {
-  at::Tensor loss;      // Cross-entropy, summed over tokens.
-  at::Tensor aux_loss;  // The mean over layers, summed over sequences.
+  at::Tensor loss;  // Cross-entropy, summed over tokens.
   at::Tensor dropped;
+  at::Tensor sums_LN;  // See Balancer.
   at::Tensor load_LE;
 };
 
@@ -21,38 +21,54 @@ class Stages {
   // are left for the caller to write.
   Stages(const Inputs& inputs, const parallel::Mesh& mesh, bool fills_weights = true);
 
-  // Runs the microbatches, each of whole sequences. With `weights` for the two losses, it also
-  // leaves the gradients of their weighted sum in the pieces.
-  struct LossWeights {
-    at::Tensor loss;  // A float32 scalar.
-    double aux_loss;
+  // Runs the microbatches, each of whole sequences. Given the global batch's `counts`, it also
+  // leaves the gradients of the training loss in the pieces.
+  struct Counts {
+    at::Tensor labels;  // These two are float32 scalars.
+    at::Tensor tokens;
   };
-  Totals run(const std::vector<data::Batch>& microbatches,
-             const std::optional<LossWeights>& weights);
+  Totals run(const std::vector<data::Batch>& microbatches, const std::optional<Counts>& counts);
 
   models::LanguageModel& model() { return model_; }
-  const at::Tensor& expert_bias() const { return runner_.expert_bias_LE; }
+  Balancer& balancer() { return balancer_; }
+  const at::Tensor& expert_bias() const { return balancer_.bias_LE(); }
+  // The weights', then the states'.
+  const std::vector<nn::Piece>& pieces() const { return pieces_; }
   const parallel::ShardedWeights& weights() const { return weights_; }
   std::vector<compile::RegionReport> reports() const;
 
  private:
+  // One run of all microbatches.
+  struct Sweep {
+    std::optional<Counts> counts;
+    bool only_routes = false;
+    at::Tensor whole_load_LE;  // If an earlier sweep has counted it.
+  };
+
+  Totals sweep(const std::vector<data::Batch>& microbatches, const Sweep& plan);
   parallel::ShardedWeights parallelize();
   std::vector<parallel::Unit> list_units();
   std::pair<int64_t, int64_t> layers_of(int64_t stage) const;
+  int64_t find_first_trained_stage();
   parallel::StageWork::Result forward(int64_t stage, at::Tensor x_BSD, const data::Batch& batch,
-                                      const std::optional<LossWeights>& weights, Totals& totals);
+                                      const Sweep& plan, Totals& totals);
+  at::Tensor routing_loss(int64_t stage, const at::Tensor& sums_LN, const Sweep& plan,
+                          const Totals& totals) const;
 
   const Inputs& inputs_;
   const parallel::Mesh& mesh_;
   at::TensorOptions compute_in_;
   parallel::PipelineSchedule schedule_;
   models::LanguageModel model_;
+  Balancer balancer_;
   models::BlockRunner runner_;
   compile::Region loss_;
   models::Rope rope_;
   std::map<int64_t, size_t> block_units_;  // By layer.
   std::vector<size_t> head_units_;
   parallel::ShardedWeights weights_;
+  std::vector<nn::Piece> pieces_;
+  int64_t first_trained_stage_;
 };
 
 }  // namespace switchyard::trainer

@@ -8,7 +8,7 @@ namespace {
 
 using at::Tensor;
 
-enum Record : uint8_t { kStep, kLoss, kGradNorm, kAuxLoss, kDropped, kRecordSize };
+enum Record : uint8_t { kStep, kLoss, kGradNorm, kTokens, kDropped, kRecordSize };
 
 Tensor is_healthy(const Tensor& record) { return (record[kLoss] + record[kGradNorm]).isfinite(); }
 
@@ -46,29 +46,28 @@ void Trainer::start_step() {
 void Trainer::start_step(const Microbatches& batches) {
   const int64_t step = ++steps_done_;
   // Global divisors make the losses independent of how the batch is split.
-  const Tensor num_labels = count_labels(batches);
-  const auto num_sequences = static_cast<double>(job_.training.global_batch_size);
-  const Totals totals =
-      stages_.run(batches, {{num_labels.reciprocal().to(at::kFloat),
-                             job_.moe.aux_loss_coeff.value_or(0) / num_sequences}});
+  const Tensor counts = count_labels_and_tokens(batches);
+  const Tensor divisors = counts.to(at::kFloat);
+  const Totals totals = stages_.run(batches, {{divisors[0], divisors[1]}});
 
   // These are global, so every rank stops here or none does.
-  const Tensor sums = mesh_.all.all_sum(at::stack(
-      {totals.loss, stages_.weights().squared_norm_share(), totals.aux_loss, totals.dropped}));
-  load_LE_ = mesh_.all.all_sum(totals.load_LE);
+  const Tensor scalars =
+      at::stack({totals.loss, stages_.weights().squared_norm_share(), totals.dropped});
+  const Tensor sums = mesh_.all.all_sum(at::cat({scalars, totals.sums_LN.flatten()}));
+  sums_LN_ = sums.slice(0, scalars.numel()).view_as(totals.sums_LN);
+  const bool has_experts = inputs_.config.num_experts > 0;
+  load_LE_ = has_experts ? mesh_.all.all_sum(totals.load_LE) : totals.load_LE;
   const Tensor norm = sums[1].sqrt();
-  record_ = at::where(is_healthy(record_),
-                      at::stack({at::full_like(norm, step), sums[0] / num_labels, norm,
-                                 sums[2] / num_sequences, sums[3] / load_LE_.sum()}),
-                      record_);
+  record_ = at::where(
+      is_healthy(record_),
+      at::stack({at::full_like(norm, step), sums[0] / counts[0], norm, counts[1], sums[2]}),
+      record_);
 
   const Tensor healthy = is_healthy(record_);
   const double max_norm = job_.training.max_norm > 0 ? job_.training.max_norm : INFINITY;
   const Tensor clip = ((norm + 1e-6).reciprocal() * max_norm).clamp_max(1);
   optimizer_.update(learning_rate(step), at::where(healthy, clip, NAN).to(at::kFloat));
-  if (expert_bias().defined())
-    models::balance_bias(expert_bias(), load_LE_ * healthy,
-                         job_.moe.load_balance_coeff.value_or(0));
+  if (has_experts) stages_.balancer().update(sums_LN_ / counts[1], load_LE_, healthy);
 }
 
 StepStats Trainer::finish_step() {
@@ -77,9 +76,18 @@ StepStats Trainer::finish_step() {
   const auto step = static_cast<int64_t>(record[kStep]);
   check_finite(record[kLoss], "loss", step);
   check_finite(record[kGradNorm], "gradient norm", step);
-  return {
-      step,           record[kLoss],    record[kAuxLoss], record[kGradNorm], learning_rate(step),
-      load_LE_.cpu(), record[kDropped], batches_done_};
+  StepStats stats{step, record[kLoss], record[kGradNorm], learning_rate(step), batches_done_};
+  stats.load_LE = load_LE_.cpu();
+  if (inputs_.config.num_experts == 0) return stats;
+
+  const Tensor sums_LN = sums_LN_.cpu();
+  const auto [aux, z, own] = stages_.balancer().losses(sums_LN, stats.load_LE, host[kTokens]);
+  stats.aux_loss = aux.item<double>();
+  stats.z_loss = z.item<double>();
+  stats.router_loss = own.item<double>();
+  stats.means_LN = sums_LN / record[kTokens];
+  stats.dropped = record[kDropped] / stats.load_LE.sum().item<double>();
+  return stats;
 }
 
 StepStats Trainer::step() {
@@ -96,11 +104,18 @@ double Trainer::learning_rate(int64_t step) const {
   return job_.optimizer.lr.value_or(0) * job_.lr_scheduler.factor(step, job_.training.steps);
 }
 
-// Of the whole global batch, in float64.
-Tensor Trainer::count_labels(const Microbatches& batches) const {
-  Tensor count = at::zeros({}, record_.options());
-  for (const data::Batch& batch : batches) count += (batch.labels_BS != data::kIgnoredLabel).sum();
-  return mesh_.data.all_sum(count);
+// Of the whole global batch, in float64. Padding is no token.
+Tensor Trainer::count_labels_and_tokens(const Microbatches& batches) const {
+  const Tensor counts = at::zeros({2}, record_.options());
+  for (const data::Batch& batch : batches) {
+    counts[0] += (batch.labels_BS != data::kIgnoredLabel).sum();
+    if (batch.is_token_BS.defined()) {
+      counts[1] += batch.is_token_BS.sum();
+    } else {
+      counts[1] += batch.inputs_BS.numel();
+    }
+  }
+  return mesh_.data.all_sum(counts);
 }
 
 // Ranks that run out of windows go on with filler, since the others still need their experts.
@@ -115,7 +130,7 @@ double Trainer::mean_loss(int64_t count, const std::function<Microbatches(int64_
   Tensor num_labels = at::zeros_like(loss);
   for (int64_t i = 0; i < count; ++i) {
     const Microbatches batches = global_batch(i);
-    num_labels += count_labels(batches);
+    num_labels += count_labels_and_tokens(batches)[0];
     loss += stages_.run(batches, std::nullopt).loss;
   }
   return (mesh_.all.all_sum(loss) / num_labels).item<double>();

@@ -10,13 +10,17 @@ namespace switchyard::trainer {
 // Of the whole global batch, and the same on every rank.
 struct StepStats {
   int64_t step;
-  double loss;  // Cross-entropy alone.
-  double aux_loss;
+  double loss;       // Cross-entropy alone.
   double grad_norm;  // Before clipping.
   double lr;
-  at::Tensor load_LE;  // On the host.
-  double dropped;      // The fraction of that load which found its expert full.
-  int64_t batch;       // Counted from 1. It is the step, unless some were skipped.
+  int64_t batch;  // Counted from 1. It is the step, unless some were skipped.
+
+  double aux_loss = 0;  // These three are RoutingLosses.
+  double z_loss = 0;
+  double router_loss = 0;
+  at::Tensor load_LE;   // On the host, as are
+  at::Tensor means_LN;  // the routers' sums per token.
+  double dropped = 0;   // The fraction of the load which found its expert full.
 };
 
 // A model in training, on one rank of a mesh. Every rank makes the same calls.
@@ -53,13 +57,13 @@ class Trainer {
   void gather(at::Tensor nn::Piece::* field,
               const std::function<void(const models::FileTensor&, const at::Tensor&)>& visit);
 
-  const std::vector<nn::Piece>& pieces() const { return stages_.weights().pieces(); }
+  const std::vector<nn::Piece>& pieces() const { return stages_.pieces(); }
   const at::Tensor& expert_bias() const { return stages_.expert_bias(); }
   std::vector<compile::RegionReport> reports() const { return stages_.reports(); }
 
  private:
   void start_step(const Microbatches& batches);
-  at::Tensor count_labels(const Microbatches& batches) const;
+  at::Tensor count_labels_and_tokens(const Microbatches& batches) const;
   bool weights_fit(at::ScalarType dtype) const;
   double learning_rate(int64_t step) const;
 
@@ -74,6 +78,7 @@ class Trainer {
   int64_t batches_done_ = 0;
   at::Tensor record_;  // The latest step's numbers, or those of the first that were not finite.
   at::Tensor load_LE_;
+  at::Tensor sums_LN_;
 };
 
 }  // namespace switchyard::trainer

@@ -11,6 +11,15 @@ transformers.logging.disable_progress_bar()
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also every combination of modes")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--exhaustive"):
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+
+
 @pytest.fixture(scope="session", autouse=True)
 def token_cache(tmp_path_factory):
     os.environ["SWITCHYARD_TOKEN_CACHE"] = str(tmp_path_factory.mktemp("tokens"))

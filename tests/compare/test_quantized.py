@@ -5,6 +5,7 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
+import parity
 import pytest
 import torch
 import transformers
@@ -58,3 +59,22 @@ def test_the_packed_model_is_the_rounded_one(switchyard, case, tmp_path, elsewhe
     flags = ["--dataset", tmp_path / "few.npy", "--seqlen", SEQ, "--reference", case / "start"]
     ours = json.loads(switchyard("eval", "--model", tmp_path / "auto_round", *flags, "--json"))
     assert ours["kl"] == pytest.approx(divergence(original, fake).mean(), rel=1e-3)
+
+
+@pytest.mark.parametrize("family", [name for name in parity.FAMILIES if name != "qwen3_moe"])
+def test_each_family_is_tuned_and_loads(switchyard, tmp_path, elsewhere, family):
+    parity.make_case(tmp_path, family, {"num_hidden_layers": 2}, seed=0)
+    tokens = tmp_path / "tokens.npy"
+    flags = ["--model", tmp_path / "start", "--dataset", tokens, "--seqlen", SEQ, "--iters", 20]
+    flags += ["--scheme=W4A16G32", "--nsamples=16", "--output_dir", tmp_path / "out"]
+    switchyard("quantize", *flags)
+    report = json.loads((tmp_path / "out/quantize.json").read_text())
+    assert all(block["loss"] < block["rtn_loss"] for block in report["blocks"])
+    assert not any(region["fallbacks"] for region in report["regions"])
+
+    np.save(tmp_path / "few.npy", np.load(tokens)[: 32 * SEQ + 1])
+    flags = ["--dataset", tmp_path / "few.npy", "--seqlen", SEQ, "--reference", tmp_path / "start"]
+    ours = json.loads(switchyard("eval", "--model", tmp_path / "out", *flags, "--json"))
+    packed = elsewhere(log_probabilities, tmp_path / "out", tokens)
+    theirs = divergence(log_probabilities(tmp_path / "start", tokens), packed).mean()
+    assert ours["kl"] == pytest.approx(theirs, rel=0.1)  # The loader computes in 16 bits.

@@ -4,9 +4,11 @@ import importlib.util
 import json
 import sys
 
+import numpy as np
 import parity
 import pytest
 import torch
+import torch.nn.functional as F
 
 
 @pytest.fixture(scope="module")
@@ -14,9 +16,18 @@ def reference(case):
     return parity.weights_of(parity.load(case / "start")), parity.train_reference(case)
 
 
-@pytest.mark.parametrize("compiled", ["true", "false"])
-@pytest.mark.parametrize("checkpoint", ["none", "full", "selective", "memory_budget"])
-@pytest.mark.parametrize(("ranks", "degree"), [(1, 1), (2, 2), (4, 2), (4, 4)])
+def every_expert_degree_and_mode():
+    """By default, each degree and each mode is run once compiled and once eagerly."""
+    for i, (ranks, degree) in enumerate([(1, 1), (2, 2), (4, 2), (4, 4)]):
+        for j, mode in enumerate(["none", "full", "selective", "memory_budget"]):
+            for k, compiled in enumerate(["true", "false"]):
+                marks = [] if j == (i + k) % 4 else [pytest.mark.exhaustive]
+                yield pytest.param(ranks, degree, mode, compiled, marks=marks)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "degree", "checkpoint", "compiled"), list(every_expert_degree_and_mode())
+)
 def test_every_expert_degree_and_mode_agrees(
     binary, case, reference, tmp_path, ranks, degree, checkpoint, compiled
 ):
@@ -55,20 +66,25 @@ def test_every_dimension_agrees(binary, case, reference, tmp_path, ranks, degree
     assert agrees, figures
 
 
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {"tie_word_embeddings": True, "norm_topk_prob": False},
-        {"pad_token_id": 7, "num_key_value_heads": 1, "moe_intermediate_size": 20},
-    ],
-    ids=str,
-)
-def test_other_model_settings_agree(binary, tmp_path, changes):
-    parity.make_case(tmp_path, "qwen3_moe", changes, seed=1)
-    got = parity.train_switchyard([binary], tmp_path, tmp_path / "out", [])
-    start = parity.weights_of(parity.load(tmp_path / "start"))
-    agrees, figures = parity.compare(start, parity.train_reference(tmp_path), got)
-    assert agrees, figures
+def test_muon_is_torchs(binary, tmp_path):
+    parity.make_case(tmp_path, "llama", {}, seed=0)
+    model = parity.load(tmp_path / "start")
+    start = parity.weights_of(model)
+    matrices = {n: p for n, p in model.named_parameters() if p.dim() == 2 and ".layers." in n}
+    lr = 1e-3
+    muon = torch.optim.Muon(matrices.values(), lr, parity.DECAY, adjust_lr_fn="match_rms_adamw")
+    tokens = torch.from_numpy(np.load(tmp_path / "tokens.npy")).long()
+    for batch in tokens.unfold(0, parity.SEQ + 1, parity.SEQ).split(parity.BATCH)[: parity.STEPS]:
+        model.zero_grad()
+        F.cross_entropy(model(batch[:, :-1]).logits.mT, batch[:, 1:]).backward()
+        muon.step()
+
+    flags = [f"--optimizer={{name: Muon, lr: {lr}, freeze: [norm, embed_tokens, lm_head]}}"]
+    flags += ["--training.max_norm=0", "--parallelism.tensor_parallel_degree=2"]
+    got = parity.train_switchyard(parity.launcher(binary, 4), tmp_path, tmp_path / "out", flags)
+    for name, want in parity.weights_of(model).items():
+        # PyTorch orthogonalises in bfloat16: 15 products, whose roundings the iteration magnifies.
+        assert (got.weights[name] - want).norm() <= 15 * parity.U * (want - start[name]).norm()
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@
 #include "compile/graph_check.h"
 #include "compile/schedule.h"
 #include "kernels/allocator.h"
-#include "models/moe.h"
+#include "models/experts.h"
 #include "quantize/quantizer.h"
 #include "tests/compile/compare.h"
 

@@ -147,17 +147,17 @@ class CompileOnly final : public kernels::Gpu {
   torch::Library missing_{torch::Library::IMPL, "aten", c10::DispatchKey::Meta, __FILE__, __LINE__};
 };
 
-// One layer at its full width, with no memory behind it. The quantiser's kernels do not depend on
-// the model, and the simulated GPU compiles them.
+// The first and the last layer at their full width, with no memory behind it. The quantiser's
+// kernels do not depend on the model, and the simulated GPU compiles them.
 std::vector<compile::RegionReport> trace_on_meta(const trainer::Job& job, at::ScalarType dtype) {
   nlohmann::json json = job.model.config;
-  json["num_hidden_layers"] = 1;
   json.emplace("vocab_size", 257);
   const models::ModelConfig config = models::parse_model_config(json);
   models::LanguageModel model(config);
   const at::TensorOptions on_meta = at::TensorOptions(dtype).device(at::kMeta);
   nn::allocate_parameters(model, on_meta);
-  for (const auto& [name, slot] : model.named_parameters()) (*slot)->set_requires_grad(true);
+  for (const auto& [name, slot] : model.named_parameters())
+    (*slot)->set_requires_grad(!slot->is_state());
 
   compile::RegionOptions options = job.compile.region_options("model");
   options.recompute = job.activation_checkpoint.within_regions();
@@ -166,14 +166,18 @@ std::vector<compile::RegionReport> trace_on_meta(const trainer::Job& job, at::Sc
   const Tensor ids_BS = at::empty({job.training.local_batch_size.value_or(8), job.training.seq_len},
                                   on_meta.dtype(at::kLong));
   const models::Rope rope(config, ids_BS[0]);
-  models::Block& block = *model.blocks()[0];
-  for (const bool training : {true, false}) {
-    const at::AutoGradMode gradients(training);
-    const Tensors before = regions.before(block, {model.embed(ids_BS), rope.cos, rope.sin});
+  const auto run = [&](models::Block& block, const Tensor& x_BSD) {
+    if (!block.router()) return regions.dense(block, {x_BSD, rope.cos, rope.sin})[0];
+    const Tensors before = regions.before(block, {x_BSD, rope.cos, rope.sin});
     const Tensors routed{before[1].flatten(0, 1), before[2].flatten(), before[3].flatten(),
                          at::empty({config.num_experts}, on_meta.dtype(at::kInt))};
     for (size_t i = 0; i < 3; ++i) compile::mark_dynamic(routed[i], 0);
-    loss(model, {regions.after(block, {before[0], regions.experts(block, routed)[0]})[0], ids_BS});
+    return regions.after(block, {before[0], regions.experts(block, routed)[0], before[1]})[0];
+  };
+  for (const bool training : {true, false}) {
+    const at::AutoGradMode gradients(training);
+    const Tensor x_BSD = run(*model.blocks().front(), model.embed(ids_BS));
+    loss(model, {run(*model.blocks().back(), x_BSD), ids_BS});
   }
 
   std::vector<compile::RegionReport> reports = regions.reports();
@@ -186,7 +190,7 @@ TEST_F(Nvrtc, EveryKernelOfEveryShippedModelCompilesForSm90) {
   for (const fs::path& path : expand_glob("configs/*.yaml")) {
     for (const at::ScalarType dtype : {at::kBFloat16, at::kFloat}) {
       const auto reports = trace_on_meta(trainer::read_job(path, {}), dtype);
-      EXPECT_EQ(reports.size(), 8) << path;
+      EXPECT_GE(reports.size(), 4) << path;
       for (const compile::RegionReport& report : reports) {
         EXPECT_GT(report.kernels(), 0) << path << " " << report.name;
         EXPECT_THAT(report.fallback_reasons, ElementsAre()) << path << " " << report.name;

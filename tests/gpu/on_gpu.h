@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda_driver.h"
+#include "kernels/gpu.h"
 #include "tests/gpu/simulator.h"
 #include "tests/support.h"
 
@@ -32,6 +33,12 @@ class OnGpu : public ::testing::TestWithParam<at::Device> {
 #define RUN_ON_GPUS(suite)                                                        \
   INSTANTIATE_TEST_SUITE_P(Simulated, suite, ::testing::Values(simulated_gpu())); \
   INSTANTIATE_TEST_SUITE_P(Cuda, suite, ::testing::Values(at::Device(at::kCUDA, 0)))
+
+// Elsewhere LibTorch's grouped GEMM reads the offsets on the host.
+inline bool never_waits(at::Device device) {
+  const int generation = kernels::find_gpu(device)->info.capability / 10;
+  return generation == 9 || generation == 10;
+}
 
 // How often `action` makes this thread wait for `device`.
 int64_t count_syncs(at::Device device, const std::function<void()>& action);

@@ -1,7 +1,6 @@
 // Whole steps and stages on a GPU, against the CPU.
 #include "tests/parallel/training.h"
 #include "base/error.h"
-#include "kernels/gpu.h"
 #include "models/inference.h"
 #include "tests/gpu/on_gpu.h"
 #include "trainer/run.h"
@@ -30,12 +29,6 @@ TEST_P(GpuTraining, InFloat32StepsMatchTheCpu) {
     EXPECT_NEAR(here.trainer.validation_loss() / cpu.trainer.validation_loss(), 1, 1e-5);
     expect_one_trace_per_region(here.trainer);
   }
-}
-
-// Elsewhere LibTorch's grouped GEMM reads the offsets on the host.
-bool never_waits(at::Device device) {
-  const int generation = kernels::find_gpu(device)->info.capability / 10;
-  return generation == 9 || generation == 10;
 }
 
 // The bound is that in docs/parallelism.md.

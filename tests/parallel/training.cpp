@@ -73,7 +73,7 @@ trainer::StepStats expect_the_same_step(Training& together, Training& alone) {
   const trainer::StepStats want = alone.trainer.step();
   trainer::StepStats got = together.trainer.step();
   EXPECT_NEAR(got.loss / want.loss, 1, 1e-6);
-  EXPECT_NEAR(got.aux_loss / want.aux_loss, 1, 1e-6);
+  EXPECT_NEAR(got.aux_loss, want.aux_loss, 1e-6 * want.aux_loss);
   EXPECT_NEAR(got.grad_norm / want.grad_norm, 1, 1e-6);
   EXPECT_TRUE(got.load_LE.equal(want.load_LE));
   EXPECT_EQ(got.dropped, want.dropped);

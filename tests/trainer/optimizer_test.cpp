@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "kernels/orthogonalize.h"
 #include "parallel/texts.h"
+#include "tests/families.h"
 #include "tests/gpu/on_gpu.h"
 #include "tests/parallel/deferred.h"
 #include "tests/parallel/training.h"
@@ -82,6 +83,15 @@ TEST(Freeze, WeightsStayAsTheyAreInEveryCheckpointingMode) {
     }
   }
   expect_frozen({kFirstBlock, "--activation_checkpoint.mode=full"}, full);
+}
+
+TEST(Freeze, APatternHoldsARoutersStateStill) {
+  Training training(kAlone, {family_flag("deepseek_v3", {{"first_k_dense_replace", 0}}),
+                             "--optimizer.freeze=layers.0."});
+  training.trainer.step();
+  const Named weights = training.weights();
+  EXPECT_FALSE(weights.at("model.layers.0.mlp.gate.e_score_correction_bias").any().item<bool>());
+  EXPECT_TRUE(weights.at("model.layers.1.mlp.gate.e_score_correction_bias").any().item<bool>());
 }
 
 TEST(Freeze, RejectsAPatternThatMatchesNothingOrLeavesNothing) {
@@ -185,8 +195,8 @@ TEST(Muon, ARunMayGoOnWithAnotherOptimiserAndOtherFrozenWeights) {
     trainer::run_job(tiny_job(scratch, kEager + flags), world());
   };
   run(kMuon + Flags{kFirstBlock, "--training.steps=1"});
-  EXPECT_THAT(rejection([&] { run(kMuon + Flags{"--training.steps=2"}); }),
-              HasSubstr("optimizer.freeze was"));
+  EXPECT_THAT([&] { run(kMuon + Flags{"--training.steps=2"}); },
+              ::testing::ThrowsMessage<JobError>(HasSubstr("optimizer.freeze was")));
   run({"--training.steps=2", "--checkpoint.allow_changes=optimizer"});
   EXPECT_THAT(bytes_of(scratch / "out/checkpoint/step-2/manifest.json"),
               AllOf(HasSubstr("exp_avg_sq/model.layers.0.self_attn.q_proj.weight"),
@@ -227,9 +237,11 @@ TEST(Layouts, MuonWithFrozenWeightsResumesExactlyOnItsOwnAndCloselyOnAnother) {
   const auto run = [&](const char* folder, const char* words, int steps) {
     const Flags flags = layout(
         fmt::format("{} --training.steps={} --lr_scheduler.total_steps=9 --validation.freq=1 "
-                    "--validation.steps=1 --optimizer.freeze=[embed,k_proj] --job.dump_folder={}",
-                    words, steps, (shared / folder).string()));
-    trainer::run_job(tiny_job(scratch, kEager + kMuon + flags), world());
+                    "--validation.steps=1 --optimizer.freeze=[embed,k_proj]",
+                    words, steps));
+    trainer::run_job(
+        tiny_job(scratch, kEager + kMuon + flags + Flags{"--job.dump_folder", shared / folder}),
+        world());
   };
   run("whole", "tensor=2 expert=2", 3);
   for (const int steps : {1, 3}) run("stopped", "tensor=2 expert=2", steps);

@@ -257,7 +257,7 @@ TEST(Inputs, EveryRefusalNamesItsKey) {
       {"--checkpoint.interval=0", "checkpoint.interval must be at least 1"},
       {"--activation_checkpoint.selective_ac_option=0", "selective_ac_option must be op or"},
       {"--activation_checkpoint.memory_budget=1.5", "memory_budget must be at most 1"},
-      {"--moe.z_loss_coeff=0.1", "moe.z_loss_coeff"},
+      {"--moe.z_loss_coeff=-0.1", "moe.z_loss_coeff"},
       {"--model.config.vocab_size=299", "vocab_size = 299"},
       {"--model.config.hiden_size=8", "the nearest is 'model.config.hidden_size'"},
       {"--model.config={hidden_size: 65536, moe_intermediate_size: 65536, num_experts: 4096}",

@@ -1,0 +1,32 @@
+# A small GraniteMoE, trained on this project's own text as bytes.
+#
+#   build/bin/switchyard train configs/small/granitemoe.yaml
+
+job:
+  dump_folder: outputs/small_granitemoe
+
+model:
+  config:
+    model_type: granitemoe
+    hidden_size: 128
+    num_hidden_layers: 4
+    num_attention_heads: 4
+    max_position_embeddings: 128
+    num_key_value_heads: 2
+    num_local_experts: 16
+    num_experts_per_tok: 4
+    intermediate_size: 64
+    router_aux_loss_coef: 0.01
+    tie_word_embeddings: true
+    embedding_multiplier: 4
+    attention_multiplier: 0.125
+    residual_multiplier: 0.5
+    logits_scaling: 2
+
+data:
+  train: [build/corpus/train.txt]
+  validation: [build/corpus/validation.txt]
+
+training: {steps: 300, seq_len: 128, global_batch_size: 16}
+optimizer: {lr: 3e-3, no_decay: [norm]}
+lr_scheduler: {warmup_steps: 30, decay_ratio: 0.5}

@@ -1,0 +1,9 @@
+#pragma once
+
+namespace switchyard::launch {
+
+// The whole `switchyard` command; returns its exit status. A program with families or routers of
+// its own registers them, and then calls this.
+int run_program(int argc, char** argv);
+
+}  // namespace switchyard::launch

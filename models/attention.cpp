@@ -1,0 +1,68 @@
+#include "models/attention.h"
+
+namespace switchyard::models {
+
+using enum nn::Sharding;
+using Norm = AttentionConfig::Norm;
+
+Attention::Attention(const LayerConfig& layer, parallel::SequenceSplit split, double scale)
+    : split_(std::move(split)),
+      window_(add_attr("window", layer.window)),
+      scale_(add_attr("scale", scale)) {}
+
+Tensor Attention::attend(const Tensor& q_BSHd, Tensor k_BSGd, Tensor v_BSGd, const Span& span,
+                         const Tensor& sinks_H) const {
+  if (span.cache != nullptr) {
+    k_BSGd = span.cache->keys.append(k_BSGd, *window_);
+    v_BSGd = span.cache->values.append(v_BSGd, *window_);
+  }
+  const kernels::AttentionOptions options{.positions_BN = span.positions_BS,
+                                          .scale = static_cast<double>(*scale_),
+                                          .window = *window_,
+                                          .sinks_H = sinks_H};
+  return parallel::causal_attention(q_BSHd, k_BSGd, v_BSGd, split_.context, options).flatten(2);
+}
+
+GroupedQueryAttention::GroupedQueryAttention(const ModelConfig& config, const LayerConfig& layer,
+                                             const parallel::SequenceSplit& split)
+    : Attention(layer, split, config.attention.scale.value_or(1 / std::sqrt(config.head_dim))),
+      head_dim_(add_attr("head_dim", config.head_dim)),
+      norms_each_head_(add_attr("norms_each_head", config.attention.qk_norm == Norm::kEachHead)),
+      q_proj_(add_child<Linear>("q_proj", config.hidden_size, config.num_heads * config.head_dim,
+                                kByOutput, config.attention.has_biases)),
+      k_proj_(add_child<Linear>("k_proj", config.hidden_size, config.num_kv_heads * config.head_dim,
+                                kByOutput, config.attention.has_biases)),
+      v_proj_(add_child<Linear>("v_proj", config.hidden_size, config.num_kv_heads * config.head_dim,
+                                kByOutput, config.attention.has_biases)),
+      o_proj_(add_child<Linear>("o_proj", config.num_heads * config.head_dim, config.hidden_size,
+                                kByInput, config.attention.has_biases, split.tensor)) {
+  const AttentionConfig& own = config.attention;
+  const auto add_norm = [&](const char* name, int64_t count) {
+    return own.qk_norm == Norm::kEachHead
+               ? &add_child<RmsNorm>(name, config.head_dim, config.norm_eps)
+               : &add_child<RmsNorm>(name, count * config.head_dim, config.norm_eps, split.tensor);
+  };
+  if (own.qk_norm != Norm::kNone) {
+    q_norm_ = add_norm("q_norm", config.num_heads);
+    k_norm_ = add_norm("k_norm", config.num_kv_heads);
+  }
+  if (own.clip) clip_ = &add_attr("clip", *own.clip);
+  if (own.has_sinks) sinks_ = &add_parameter("sinks", unallocated({config.num_heads}), kByOutput);
+}
+
+Tensor GroupedQueryAttention::heads(Tensor x_BSN, const RmsNorm* norm) const {
+  if (norm && !*norms_each_head_) x_BSN = (*norm)(x_BSN);
+  Tensor x_BSHd = x_BSN.unflatten(-1, {-1, *head_dim_});
+  if (norm && *norms_each_head_) x_BSHd = (*norm)(x_BSHd);
+  return clip_ ? x_BSHd.clamp(-**clip_, **clip_) : x_BSHd;
+}
+
+Tensor GroupedQueryAttention::compute(const Tensor& x_BSD, const Span& span) const {
+  const Tensor all_BSD = tensor().gather(x_BSD, 1);
+  const Tensor q_BSHd = rotate(heads(q_proj_(all_BSD), q_norm_), span.cos, span.sin);
+  const Tensor k_BSGd = rotate(heads(k_proj_(all_BSD), k_norm_), span.cos, span.sin);
+  const Tensor v_BSGd = heads(v_proj_(all_BSD), nullptr);
+  return o_proj_(attend(q_BSHd, k_BSGd, v_BSGd, span, sinks_ ? **sinks_ : Tensor()));
+}
+
+}  // namespace switchyard::models
