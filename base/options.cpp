@@ -161,6 +161,10 @@ void Option::set(const YamlNode& node) {
 }
 
 void Option::set_entry(const std::string& path, const YamlNode& node) {
+  if (choices_.empty()) {  // Then its keys are the user's own words, dots and all.
+    (*std::get<Json*>(target_))[path] = node.to_json();
+    return;
+  }
   const std::string head = path.substr(0, path.find('.'));
   require(contains(choices_, head), "{}: unknown key '{}.{}'; the nearest is '{}.{}'", node.where,
           key_, head, key_, nearest(head, choices_));

@@ -109,7 +109,12 @@ std::optional<T> parse_number(const YamlNode& node) {
 void emit(const Json& value, int indent, std::string& out) {
   if (value.is_object() && !value.empty()) {
     for (const auto& [key, child] : value.items()) {
-      out += fmt::format("\n{:{}}{}:", "", indent, key);
+      const bool is_plain = !key.empty() && std::ranges::all_of(key, [](unsigned char c) {
+        return std::isalnum(c) != 0 || c == '_';
+      });
+      out += fmt::format(
+          "\n{:{}}{}:", "", indent,
+          is_plain ? key : Json(key).dump(-1, ' ', false, Json::error_handler_t::replace));
       emit(child, indent + 2, out);
     }
     return;

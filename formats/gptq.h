@@ -1,29 +1,22 @@
-// The GPTQ layout of an integer linear layer with N outputs, K inputs and C groups per output.
-// Codes are a little-endian bit stream in int32 words, so at 3 bits some straddle two words.
+// GPTQ's and AWQ's layouts of b-bit integers, for N outputs, K inputs and C groups per output.
+//
+//                     GPTQ             AWQ, 4 bits only
+//   qweight, int32    [K b / 32, N]    [K, N / 8]
+//   qzeros, int32     [C, N b / 32]    [C, N / 8]
+//   scales, float16   [C, N]           [C, N]
+//   g_idx, int32      [K], optional
+//
+// GPTQ's codes are bit streams. An AWQ word holds eight outputs, in the order 0 2 4 6 1 3 5 7.
 #pragma once
 
-#include "formats/window.h"
+#include "formats/packed_layer.h"
 
 namespace switchyard::formats {
 
-struct GptqLayer {
-  Tensor qweight;  // int32 [K * bits / 32, N]
-  Tensor qzeros;   // int32 [C, N * bits / 32], each zero point less one
-  Tensor scales;   // float16 [C, N]
-};
-
-// `codes_NK` lie in [0, 2^bits), around the zero point 2^(bits - 1). 32 must divide N and K.
-GptqLayer pack_gptq(const Tensor& codes_NK, const Tensor& scales_NC, int64_t bits);
-
-// The inputs per group. A group size below 1, or above K, means one group per output.
-inline int64_t group_width(int64_t group_size, int64_t k) {
-  return group_size < 1 ? k : std::min(group_size, k);
-}
-
-// {N, K}. Rejects tensors that do not fit together, calling the layer `name`.
-std::vector<int64_t> gptq_shape(const GptqLayer& layer, int64_t bits, int64_t group_size,
-                                const std::string& name);
-// That part of the float32 weights [N, K].
-Tensor unpack_gptq(const GptqLayer& layer, int64_t bits, int64_t group_size, const Window& window);
+std::vector<TensorEntry> gptq_entries(const PackedLayer& layer);
+Parts pack_gptq(const PackedLayer& layer, const QuantizedWeight& weight);
+void check_gptq(const PackedLayer& layer, const Parts& parts, const std::string& name);
+// The codes of those rows, with the scales and zeros of all.
+QuantizedWeight unpack_gptq(const PackedLayer& layer, const Parts& parts, Range rows);
 
 }  // namespace switchyard::formats

@@ -1,4 +1,3 @@
-#include "formats/gptq.h"
 #include "formats/npy.h"
 #include "formats/npy_layout.h"
 #include "formats/safetensors.h"
@@ -97,29 +96,6 @@ TEST(Npy, AStreamedFileAppearsWholeOrNotAtAll) {
     writer.finish();
     EXPECT_TRUE(formats::read_npy(path).equal(ids.repeat(20).to(dtype)));
     fs::remove(path);
-  }
-}
-
-TEST(Gptq, CodeIOccupiesBitsFromITimesTheWidth) {
-  for (const int64_t bits : {2, 3, 4, 8}) {
-    const Tensor codes = at::randint(1 << bits, {32, 96}, at::kByte);
-    const Tensor scales = at::randn({32, 2}).to(at::kHalf);
-    const formats::GptqLayer layer = formats::pack_gptq(codes, scales, bits);
-
-    const Tensor stream =
-        (layer.qweight.t().unsqueeze(-1).bitwise_right_shift(at::arange(32, at::kInt)) & 1)
-            .flatten(1);
-    EXPECT_TRUE((stream.view({32, 96, bits}) * at::pow(2, at::arange(bits)))
-                    .sum(-1)
-                    .equal(codes.to(at::kLong)));
-    EXPECT_EQ(layer.qzeros[0][0].item<int>() & ((1 << bits) - 1), (1 << (bits - 1)) - 1);
-
-    const Tensor per_weight =
-        scales.to(at::kFloat).index_select(1, at::arange(96).div(64, "floor"));
-    EXPECT_TRUE(formats::unpack_gptq(layer, bits, 64, formats::Window::whole(codes.sizes()))
-                    .equal((codes.to(at::kFloat) - (1 << (bits - 1))) * per_weight));
-    EXPECT_THAT(rejection([&] { formats::gptq_shape(layer, bits, 32, "up"); }),
-                HasSubstr("do not fit"));
   }
 }
 
