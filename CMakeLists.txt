@@ -34,8 +34,8 @@ foreach(library LIBCURL LIBCRYPTO)
   endif()
 endforeach()
 
-set_source_files_properties(kernels/simd_gemm.cpp kernels/simd_streams.cpp PROPERTIES
-  SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -O3)
+set_source_files_properties(kernels/simd_gemm.cpp kernels/simd_packed.cpp kernels/simd_streams.cpp
+  PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -O3)
 if(SWITCHYARD_NVRTC)
   set_source_files_properties(kernels/nvrtc.cpp PROPERTIES
     COMPILE_DEFINITIONS SWITCHYARD_NVRTC_PATH="${SWITCHYARD_NVRTC}")

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <glob.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -12,6 +11,7 @@
 
 #include "base/disk.h"
 #include "base/error.h"
+#include "base/mappings.h"
 
 namespace switchyard {
 namespace {
@@ -46,15 +46,14 @@ MappedFile::MappedFile(const fs::path& path) {
   const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
   if (descriptor < 0) reject("cannot read {}: {}", path.string(), last_error());
   const auto size = static_cast<size_t>(status.st_size);
-  void* data = size ? mmap(nullptr, size, PROT_READ, MAP_PRIVATE, descriptor, 0) : nullptr;
+  if (size > 0) bytes_ = map_file(descriptor, size);
   const std::string cause = last_error();
   close(descriptor);
-  require(data != MAP_FAILED, "cannot map {}: {}", path.string(), cause);
-  bytes_ = {static_cast<const char*>(data), size};
+  require(bytes_.size() == size, "cannot map {}: {}", path.string(), cause);
 }
 
 MappedFile::~MappedFile() {
-  if (!bytes_.empty()) munmap(const_cast<char*>(bytes_.data()), bytes_.size());
+  if (!bytes_.empty()) unmap_file(bytes_);
 }
 
 OutputFile::OutputFile(fs::path path)

@@ -5,12 +5,11 @@
 #include "base/options.h"
 #include "hub/hub.h"
 #include "launch/commands.h"
-#include "models/folder.h"
+#include "models/loaded_model.h"
 
 namespace switchyard::launch {
 
-inline constexpr const char* kModelHelp =
-    "A Hugging Face folder or hub id, float or in the auto_round format.";
+inline constexpr const char* kModelHelp = "A Hugging Face folder or hub id, float or quantised.";
 
 inline constexpr const char* kInferenceAdvice =
     "use --dtype bfloat16, shorter sequences, or --device cpu";

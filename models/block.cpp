@@ -122,7 +122,9 @@ Tensors Block::add_experts(const Tensors& routed, BlockRunner& runner) {
 
   Tensors rest{residual_BSD, y_TD};
   if (mlp_) rest.push_back(normed_BSD);
-  return {runner.regions.after(*this, rest)[0], sums_N, load_E, plan.dropped};
+  Tensors results{runner.regions.after(*this, rest)[0], sums_N, load_E, plan.dropped};
+  if (runner.returns_router_input) results.push_back(normed_BSD);
+  return results;
 }
 
 // The experts work on one run of tokens while the others travel.
@@ -188,7 +190,7 @@ BlockOutput Block::forward(const Tensor& x_BSD, const Rope& rope, BlockRunner& r
   const bool checkpointed =
       runner.checkpoint_every > 0 && (layer_ + 1) % runner.checkpoint_every == 0;
   const Tensors out = checkpointed ? compile::checkpoint(whole, inputs) : whole(inputs);
-  if (router_) return {out[0], out[1], out[2], out[3]};
+  if (router_) return {out[0], out[1], out[2], out[3], out.size() > 4 ? out[4] : Tensor()};
   return {.x_BSD = out[0], .load_E = at::empty({0}, x_BSD.options().dtype(at::kLong))};
 }
 

@@ -36,6 +36,7 @@ struct BlockRunner {
   int64_t checkpoint_every = 0;
   BlockRegions regions{compile::RegionOptions{.enable = false}};
   bool mark_routed_tokens = true;
+  bool returns_router_input = false;
   Tensor expert_bias_LE;  // For a family that stores none. Undefined if the job has none either.
 };
 
@@ -46,6 +47,7 @@ struct BlockOutput {
   Tensor sums_N;  // See Routed.
   Tensor load_E;
   Tensor dropped;
+  Tensor router_input_BSD;  // If the runner asks for it. The experts' input is the same.
 };
 
 class Block final : public nn::Module, public nn::BuiltIn {

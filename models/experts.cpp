@@ -2,6 +2,7 @@
 
 #include "kernels/matmul.h"
 #include "kernels/permute.h"
+#include "models/packed_weight.h"
 
 namespace switchyard::models {
 
@@ -14,7 +15,8 @@ GroupedLinear::GroupedLinear(int64_t experts, int64_t inputs, int64_t outputs, b
 }
 
 Tensor GroupedLinear::forward(const Tensor& x_RD, const Tensor& offsets_L) const {
-  Tensor y_RF = kernels::grouped_mm(x_RD, weight->mT(), offsets_L);
+  Tensor y_RF = packed ? packed->multiply(rounded(x_RD), offsets_L)
+                       : kernels::grouped_mm(rounded(x_RD), weight->mT(), offsets_L);
   if (!bias_) return y_RF;
   const Tensor expert_R =
       at::searchsorted(offsets_L, at::arange(at::Scalar(x_RD.sym_size(0)), offsets_L.options()),
@@ -39,10 +41,10 @@ Tensor Experts::forward(const Tensor& x_UD, const Tensor& rows_R, const Tensor& 
   const Tensor x_RD = kernels::gather_rows(x_UD, rows_R);
   const Tensor gate_RF = gate_proj_(x_RD, offsets_L);
   const Tensor hidden_RF = activation_(gate_RF, up_proj_(x_RD, offsets_L));
-  // Without a bias the gate may go first; then the backward needs no [R, D] output.
-  const Tensor y_RD = down_proj_.has_bias()
-                          ? down_proj_(hidden_RF, offsets_L) * gate_R.unsqueeze(1)
-                          : down_proj_(hidden_RF * gate_R.unsqueeze(1), offsets_L);
+  // If the gate may go first, the backward needs no [R, D] output.
+  const Tensor y_RD = down_proj_.is_linear()
+                          ? down_proj_(hidden_RF * gate_R.unsqueeze(1), offsets_L)
+                          : down_proj_(hidden_RF, offsets_L) * gate_R.unsqueeze(1);
   return kernels::sum_rows(y_RD, rows_R, x_UD.sym_size(0));
 }
 

@@ -12,7 +12,8 @@ class GroupedLinear final : public nn::Layer<GroupedLinear>, public Projection, 
  public:
   GroupedLinear(int64_t experts, int64_t inputs, int64_t outputs, bool has_bias = false);
   Tensor forward(const Tensor& x_RD, const Tensor& offsets_L) const;
-  bool has_bias() const { return bias_ != nullptr; }
+  // Whether scaling a row scales its result.
+  bool is_linear() const { return bias_ == nullptr && !rounds_inputs(); }
 
  private:
   nn::Parameter* bias_ = nullptr;

@@ -197,6 +197,19 @@ nlohmann::json Companions::tokenizer_settings() const {
   return settings;
 }
 
+std::optional<std::string> Companions::file(const std::string& name) const {
+  return files_.contains(name) ? std::optional(files_.at(name)) : std::nullopt;
+}
+
+std::optional<std::string> Companions::chat_template_text() const {
+  if (files_.contains(kChatTemplate)) return files_.at(kChatTemplate);
+  std::optional<std::string> jinja = template_in(tokenizer_settings());
+  if (!jinja && files_.contains(kOldChatTemplate))
+    jinja = template_in(parse_json_object(files_.at(kOldChatTemplate), kOldChatTemplate));
+  if (jinja && jinja->starts_with(kWithoutTools)) jinja->erase(0, std::strlen(kWithoutTools));
+  return jinja;
+}
+
 std::optional<int32_t> Companions::end_token() const {
   nlohmann::json token = tokenizer_settings()["eos_token"];
   if (token.is_object()) token = nlohmann::json(token["content"]);
@@ -300,7 +313,7 @@ void write_config_json(const fs::path& folder, const ModelConfig& config, at::Sc
 bool holds_model(const fs::path& folder) {
   std::error_code ignored;
   return std::ranges::any_of(
-      std::array{"config.json", "model.safetensors", "model.safetensors.index.json"},
+      std::array{"config.json", "model.safetensors", "model.safetensors.index.json", "model.gguf"},
       [&](const char* name) { return fs::exists(folder / name, ignored); });
 }
 
@@ -312,22 +325,13 @@ std::vector<fs::path> model_files(const fs::path& folder) {
     const std::string name = entry.path().filename();
     const bool is_shard = name.starts_with("model-") && name.ends_with(".safetensors");
     if (is_shard || name.starts_with("model.safetensors") || name == "quantization_config.json" ||
-        is_tokenizer_code(name) ||
+        name == "quantize_config.json" || name == "model.gguf" || is_tokenizer_code(name) ||
         std::ranges::count(kTokenizerFiles, name) + std::ranges::count(kGenerationFiles, name) >
             0) {
       if (!entry.is_directory()) names.emplace_back(name);
     }
   }
   return names;
-}
-
-LoadedModel::LoadedModel(const fs::path& folder, std::string_view key, at::Device device,
-                         at::ScalarType dtype)
-    : model(read_model_config(folder, key)), companions(folder) {
-  const WeightFiles files(folder, model.config());
-  files.load_into(nn::allocate_parameters(model, at::TensorOptions(dtype).device(device)));
-  stored_dtype = files.dtype();
-  fingerprint = files.fingerprint();
 }
 
 }  // namespace switchyard::models

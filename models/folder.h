@@ -39,13 +39,17 @@ class Companions {
   data::Vocabulary vocabulary(const ModelConfig& config) const;
   data::Vocabulary vocabulary(int64_t size, std::optional<int32_t> end_token) const;
 
+  std::optional<std::string> file(const std::string& name) const;
+  // tokenizer_config.json, over special_tokens_map.json.
+  nlohmann::json tokenizer_settings() const;
+  std::optional<std::string> chat_template_text() const;  // The default one, wherever it is kept.
+
   void write(const fs::path& folder) const;
 
  private:
   void read(const fs::path& folder, std::span<const char* const> names);
   void read_tokenizer_files(const fs::path& folder);
   void forget_tokenizer();
-  nlohmann::json tokenizer_settings() const;
   const data::ChatTemplate& chat_template() const;
 
   fs::path origin_;
@@ -70,16 +74,5 @@ void write_config_json(const fs::path& folder, const ModelConfig& config, at::Sc
 bool holds_model(const fs::path& folder);
 // The names of that model's files, which would mislead a reader if another were put beside them.
 std::vector<fs::path> model_files(const fs::path& folder);
-
-// A folder's model, whole, on this process.
-struct LoadedModel {
-  LoadedModel(const fs::path& folder, std::string_view key, at::Device device = at::kCPU,
-              at::ScalarType dtype = at::kFloat);
-
-  LanguageModel model;
-  Companions companions;
-  at::ScalarType stored_dtype;
-  uint64_t fingerprint;
-};
 
 }  // namespace switchyard::models

@@ -81,8 +81,10 @@ Tensors LanguageModel::loss(const Tensors& x_and_labels) const {
   TORCH_CHECK(!head_ || !(head_->has_hooks(nn::HookKind::kForward) ||
                           head_->has_hooks(nn::HookKind::kGradient)),
               "the loss never forms the logits that lm_head's hooks would see; call logits()");
+  TORCH_CHECK(!head_ || !head_->packed, "the loss needs lm_head as floats; call logits()");
   const Tensor normed_TD = head_input(x_and_labels[0]).flatten(0, 1);
-  return {parallel::cross_entropy(normed_TD, head_ ? head_->weight : embedding_.weight,
+  return {parallel::cross_entropy(head_ ? head_->rounded(normed_TD) : normed_TD,
+                                  head_ ? head_->weight : embedding_.weight,
                                   x_and_labels[1].flatten(), data::kIgnoredLabel, tensor_)};
 }
 

@@ -1,11 +1,22 @@
 #include "models/latent_attention.h"
 
+#include "models/packed_weight.h"
+
 namespace switchyard::models {
 namespace {
 
 using enum nn::Sharding;
 
 constexpr double kLatentEps = 1e-6;  // Whatever rms_norm_eps says, as in transformers.
+
+// The latents come first. They are what `up` would be called on.
+Tensor with_rounded_latents(const Tensor& past_BN1r, const Linear& up) {
+  const int64_t rank = up.weight->size(1);
+  const Tensor latent_BN1r = past_BN1r.slice(-1, 0, rank);
+  const Tensor rounded_BN1r = up.rounded(latent_BN1r);
+  if (rounded_BN1r.is_same(latent_BN1r)) return past_BN1r;
+  return at::cat({rounded_BN1r, past_BN1r.slice(-1, rank)}, -1);
+}
 
 }  // namespace
 
@@ -76,11 +87,13 @@ Tensor LatentAttention::attend_expanded(const Tensor& q_BSHd, const Tensor& late
 
 // q (W c) = (q W) c, and likewise for the values, so the past need not be expanded.
 Tensor LatentAttention::attend_to_latents(const Tensor& q_BSHd, const Tensor& past_BN1r) const {
-  const auto up_Hdr = kv_b_proj_.weight->unflatten(0, {q_BSHd.size(2), -1})
+  const auto up_Hdr = floats_of(kv_b_proj_, q_BSHd.scalar_type())
+                          .unflatten(0, {q_BSHd.size(2), -1})
                           .split_with_sizes({*plain_dim_, *value_dim_}, 1);
   const auto q = q_BSHd.split_with_sizes({*plain_dim_, *rope_dim_}, -1);
   const Tensor q_BSHr = at::cat({at::einsum("bshd,hdr->bshr", {q[0], up_Hdr[0]}), q[1]}, -1);
-  const Tensor y_BSHr = attend(q_BSHr, past_BN1r, past_BN1r, {}).view_as(q_BSHr);
+  const Tensor seen_BN1r = with_rounded_latents(past_BN1r, kv_b_proj_);
+  const Tensor y_BSHr = attend(q_BSHr, seen_BN1r, seen_BN1r, {}).view_as(q_BSHr);
   return at::einsum("bshr,hdr->bshd", {y_BSHr.slice(-1, 0, -*rope_dim_), up_Hdr[1]}).flatten(2);
 }
 

@@ -1,6 +1,7 @@
 #include "models/layers.h"
 
 #include "kernels/matmul.h"
+#include "models/packed_weight.h"
 #include "parallel/tensor_parallel.h"
 
 namespace switchyard::models {
@@ -25,6 +26,12 @@ Tensor Embedding::forward(const Tensor& ids) const {
   return tensor_.scatter_sum(rows, 1);
 }
 
+InputRounding& Projection::round_inputs(const formats::Encoding& encoding, at::Device device) {
+  input_rounding_ =
+      &dynamic_cast<nn::Module&>(*this).add_child<InputRounding>("inputs", encoding, device);
+  return *input_rounding_;
+}
+
 Linear::Linear(int64_t inputs, int64_t outputs, nn::Sharding sharding, bool has_bias,
                parallel::Axis tensor)
     : Projection(add_parameter("weight", unallocated({outputs, inputs}), sharding)),
@@ -36,7 +43,7 @@ Linear::Linear(int64_t inputs, int64_t outputs, nn::Sharding sharding, bool has_
 }
 
 Tensor Linear::forward(const Tensor& x) const {
-  Tensor y = kernels::linear(x, *weight);
+  Tensor y = packed ? packed->multiply(rounded(x)) : kernels::linear(rounded(x), *weight);
   if (weight.sharding() == kByInput) y = tensor_.scatter_sum(y, 1);
   return bias_ ? y + **bias_ : y;
 }

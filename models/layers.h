@@ -6,6 +6,7 @@
 #pragma once
 
 #include "models/config.h"
+#include "models/input_rounding.h"
 #include "nn/module.h"
 #include "parallel/sequence.h"
 
@@ -31,6 +32,8 @@ class Embedding final : public nn::Layer<Embedding>, public nn::BuiltIn {
   parallel::Axis tensor_;
 };
 
+class PackedWeight;
+
 // What a quantiser may round: a weight whose last two dimensions are [outputs, inputs].
 class Projection {
  public:
@@ -39,7 +42,19 @@ class Projection {
   Projection& operator=(const Projection&) = delete;
   virtual ~Projection() = default;
 
+  // From now on, and only once. It adds a child to the layer.
+  InputRounding& round_inputs(const formats::Encoding& encoding, at::Device device);
+  Tensor rounded(const Tensor& x) const { return input_rounding_ ? (*input_rounding_)(x) : x; }
+
   nn::Parameter& weight;
+  // If set, it is multiplied by in place of `weight`, which then has no memory. Not for training.
+  std::shared_ptr<const PackedWeight> packed;
+
+ protected:
+  bool rounds_inputs() const { return input_rounding_ != nullptr; }
+
+ private:
+  InputRounding* input_rounding_ = nullptr;
 };
 
 class Linear final : public nn::Layer<Linear>, public Projection, public nn::BuiltIn {

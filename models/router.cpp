@@ -65,11 +65,15 @@ void Router::check(const Routing& routing) const {
     expect(routing.measures[i], measures_[i].name, measures_[i].width);
 }
 
+Routing Router::inspect(const Tensor& x_TD, const Tensor& bias_E) const {
+  Routing routing = route(x_TD.to(at::kFloat), stored_bias_ ? **stored_bias_ : bias_E);
+  check(routing);
+  return routing;
+}
+
 Routed Router::forward(const Tensor& x_BSD, const Tensor& bias_E, const Tensor& is_token_BS,
                        const parallel::SequenceSplit& split) const {
-  const Routing routing =
-      route(x_BSD.flatten(0, 1).to(at::kFloat), stored_bias_ ? **stored_bias_ : bias_E);
-  check(routing);
+  const Routing routing = inspect(x_BSD.flatten(0, 1), bias_E);
   const Tensor is_token_T1 = is_token_BS.defined() ? is_token_BS.flatten().unsqueeze(1) : Tensor();
   const auto counted = [&](const Tensor& x) {
     const Tensor x_TN = x.dim() == 1 ? x.unsqueeze(1) : x;

@@ -47,6 +47,9 @@ class Router : public nn::Module {
   Routed forward(const Tensor& x_BSD, const Tensor& bias_E = {}, const Tensor& is_token_BS = {},
                  const parallel::SequenceSplit& split = {}) const;
 
+  // All that it makes of these tokens, with nothing summed.
+  Routing inspect(const Tensor& x_TD, const Tensor& bias_E = {}) const;
+
   // Changes the router's state in place, once a step. It gets the whole batch's load, and the mean
   // of each measure. A step that is not finite is undone.
   virtual void update(const Tensor& /*load_E*/, const std::vector<Tensor>& /*means*/) {}

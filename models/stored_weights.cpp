@@ -3,13 +3,16 @@
 #include <set>
 
 #include "base/error.h"
-#include "formats/gptq.h"
 #include "formats/safetensors.h"
+#include "models/file_names.h"
 #include "models/folder_files.h"
+#include "models/layer_schemes.h"
 
 namespace switchyard::models {
 namespace {
 
+using formats::Packing;
+using formats::QuantizedWeight;
 using formats::Window;
 using nlohmann::json;
 using Tensors = std::vector<Tensor>;
@@ -39,6 +42,22 @@ std::vector<fs::path> find_weight_files(const fs::path& folder) {
   return files;
 }
 
+std::string layer_of(const std::string& name) { return name.substr(0, name.rfind('.')); }
+
+// Without making floats of the codes.
+bool is_finite(const QuantizedWeight& weight) {
+  const formats::Encoding& encoding = weight.scheme.weights;
+  const auto all = [](const Tensor& truths) { return truths.all().item<bool>(); };
+  const auto is_positive = [&](const Tensor& x) {
+    return !x.defined() || all(x.isfinite() & (x > 0));
+  };
+  const bool has_e4m3_codes = !encoding.is_integer() && encoding.bits == 8;
+  return all(encoding.grid == formats::Grid::kMx ? weight.scales != 255
+                                                 : weight.scales.to(at::kFloat).isfinite()) &&
+         is_positive(weight.outer_scales) && is_positive(weight.input_range) &&
+         (!has_e4m3_codes || all(weight.codes.bitwise_and(127) != 127));
+}
+
 }  // namespace
 
 StoredWeight StoredWeight::expert(int64_t index) const {
@@ -58,60 +77,45 @@ StoredWeights::StoredWeights(const fs::path& folder, const json& quantization) :
 }
 
 void StoredWeights::read_quantization(const json& quantization) {
-  const auto get = [&](const char* key, const json& fallback = {}) {
-    return quantization.contains(key) ? quantization[key] : fallback;
-  };
-  const auto expect = [&](bool ok, const char* key, std::string_view supported) {
-    require(ok, "{}: quantization_config.{} = {} is not supported yet; only {} is", folder_, key,
-            get(key).dump(), supported);
-  };
-  const auto only = [&](const char* key, const json& value) {
-    expect(get(key, value) == value, key, value.dump());
-  };
-
-  const json method = get("quant_method");
-  if (method == "auto-round") {
-    method_ = Method::kAutoRound;
-    only("packing_format", "auto_round:auto_gptq");
-    const json bits = get("bits");
-    expect(bits == 2 || bits == 3 || bits == 4 || bits == 8, "bits", "2, 3, 4 or 8");
-    expect(get("group_size").is_number_integer(), "group_size", "a whole number");
-    bits_ = bits;
-    group_size_ = get("group_size");
-  } else if (method == "fp8") {
+  const ConfigFields config(quantization, folder_ + ": quantization_config");
+  schemes_ = LayerSchemes::read(config);
+  if (schemes_) {
+    method_ = Method::kPacked;
+  } else if (config["quant_method"] == "fp8") {
     method_ = Method::kFp8;
-    only("fmt", "e4m3");
-    only("activation_scheme", "dynamic");
-    const json block = get("weight_block_size", {128, 128});
-    const auto is_size = [](const json& x) {
-      return x.is_number_integer() && x.get<int64_t>() > 0;
-    };
-    expect(block.is_array() && block.size() == 2 && std::ranges::all_of(block, is_size),
-           "weight_block_size", "a pair of sizes");
-    block_ = {block[0], block[1]};
+    config.only("fmt", "e4m3");
+    config.only("activation_scheme", "dynamic");
+    block_ = {128, 128};
+    if (quantization.contains("weight_block_size"))
+      std::tie(block_.rows, block_.columns) = config.block("weight_block_size");
   } else {
     method_ = Method::kMxfp4;
-    expect(method == "mxfp4", "quant_method", "fp8, mxfp4 or auto-round");
+    config.expect(config["quant_method"] == "mxfp4", "quant_method",
+                  "auto-round, gptq, awq, compressed-tensors, fp8 or mxfp4");
   }
 }
 
-std::optional<StoredWeight> StoredWeights::take(const std::string& name, bool is_transposed) {
-  if (method_ == Method::kAutoRound && name.ends_with(".weight")) {
-    const std::string layer = name.substr(0, name.rfind('.'));
-    if (tensors_.contains(layer + ".qweight")) return take_gptq(layer);
+std::optional<StoredWeight> StoredWeights::take(const Location& location,
+                                                const std::string& own_name) {
+  const std::string& name = location.name;
+  if (method_ == Method::kPacked) {
+    if (auto weight = take_packed(location, own_name)) return weight;
   }
   if (method_ == Method::kMxfp4 && tensors_.contains(name + "_blocks")) return take_mxfp4(name);
   const auto found = tensors_.find(name);
   if (found == tensors_.end()) return std::nullopt;
   if (method_ == Method::kFp8 && found->second.element_size() == 1) {
-    require(!is_transposed, "{}: {} is a transposed stack in FP8, which is not supported yet",
-            folder_, name);
+    require(!location.is_transposed,
+            "{}: {} is a transposed stack in FP8, which is not supported yet", folder_, name);
     return take_fp8(name);
   }
 
   Tensor floats = take_tensor(name);
   require(floats.is_floating_point(), "{}: {} holds integers", folder_, name);
-  if (is_transposed && floats.dim() >= 2) floats = floats.mT();
+  // Codes that lost their scales would pass for weights.
+  require(method_ != Method::kPacked || floats.element_size() > 1, "{} lacks the tensor {}_scale",
+          folder_, name);
+  if (location.is_transposed && floats.dim() >= 2) floats = floats.mT();
   return StoredWeight{floats.sizes().vec(), {floats}, [](const Tensors& x, const Window& window) {
                         return window.of(x[0]);
                       }};
@@ -123,13 +127,39 @@ Tensor StoredWeights::take_tensor(const std::string& name) {
   return std::move(node.mapped());
 }
 
-StoredWeight StoredWeights::take_gptq(const std::string& layer) {
-  const Tensors parts{take_tensor(layer + ".qweight"), take_tensor(layer + ".qzeros"),
-                      take_tensor(layer + ".scales")};
-  return {formats::gptq_shape({parts[0], parts[1], parts[2]}, bits_, group_size_, layer), parts,
-          [bits = bits_, group_size = group_size_](const Tensors& x, const Window& window) {
-            return formats::unpack_gptq({x[0], x[1], x[2]}, bits, group_size, window);
-          }};
+std::optional<StoredWeight> StoredWeights::take_packed(const Location& location,
+                                                       const std::string& own_name) {
+  if (location.sizes.size() != 2 || !location.name.ends_with(".weight")) return std::nullopt;
+  const std::string name = layer_of(location.name);
+  const auto has = [&](const char* part) { return tensors_.contains(name + "." + part); };
+  Packing packing = schemes_->packing();
+  if (packing == Packing::kCompressed) {
+    if (!has("weight_packed") && !has("weight_scale")) return std::nullopt;
+    if (has("weight")) packing = Packing::kCompressedBytes;
+  } else {
+    if (!has("qweight")) return std::nullopt;
+    if (has("g_idx") && packing == Packing::kGptq) packing = Packing::kGptqIndexed;
+  }
+  const auto scheme = schemes_->find(std::array{name, layer_of(own_name)});
+  require(scheme.has_value(), "{}: {} is quantised, but quantization_config gives it no scheme",
+          folder_, name);
+
+  const formats::PackedLayer layer{packing, *scheme, location.sizes[0], location.sizes[1]};
+  StoredWeight weight{location.sizes};
+  formats::Parts parts;
+  for (const formats::TensorEntry& entry : layer.entries())
+    weight.tensors.push_back(parts[entry.name] = take_tensor(name + "." + entry.name));
+  const std::string source = folder_ + ": " + name;
+  parts = layer.checked(std::move(parts), source);
+  weight.decode = [layer, parts](const Tensors&, const Window& window) {
+    return layer.read(parts, window);
+  };
+  weight.unpack = [layer, parts, source] {
+    QuantizedWeight whole = layer.unpack(parts);
+    require(is_finite(whole), "{} holds a NaN, an infinity or a scale that cannot divide", source);
+    return whole;
+  };
+  return weight;
 }
 
 StoredWeight StoredWeights::take_fp8(const std::string& name) {

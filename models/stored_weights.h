@@ -4,11 +4,15 @@
 #include <map>
 
 #include "base/json.h"
+#include "formats/quantized_weight.h"
 #include "formats/scaled_floats.h"
 
 namespace switchyard::models {
 
 using at::Tensor;
+
+class LayerSchemes;
+struct Location;
 
 // Floats, or codes with their scales. Nothing is read before read().
 struct StoredWeight {
@@ -20,6 +24,7 @@ struct StoredWeight {
   std::vector<int64_t> sizes;   // Of the floats.
   std::vector<Tensor> tensors;  // Windows on the mapped files.
   Decoder decode;
+  std::function<formats::QuantizedWeight()> unpack;  // Only of a formats::PackedLayer.
 };
 
 class StoredWeights {
@@ -27,25 +32,24 @@ class StoredWeights {
   // Rejects a folder without safetensors, and a quantization_config that we cannot undo.
   StoredWeights(const fs::path& folder, const nlohmann::json& quantization);
 
-  // Takes the tensors that make up a weight, if it is there. `is_transposed` says that floats are
-  // stored with their last two dimensions swapped.
-  std::optional<StoredWeight> take(const std::string& name, bool is_transposed = false);
+  // Takes the tensors that make up a weight, if it is there. The config may know it by `own_name`,
+  // which it has in a loaded model.
+  std::optional<StoredWeight> take(const Location& location, const std::string& own_name);
   std::map<std::string, Tensor>& untaken() { return tensors_; }
 
  private:
   void read_quantization(const nlohmann::json& quantization);
   Tensor take_tensor(const std::string& name);
-  StoredWeight take_gptq(const std::string& layer);
+  std::optional<StoredWeight> take_packed(const Location& location, const std::string& own_name);
   StoredWeight take_fp8(const std::string& name);
   StoredWeight take_mxfp4(const std::string& name);
 
-  enum class Method : uint8_t { kNone, kAutoRound, kFp8, kMxfp4 };
+  enum class Method : uint8_t { kNone, kPacked, kFp8, kMxfp4 };
 
   std::string folder_;
   std::map<std::string, Tensor> tensors_;
   Method method_ = Method::kNone;
-  int64_t bits_ = 0;
-  int64_t group_size_ = 0;
+  std::shared_ptr<const LayerSchemes> schemes_;
   formats::Fp8Block block_{};
 };
 

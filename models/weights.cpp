@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "formats/mapped_tensor.h"
 #include "models/file_names.h"
+#include "models/halved_experts.h"
 #include "models/weight_writer.h"
 
 namespace switchyard::models {
@@ -102,12 +103,14 @@ void WeightFiles::find_sources(StoredWeights& stored, Change change) {
   const auto find = [&](const FileTensor& tensor) {
     for (const FileLayout& layout : layouts) {
       Location location = locate(tensor, layout);
-      if (auto weight = stored.take(location.name, location.is_transposed))
+      if (auto weight = stored.take(location, tensor.name))
         taken.emplace(location.name, std::move(*weight));
       if (taken.contains(location.name)) return location;
     }
     return locate(tensor, layouts[0]);
   };
+  const bool is_halved = has_halved_experts(config_);
+  std::vector<GateAndUp> halved;
   LanguageModel shapes(config_);
   for (const FileTensor& tensor : file_tensors(shapes)) {
     const Location location = find(was_dense ? as_dense(tensor) : tensor);
@@ -120,6 +123,14 @@ void WeightFiles::find_sources(StoredWeights& stored, Change change) {
             location.as_stored(weight.sizes), location.as_stored(location.sizes));
     sources_[tensor.name] = {location.is_stack ? weight.expert(*tensor.expert) : weight,
                              location.rows};
+    if (!is_halved || location.is_stack) continue;
+    if (const auto pair = GateAndUp::of(tensor); pair && pair->index == 0) halved.push_back(*pair);
+  }
+  for (const auto& [gate, up, index] : halved) {
+    StoredWeight& first = sources_.at(gate.name).weight;
+    StoredWeight& second = sources_.at(up.name).weight;
+    std::tie(first, second) = std::pair(GateAndUp::of(gate)->restore(first, second),
+                                        GateAndUp::of(up)->restore(first, second));
   }
 }
 
@@ -134,6 +145,17 @@ uint64_t WeightFiles::fingerprint() const {
     }
   }
   return hash;
+}
+
+Tensor WeightFiles::read(const FileTensor& tensor) const {
+  const auto& [weight, rows] = sources_.at(tensor.name);
+  return weight.read({rows, Window::whole(tensor.sizes).columns}).reshape(tensor.sizes);
+}
+
+std::optional<formats::QuantizedWeight> WeightFiles::read_quantized(
+    const FileTensor& tensor) const {
+  const StoredWeight& weight = sources_.at(tensor.name).weight;
+  return weight.unpack ? std::optional(weight.unpack()) : std::nullopt;
 }
 
 void WeightFiles::load_into(Pieces pieces, uint64_t seed) const {

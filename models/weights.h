@@ -1,6 +1,7 @@
 // Filling a model's parameters, from a seed or from a Hugging Face folder, and saving them.
 #pragma once
 
+#include "formats/quantized_weight.h"
 #include "models/file_tensors.h"
 #include "models/language_model.h"
 #include "models/stored_weights.h"
@@ -26,6 +27,10 @@ class WeightFiles {
 
   // What a changed model finds nowhere starts as initialize_weights() would have it.
   void load_into(Pieces pieces, uint64_t seed = 0) const;
+  // One whole tensor, on the CPU, perhaps as a read-only window on its file.
+  Tensor read(const FileTensor& tensor) const;
+  // The same with its codes, if the folder has it in one of the formats that quantize/ writes.
+  std::optional<formats::QuantizedWeight> read_quantized(const FileTensor& tensor) const;
   at::ScalarType dtype() const { return dtype_; }  // The embedding's, but at least 16 bits.
   // Tells apart the results of different training runs. It reads only the start of each tensor.
   uint64_t fingerprint() const;

@@ -1,7 +1,7 @@
 #include <torch/csrc/autograd/autograd.h>
 
 #include "formats/safetensors.h"
-#include "models/folder.h"
+#include "models/loaded_model.h"
 #include "parallel/data_parallel.h"
 #include "tests/compile/compare.h"
 

@@ -195,14 +195,13 @@ TEST_F(Weights, PickledWeightsAndOtherQuantizationsAreRefusedByName) {
   scratch.write("pytorch_model.bin", "");
   EXPECT_THAT(rejection([&] { load({}); }), HasSubstr("only as pytorch_model.bin"));
   const std::pair<json, const char*> cases[] = {
-      {{{"quant_method", "awq"}}, "quant_method = \"awq\""},
+      {{{"quant_method", "hqq"}}, "quant_method = \"hqq\""},
       {"fp8", "quant_method = null"},
       {{{"quant_method", "fp8"}, {"fmt", "e5m2"}}, "fmt = \"e5m2\""},
       {{{"quant_method", "fp8"}, {"activation_scheme", "static"}}, "activation_scheme"},
       {{{"quant_method", "fp8"}, {"weight_block_size", nullptr}}, "weight_block_size = null"},
       {{{"quant_method", "fp8"}, {"weight_block_size", {128, 0}}}, "weight_block_size = [128,0]"},
-      {{{"quant_method", "auto-round"}, {"packing_format", "auto_round:auto_awq"}},
-       "packing_format"}};
+      {{{"quant_method", "auto-round"}, {"packing_format", "auto_round:mlx"}}, "packing_format"}};
   for (const auto& [quantization, message] : cases) {
     EXPECT_THAT(rejection([&] { models::StoredWeights(scratch / "", quantization); }),
                 HasSubstr(message));

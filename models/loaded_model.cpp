@@ -1,0 +1,95 @@
+#include "models/loaded_model.h"
+
+#include "base/error.h"
+#include "base/mappings.h"
+#include "models/packed_weight.h"
+
+namespace switchyard::models {
+namespace {
+
+using formats::QuantizedWeight;
+
+struct Loader {
+  // `tensors` are those of one parameter: a single one, or one for each expert.
+  void load_floats(std::span<const FileTensor> tensors, nn::Parameter& slot) const;
+  void load_projection(std::span<const FileTensor> tensors, Projection& layer) const;
+  Tensor read_floats(const FileTensor& tensor) const;
+
+  const WeightFiles& files;
+  std::string folder;
+  at::TensorOptions options;
+  bool packs;
+};
+
+Tensor Loader::read_floats(const FileTensor& tensor) const {
+  Tensor values = at::empty(tensor.sizes, options).copy_(files.read(tensor));
+  require(values.isfinite().all().item<bool>(), "{}: {} holds a NaN or an infinity", folder,
+          tensor.name);
+  return values;
+}
+
+void Loader::load_floats(std::span<const FileTensor> tensors, nn::Parameter& slot) const {
+  const Tensor values =
+      at::empty(slot->sizes(), slot.is_always_float32() ? options.dtype(at::kFloat) : options);
+  slot.bind(values.variable_data());
+  files.load_into(std::array{nn::Piece{{tensors[0].parameter, &slot}, 0, values.view(-1)}});
+}
+
+void Loader::load_projection(std::span<const FileTensor> tensors, Projection& layer) const {
+  std::vector<PackedWeight::Matrix> matrices(tensors.size(), Tensor());
+  std::optional<formats::Encoding> inputs;
+  double input_range = 0;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const std::optional<QuantizedWeight> weight = files.read_quantized(tensors[i]);
+    const std::optional<formats::Encoding> own = weight ? weight->scheme.inputs : std::nullopt;
+    if (i == 0) inputs = own;
+    require(own == inputs,
+            "{}: {} and {} round their inputs differently, which is not supported yet; give a "
+            "layer's experts one scheme for activations",
+            folder, tensors[0].name, tensors[i].name);
+    if (!weight) continue;
+    if (weight->input_range.defined())
+      input_range = std::max(input_range, weight->input_range.item<double>());
+    if (packs && weight->scheme.weights.is_integer()) matrices[i] = pack(*weight, options.device());
+  }
+  if (inputs) layer.round_inputs(*inputs, options.device()).range->fill_(input_range);
+
+  const auto is_float = [](const auto& matrix) { return std::holds_alternative<Tensor>(matrix); };
+  if (std::ranges::all_of(matrices, is_float)) return load_floats(tensors, layer.weight);
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (is_float(matrices[i])) matrices[i] = read_floats(tensors[i]);
+  }
+  layer.packed = std::make_shared<PackedWeight>(std::move(matrices));
+}
+
+std::map<const nn::Parameter*, Projection*> projections_by_weight(nn::Module& model) {
+  std::map<const nn::Parameter*, Projection*> all;
+  model.walk([&](nn::Module& module, const std::string&) {
+    if (auto* layer = dynamic_cast<Projection*>(&module)) all[&layer->weight] = layer;
+  });
+  return all;
+}
+
+}  // namespace
+
+LoadedModel::LoadedModel(const fs::path& folder, std::string_view key, at::Device device,
+                         at::ScalarType dtype, Integers integers)
+    : model(read_model_config(folder, key)), companions(folder) {
+  const WeightFiles files(folder, model.config());
+  stored_dtype = files.dtype();
+  const Loader loader{files, folder, at::TensorOptions(dtype).device(device),
+                      integers == Integers::kPacked};
+  std::map<const nn::Parameter*, std::vector<FileTensor>> tensors;
+  for (const FileTensor& tensor : file_tensors(model)) tensors[tensor.slot].push_back(tensor);
+  const auto projections = projections_by_weight(model);
+  for (const auto& [name, slot] : model.named_parameters()) {
+    if (projections.contains(slot)) {
+      loader.load_projection(tensors.at(slot), *projections.at(slot));
+    } else {
+      loader.load_floats(tensors.at(slot), *slot);
+    }
+    release_mapped_pages();
+  }
+}
+
+}  // namespace switchyard::models

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "models/folder.h"
+
+namespace switchyard::models {
+
+// A folder's model, whole, on this process, for evaluating and generating. Layers whose scheme
+// rounds their inputs do so.
+struct LoadedModel {
+  // What becomes of layers that the folder has as integers. All others become floats.
+  enum class Integers : uint8_t { kPacked, kExpanded };
+
+  LoadedModel(const fs::path& folder, std::string_view key, at::Device device = at::kCPU,
+              at::ScalarType dtype = at::kFloat, Integers integers = Integers::kPacked);
+
+  LanguageModel model;
+  Companions companions;
+  at::ScalarType stored_dtype;
+};
+
+}  // namespace switchyard::models
