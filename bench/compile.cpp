@@ -123,11 +123,12 @@ void time_guards() {
   std::vector<std::vector<double>> times(contenders.size());
   for (int round = 0; round < kRounds; ++round) {
     for (size_t i = 0; i < contenders.size(); ++i) {
-      const auto& [before, experts, after] = contenders[i];
+      const models::BlockRegions& regions = contenders[i];
       const log::Stopwatch watch;
       for (int call = 0; call < kCalls; ++call) {
-        TORCH_CHECK(before.is_cached(block, first) && experts.is_cached(block, second) &&
-                    after.is_cached(block, third));
+        TORCH_CHECK(regions.before.is_cached(block, first) &&
+                    regions.experts.is_cached(block, second) &&
+                    regions.after.is_cached(block, third));
       }
       times[i].push_back(watch.seconds() / kCalls * 1e6);
     }

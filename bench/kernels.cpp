@@ -11,6 +11,7 @@
 #include "kernels/loss.h"
 #include "kernels/matmul.h"
 #include "kernels/optimizer.h"
+#include "kernels/packed_matmul.h"
 #include "kernels/permute.h"
 #include "models/weights.h"
 #include "quantize/quantizer.h"
@@ -86,6 +87,23 @@ void grouped_mm(State& state, const Shape& s, decltype(kernels::grouped_mm)* mul
   const Tensor offsets = skewed_offsets(s);
   repeat(state, [&] { multiply(x, w.mT(), offsets); });
   count_flops(state, x.numel() * s.hidden);
+}
+
+// 4 bits in groups of 32. Without `multiply`, the same matrix as floats.
+void packed_mm(State& state, const Shape& s, int64_t rows,
+               decltype(kernels::multiply_packed)* multiply) {
+  const kernels::PackedMatrix w(
+      {at::randint(INT32_MAX, {s.vocabulary, s.width / 8}, at::kInt),
+       at::randn({s.vocabulary, s.width / 32}, at::kHalf), Tensor(), 4, 32, s.width},
+      s.options.device());
+  const Tensor floats = kernels::expand_packed(w).to(s.options).contiguous();
+  const kernels::PackedProduct product{s.random({rows, s.width}), &w,
+                                       s.random({rows, s.vocabulary})};
+  repeat(state, [&] {
+    if (multiply) return multiply({&product, 1});
+    kernels::linear(product.x_MK, floats);
+  });
+  count_flops(state, rows * floats.numel());
 }
 
 void grouped_outer(State& state, const Shape& s, decltype(kernels::grouped_outer)* multiply) {
@@ -187,12 +205,14 @@ void norm_and_swiglu(State& state, const Shape& s, bool compiled) {
 
 // Forward, backward and the sign step.
 void fake_quantize(State& state, const Shape& s, bool compiled) {
-  quantize::Quantizer quantizer(4, false, {.enable = compiled});
-  quantize::Rounding rounding(s.random({s.experts, s.hidden, s.width}), 32);
+  constexpr formats::Encoding kEncoding{.group_size = 32};
+  quantize::Quantizer quantizer(kEncoding, {.region = {.enable = compiled}});
+  const quantize::Rounding rounding(s.random({s.experts, s.hidden, s.width}), kEncoding);
   const Tensor grad = s.random({s.experts, s.hidden, s.width}).to(at::kFloat);
   repeat(state, [&] {
     quantizer.fake_quantize(rounding).backward(grad);
-    rounding.step(1e-4);
+    for (const Tensor& learned : rounding.learned())
+      learned.detach().sub_(std::exchange(learned.mutable_grad(), Tensor()).sign_(), 1e-4);
   });
 }
 
@@ -235,6 +255,12 @@ void add_all() {
   add("mm/reference", dense_mm, +[](const Tensor& a, const Tensor& b) { return a.mm(b); });
   add("grouped_mm/fast", grouped_mm, &kernels::grouped_mm);
   add("grouped_mm/reference", grouped_mm, &plain::grouped_mm);
+  for (const int64_t rows : {1, 8, 512}) {
+    const std::string name = fmt::format("packed_mm_{}_rows", rows);
+    add(name + "/fast", packed_mm, rows, &kernels::multiply_packed);
+    add(name + "/reference", packed_mm, rows, &plain::multiply_packed);
+    add(name + "/floats", packed_mm, rows, nullptr);
+  }
   add("grouped_outer/fast", grouped_outer, &kernels::grouped_outer);
   add("grouped_outer/reference", grouped_outer, &plain::grouped_outer);
   add("gather_and_sum/fast", gather_and_sum, &kernels::gather_rows, &kernels::sum_rows);

@@ -1,155 +1,348 @@
 #include "quantize/autoround.h"
 
-#include <set>
+#include <ATen/Parallel.h>
 
+#include "base/disk.h"
 #include "base/error.h"
+#include "base/folder_lock.h"
+#include "base/hash.h"
 #include "base/log.h"
-#include "data/sample_order.h"
-#include "models/inference.h"
-#include "quantize/export.h"
+#include "base/memory_limit.h"
+#include "base/process.h"
+#include "kernels/gpu.h"
+#include "parallel/texts.h"
+#include "quantize/block_tuner.h"
+#include "quantize/budget.h"
+#include "quantize/measure.h"
+#include "quantize/model_tuner.h"
+#include "quantize/store.h"
 
 namespace switchyard::quantize {
 namespace {
 
-// Different windows, in the proportions of a mix as far as its sources are long enough.
-std::vector<int64_t> draw(const data::Corpus& corpus, int64_t seed, int64_t count) {
-  const data::SampleOrder order(corpus.num_windows(), true, seed);
-  std::vector<int64_t> windows;
-  std::set<int64_t> seen;
-  for (int64_t i = 0; std::ssize(windows) < count; ++i) {
-    const int64_t window = i < count ? corpus.window_of(i, order) : order.window(i - count);
-    if (seen.insert(window).second) windows.push_back(window);
+// The first ranks that see the folder, as many as divide the batch. Empty for the others.
+std::optional<parallel::Group> choose_ranks(const parallel::World& world, bool sees_folder,
+                                            int64_t batch_size) {
+  if (world.size() == 1) return parallel::Group();
+  const Tensor sees_R = world.all().all_gather(at::full({1}, sees_folder, at::kLong));
+  auto count = sees_R.sum().item<int64_t>();
+  while (batch_size % count != 0) --count;
+  if (count < world.size()) {
+    log::info("{} of {} ranks quantize: they must share the folder, and divide the batch of {}",
+              count, world.size(), batch_size);
   }
-  return windows;
+  const bool works = sees_folder && sees_R.slice(0, 0, world.rank()).sum().item<int64_t>() < count;
+  const parallel::Group own = world.split(works ? 1 : 0);
+  return works ? std::optional(count == 1 ? parallel::Group() : own) : std::nullopt;
 }
 
-Json tune_blocks(Tuner& tuner, size_t count, QuantizedWeights& weights) {
-  Json blocks = Json::array();
-  const log::Stopwatch watch;
-  for (size_t done = 1; done <= count; ++done) {
-    const auto [rtn_loss, tuned_loss, tokens] = tuner.tune_next_block(weights);
-    const double left =
-        watch.seconds() * static_cast<double>(count - done) / static_cast<double>(done);
-    log::info("block: {}/{}  rtn_loss: {:.3e}  tuned_loss: {:.3e}  left: {}", done, count, rtn_loss,
-              tuned_loss, log::as_clock(left));
-    std::vector<size_t> unreached;
-    for (size_t e = 0; e < tokens.size(); ++e) {
-      if (tokens[e] == 0) unreached.push_back(e);
-    }
-    if (!unreached.empty()) {
-      log::warn("in layer {}, no calibration token reaches expert {}", done - 1,
-                fmt::join(unreached, ", "));
-    }
-    blocks.push_back({{"rtn_loss", rtn_loss}, {"loss", tuned_loss}, {"tokens_per_expert", tokens}});
+double memory_per_rank(at::Device device, const parallel::World& world) {
+  const kernels::Gpu* gpu = kernels::find_gpu(device);
+  return static_cast<double>(gpu ? gpu->info.memory_bytes : memory_limit() / world.local_size());
+}
+
+// What the finished blocks depend on.
+Json store_key(Json settings, const models::ModelConfig& config) {
+  settings["recipe"] = settings["model_iters"] > 0 ? Store::kWithState : "blocks";
+  for (const char* key : {"model_iters", "eval_nsamples", "eval_hash"}) settings.erase(key);
+  settings["config.json"] = fmt::format("{:016x}", hash_bytes(config.json.dump()));
+  return settings;
+}
+
+// It reads the whole model, so that nothing is found only after hours.
+void require_storable_weights(const Task& task, const Subject& subject) {
+  const std::unique_ptr<Format> format = find_format(task.plan.format, task.plan.prefix);
+  const Rounded model{task.layout, subject.companions, subject.dtype};
+  for (const FileTensor& tensor : task.layout.tensors) {
+    const auto [lowest, highest] = subject.floats(tensor).to(at::kFloat).aminmax();
+    const Tensor largest = at::maximum(-lowest, highest);
+    require(largest.isfinite().item<bool>(), "the model's {} holds a NaN or an infinity",
+            tensor.name);
+    const at::ScalarType type = format->stored_type(model, tensor);
+    require(largest.to(type).isfinite().item<bool>(),
+            "{}format {} stores {} as {}, which cannot hold {}", task.plan.prefix, task.plan.format,
+            tensor.name, c10::getDtypeNames(type).first, largest.item<double>());
   }
-  return blocks;
+}
+
+void announce_block(const Json& report, int64_t layer, int64_t layers, double seconds_left) {
+  log::info("block: {}/{}  rtn_loss: {:.3e}  tuned_loss: {:.3e}  left: {}", layer + 1, layers,
+            report.value("rtn_loss", 0.0), report.value("loss", 0.0), log::as_clock(seconds_left));
+  std::vector<int64_t> unreached;
+  for (int64_t e = 0; const Json& count : report["tokens_per_expert"]) {
+    if (count == 0) unreached.push_back(e);
+    ++e;
+  }
+  if (!unreached.empty()) {
+    log::warn("in layer {}, no calibration token reaches {}", layer,
+              log::numbered("expert", unreached));
+  }
+  if (const auto lacking = report.value("short_experts", std::vector<int64_t>());
+      !lacking.empty()) {
+    log::warn("in layer {}, {} fell short of {} tokens, even with borrowed ones", layer,
+              log::numbered("expert", lacking), report["min_expert_tokens"].dump());
+  }
+}
+
+// Every rank of the world goes through the steps, so that all meet at the same points. Those that
+// take no part have no task.
+class Steps {
+ public:
+  Steps(const parallel::World& world, const fs::path& folder, const Task* task)
+      : world_(world), store_(folder), task_(task) {}
+
+  const Store& store() const { return store_; }
+  int64_t from_first_rank(int64_t value) const {
+    const Tensor shared = at::full({1}, value, at::kLong);
+    world_.all().broadcast(shared, 0);
+    return shared.item<int64_t>();
+  }
+
+  // The report of a step that was finished earlier.
+  std::optional<Json> find(const std::string& name) {
+    std::optional<Json> report;
+    world_.together([&] {
+      if (task_ != nullptr) report = store_.open(name);
+    });
+    if (from_first_rank(report.has_value()) == 0) return std::nullopt;
+    TORCH_CHECK(report || task_ == nullptr, "this rank does not see the step ", name,
+                ", which the first has saved; the same command goes on from it");
+    return report.value_or(Json());
+  }
+
+  // `work` may communicate among the task's ranks.
+  Json run(const std::string& name, const std::function<Outcome()>& work) {
+    Outcome outcome = task_ != nullptr ? work() : Outcome();
+    world_.together([&] {
+      if (task_ == nullptr) return;
+      if (task_->ranks.rank() > 0) keep_own_experts(outcome);
+      store_.write(name, task_->ranks.rank(), outcome);
+    });
+    world_.together([&] {
+      if (world_.rank() == 0) store_.finish(name, task_->ranks.size(), outcome.report);
+    });
+    return find(name).value_or(Json());
+  }
+
+  WeightReader rounded() const {
+    return [this](const FileTensor& tensor) {
+      return task_->layout.schemes.contains(tensor.name)
+                 ? store_.quantized(task_->layout, tensor).dequantize()
+                 : task_->floats(tensor);
+    };
+  }
+
+ private:
+  void keep_own_experts(Outcome& outcome) const {
+    const auto is_the_first_ranks = [&](const auto& entry) {
+      return !task_->shares_experts() || entry.first.find(".experts.") == std::string::npos;
+    };
+    std::erase_if(outcome.weights, is_the_first_ranks);
+    std::erase_if(outcome.state, is_the_first_ranks);
+  }
+
+  const parallel::World& world_;
+  Store store_;
+  const Task* task_;
+};
+
+void tune_parts(Steps& steps, const Task* task, Json& report,
+                std::vector<compile::RegionReport>& regions) {
+  std::optional<BlockTuner> tuner;
+  if (task != nullptr) tuner.emplace(*task);
+  const int64_t layers = steps.from_first_rank(task ? task->layout.config.num_layers : 0);
+  const bool has_head =
+      steps.from_first_rank(task && task->layout.schemes.contains("lm_head.weight")) != 0;
+  std::vector<Json> reports;
+  const auto name_of = [](int64_t part) { return fmt::format("part-{}", part - kEmbeddingPart); };
+  const int64_t end = layers + (has_head ? 1 : 0);
+  int64_t next = kEmbeddingPart;
+  for (; next < end; ++next) {
+    std::optional<Json> earlier = steps.find(name_of(next));
+    if (!earlier) break;
+    reports.push_back(std::move(*earlier));
+  }
+  if (next > 0) log::info("resuming after block {}/{}", std::min(next, layers), layers);
+  for (int64_t part = kEmbeddingPart; tuner && part < next && next < end; ++part)
+    tuner->pass(part, steps.rounded(), steps.store().input_ranges(task->layout));
+
+  const log::Stopwatch watch;
+  for (int64_t part = next; part < end; ++part) {
+    reports.push_back(steps.run(name_of(part), [&] { return tuner->tune(part); }));
+    if (!tuner || part == kEmbeddingPart || part == layers) continue;
+    // An iteration on the whole model costs about a third more than one on each block.
+    const auto model_iters = static_cast<double>(task->calibration.model_iters * layers);
+    const double blocks_left = static_cast<double>(layers - 1 - part) +
+                               1.3 * model_iters / static_cast<double>(task->plan.iters + 20);
+    const auto blocks_done = static_cast<double>(part + 1 - std::max<int64_t>(next, 0));
+    announce_block(reports.back(), part, layers, watch.seconds() / blocks_done * blocks_left);
+  }
+  report["blocks"] = std::vector(reports.begin() + 1, reports.begin() + 1 + layers);
+  if (has_head) report["head"] = reports.back();
+  if (tuner) regions = tuner->reports();
+}
+
+Json tune_whole_model(Steps& steps, const Task* task, int64_t iters, double memory,
+                      std::vector<compile::RegionReport>& regions) {
+  const std::string name = fmt::format("model-{}", iters);
+  if (const auto earlier = steps.find(name)) return *earlier;
+  const double needed = task != nullptr ? bytes_to_tune_model(*task) : 0;
+  if (steps.from_first_rank(needed > 0.8 * memory) != 0) {
+    log::warn(
+        "tuning the whole model would take {:.1f} GiB on each rank, of {:.1f}, so it is left out; "
+        "more ranks would share out the experts",
+        needed / 0x1p30, memory / 0x1p30);
+    return {{"iters", 0}, {"kept", false}};
+  }
+  const Json report = steps.run(name, [&] {
+    return tune_model(*task, std::bind_front(&Store::tensor, &steps.store()),
+                      steps.store().input_ranges(task->layout), regions);
+  });
+  if (task != nullptr) {
+    log::info("whole model: kl {:.3e} before, {:.3e} after{}", report.value("kl_before", 0.0),
+              report.value("kl", 0.0), report["kept"] ? "" : "; keeping the blocks' own tuning");
+  }
+  return report;
+}
+
+// How many matrices have each scheme, and their average bits with the scales.
+void describe_schemes(const Layout& layout, Json& report) {
+  std::map<std::string, int64_t> counts;
+  std::map<std::string, std::string> exceptions;
+  double bits = 0;
+  double weights = 0;
+  for (const FileTensor& tensor : layout.tensors) {
+    const MaybeScheme scheme = scheme_of(layout, tensor);
+    if (!scheme) continue;
+    ++counts[scheme->name()];
+    if (scheme != layout.usual) exceptions[tensor.name] = scheme->name();
+    const auto size = static_cast<double>(tensor.sizes[0] * tensor.sizes[1]);
+    bits += size * bits_per_weight(scheme, tensor, true);
+    weights += size;
+  }
+  report["bits_per_weight"] = weights > 0 ? bits / weights : 16;
+  report["schemes"] = counts;
+  report["exceptions"] = exceptions;
+}
+
+// Writes the files, checks them, and measures what they hold. `report` gains the figures.
+void publish(const Task& task, const Subject& subject, const Steps& steps, const fs::path& folder,
+             const log::Stopwatch& watch, Json& report) {
+  const std::unique_ptr<Format> format = find_format(task.plan.format, task.plan.prefix);
+  const Rounded model{
+      task.layout, subject.companions, subject.dtype, subject.floats,
+      [&](const FileTensor& tensor) { return steps.store().quantized(task.layout, tensor); }};
+  StagedFolder staged(folder);
+  const fs::path last = format->write(model, staged.path());
+  report["seconds"] = watch.seconds();
+  {
+    const WeightReader read_back = format->read_back(task.layout, staged.path());
+    verify(*format, model, read_back);
+    report.update(measure(task, read_back, steps.store().input_ranges(task.layout)));
+  }
+  report["kl"] = report["tuned"]["kl"];
+  describe_schemes(task.layout, report);
+  write_json(staged.path() / "quantize.json", report);
+  std::vector<fs::path> outdated = models::model_files(folder);
+  outdated.insert(outdated.begin(), "config.json");
+  staged.publish(last, outdated);
+  log::info("saved {} in {}", folder.string(), log::as_clock(watch.seconds()));
 }
 
 }  // namespace
 
-Calibration::Calibration(const Plan& plan, const data::Corpus& source,
-                         const std::optional<data::Corpus>& held_out)
-    : tuning(source.with_seq_len(plan.seqlen, plan.prefix + "dataset")),
-      measuring(held_out.value_or(tuning)) {
-  const int64_t available = tuning.num_windows();
-  const int64_t reserved = held_out ? 0 : std::clamp<int64_t>(available / 8, 1, plan.eval_nsamples);
-  const int64_t count = std::min(plan.nsamples, available - reserved);
-  require(count > 0,
-          "{}dataset has one sequence of {} tokens, but one to tune on and one to measure on are "
-          "needed; add text or lower {}seqlen",
-          plan.prefix, plan.seqlen, plan.prefix);
-  if (count < plan.nsamples) {
-    log::warn("the calibration data is short: tuning on {} sequences, not {}nsamples = {}", count,
-              plan.prefix, plan.nsamples);
-  }
-  tuning_windows =
-      draw(tuning, plan.seed, held_out ? count : std::min(available, count + plan.eval_nsamples));
-  measuring_windows =
-      held_out ? draw(measuring, plan.seed, std::min(plan.eval_nsamples, measuring.num_windows()))
-               : std::vector(tuning_windows.begin() + count, tuning_windows.end());
-  tuning_windows.resize(count);
+Subject Subject::from_folder(const fs::path& folder, std::string_view key) {
+  models::ModelConfig config = models::read_model_config(folder, key);
+  const nlohmann::json stored = config.json.value("quantization_config", nlohmann::json());
+  const nlohmann::json method =
+      stored.is_object() ? stored.value("quant_method", nlohmann::json()) : stored;
+  // DeepSeek-V3 and GPT-OSS are published in no other form.
+  require(stored.is_null() || method == "fp8" || method == "mxfp4",
+          "{} {} is quantized already; start from the float model", key, folder.string());
+  const auto files = std::make_shared<models::WeightFiles>(folder, config);
+  const auto read = [files](const FileTensor& tensor) { return files->read(tensor); };
+  return {std::move(config), models::Companions(folder), read, files->dtype(),
+          files->fingerprint()};
 }
 
 Json describe(uint64_t model_fingerprint, const Plan& plan, const Calibration& calibration) {
-  Json settings = {{"model_hash", fmt::format("{:016x}", model_fingerprint)},
-                   {"bits", plan.bits},
-                   {"group_size", plan.group_size},
-                   {"iters", plan.iters},
-                   {"lr", plan.lr},
+  Json settings = plan.to_json();
+  settings.update({{"model_hash", fmt::format("{:016x}", model_fingerprint)},
+                   {"model_iters", calibration.model_iters},
                    {"nsamples", calibration.tuning_windows.size()},
-                   {"seqlen", plan.seqlen},
-                   {"batch_size", plan.batch_size},
-                   {"ignore_layers", plan.ignore_layers},
-                   {"format", plan.format},
-                   {"seed", plan.seed},
+                   {"batch_size", calibration.batch_size},
                    {"dataset_hash", fmt::format("{:016x}", calibration.tuning.fingerprint())},
                    {"eval_nsamples", calibration.measuring_windows.size()},
-                   {"eval_hash", fmt::format("{:016x}", calibration.measuring.fingerprint())}};
-  if (plan.amp) settings["amp"] = true;
+                   {"eval_hash", fmt::format("{:016x}", calibration.measuring.fingerprint())}});
   return settings;
 }
 
-void check_plan(const Plan& plan, const models::ModelConfig& config) {
-  models::LanguageModel shapes(config);
-  const std::vector<std::string> unfit = choose_weights(shapes, plan).unfit;
-  if (!unfit.empty()) {
-    log::warn("{} weights stay float, since 32 does not divide both their sides; the first is {}",
-              unfit.size(), unfit[0]);
-  }
-  if (plan.format != "fake" && !can_pack_experts(config.file_layout)) {
-    log::warn(
-        "the experts stay float, since readers of the {} format cannot load this family's packed; "
-        "{}format fake rounds them too",
-        plan.format, plan.prefix);
-  }
-}
-
-Json run_autoround(models::LoadedModel& source, const Calibration& calibration, const Plan& plan,
-                   const fs::path& output_dir) {
+Json run_autoround(const std::function<Subject()>& open, const Calibration& calibration,
+                   const Plan& plan, const Destination& destination, at::Device device,
+                   const parallel::World& world) {
   const log::Stopwatch watch;
-  models::LanguageModel& model = source.model;
-  const auto score = [&](const models::LanguageModel& subject) {
-    const auto* reference = &subject == &model ? nullptr : &model;
-    return models::evaluate(subject, calibration.measuring, calibration.measuring_windows,
-                            reference);
-  };
-  Tuner tuner(model, plan,
-              calibration.tuning.batch(calibration.tuning_windows, model.device()).inputs_BS);
-  log::info(
-      "quantizing to {} bits in groups of {}: {} iterations per block on {} sequences of {} tokens",
-      plan.bits, plan.group_size, plan.iters, calibration.tuning_windows.size(), plan.seqlen);
+  const fs::path unfinished = Store::within(destination.folder);
+  std::optional<FolderLock> lock;
+  world.together([&] {
+    if (world.rank() == 0) lock.emplace(unfinished, destination.key);
+  });
+  const std::string token = parallel::broadcast_text(world.all(), lock ? lock->token() : "");
+  const auto ranks =
+      choose_ranks(world, lock || FolderLock::is_on(unfinished, token), calibration.batch_size);
+  if (ranks && !ranks->communicates() && !environment("OMP_NUM_THREADS"))
+    at::set_num_threads(available_cores());
 
-  QuantizedWeights weights;
-  Json blocks = tune_blocks(tuner, model.blocks().size(), weights);
-  StagedFolder staged(output_dir);
-  export_model(source, weights, plan, staged.path());
-  const double seconds = watch.seconds();
+  std::optional<Subject> subject;
+  Layout layout;
+  std::unique_ptr<Task> task;
+  Json report = {{"seconds", 0}, {"kl", 0}};
+  world.together([&] {
+    if (!ranks) return;
+    subject = open();
+    layout = subject->layout ? *subject->layout
+                             : choose_layout(plan, subject->config, subject->companions);
+    task = std::make_unique<Task>(Task{plan, layout, calibration, subject->floats, device, *ranks});
+    report["settings"] = describe(subject->fingerprint, plan, calibration);
+    if (!lock) return;
+    require_storable_weights(*task, *subject);
+    Store::prepare(unfinished, store_key(report["settings"], subject->config), plan.prefix,
+                   destination.overwrites);
+    remove_partials(destination.folder);
+  });
 
-  models::LoadedModel subject(staged.path(), "the quantized model", model.device());
-  const models::Score tuned = score(subject.model);
-  const QuantizedWeights nearest = tuner.round_to_nearest();
-  for (const auto& [name, slot] : subject.model.named_parameters()) {
-    if (!nearest.contains(name)) continue;
-    (*slot)->copy_(
-        nearest.at(name).dequantize().to(plan.format == "fake" ? source.stored_dtype : at::kFloat));
+  Steps steps(world, unfinished, task.get());
+  if (plan.budget) {
+    std::optional<Json> choices = steps.find("options");
+    if (!choices)
+      choices = steps.run("options",
+                          [&] { return Outcome{.report = lock ? choose_options(*task) : Json()}; });
+    world.together([&] {
+      if (!subject) return;
+      take_options(plan, *choices, layout);
+      find_format(plan.format, plan.prefix)->check(layout, subject->companions);
+    });
   }
+  if (task) warn_of_layout(plan, layout);
+  log::info("quantizing to {}, as {}: {} iterations per block on {} sequences of {} tokens",
+            plan.budget ? fmt::format("{} bits on average", plan.budget->bits) : plan.scheme.name(),
+            plan.format, plan.iters, calibration.tuning_windows.size(), plan.seqlen);
 
-  Json report = {{"seconds", seconds},
-                 {"kl", tuned.kl.value_or(0)},
-                 {"float", score(model).to_json()},
-                 {"rtn", score(subject.model).to_json()},
-                 {"tuned", tuned.to_json()},
-                 {"settings", describe(source.fingerprint, plan, calibration)},
-                 {"blocks", std::move(blocks)},
-                 {"regions", compile::to_json(tuner.reports())}};
-  write_json(staged.path() / "quantize.json", report);
-  staged.publish("config.json", models::model_files(output_dir));
-  log::info("saved {} in {}", output_dir.string(), log::as_clock(watch.seconds()));
+  std::vector<compile::RegionReport> regions;
+  tune_parts(steps, task.get(), report, regions);
+  if (calibration.model_iters > 0 && steps.from_first_rank(!layout.schemes.empty()) != 0)
+    report["model"] = tune_whole_model(steps, task.get(), calibration.model_iters,
+                                       memory_per_rank(device, world), regions);
+  report["regions"] = compile::to_json(regions);
+  world.together([&] {
+    if (!lock || !subject) return;
+    publish(*task, *subject, steps, destination.folder, watch, report);
+    lock.reset();
+    fs::remove_all(unfinished);
+  });
   return report;
 }
 
 std::string summarize(const Json& report) {
-  const int64_t bits = report["settings"]["bits"];
   std::string table =
       fmt::format("{:<26}{:>12}{:>12}\n",
                   fmt::format("{} held-out tokens", log::with_commas(report["float"]["tokens"])),
@@ -159,8 +352,8 @@ std::string summarize(const Json& report) {
                          score.value("kl", 0.0));
   };
   row("float", report["float"]);
-  row(fmt::format("{}-bit round-to-nearest", bits), report["rtn"]);
-  if (report["settings"]["iters"] > 0) row(fmt::format("{}-bit tuned", bits), report["tuned"]);
+  row("round-to-nearest", report["rtn"]);
+  row(fmt::format("result, at {:.3g} bits", report.value("bits_per_weight", 0.0)), report["tuned"]);
   return table;
 }
 

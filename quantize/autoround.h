@@ -1,34 +1,39 @@
-// The whole of AutoRound: from a float folder and some text to a quantised folder and its report.
+// The whole of AutoRound: from a float model and some text to a quantised one and its report.
 #pragma once
 
-#include "models/folder.h"
-#include "quantize/settings.h"
+#include "parallel/world.h"
+#include "quantize/calibration.h"
+#include "quantize/layout.h"
 
 namespace switchyard::quantize {
 
-// The sequences to tune on, and others to measure on.
-struct Calibration {
-  // Draws both from `source`, unless `held_out` is given. A short source gives fewer sequences.
-  // Its records are taken as running text, since padding would mislead the tuning.
-  Calibration(const Plan& plan, const data::Corpus& source,
-              const std::optional<data::Corpus>& held_out = {});
+// A float model whose weights stay on disk.
+struct Subject {
+  // `key` names the option that gave it.
+  static Subject from_folder(const fs::path& folder, std::string_view key);
 
-  data::Corpus tuning;
-  data::Corpus measuring;
-  std::vector<int64_t> tuning_windows;
-  std::vector<int64_t> measuring_windows;
+  models::ModelConfig config;
+  models::Companions companions;
+  WeightReader floats;
+  at::ScalarType dtype;
+  uint64_t fingerprint;
+  std::optional<Layout> layout;  // If choose_layout() has been asked already.
 };
 
 // All that a result depends on: the `settings` of quantize.json.
 Json describe(uint64_t model_fingerprint, const Plan& plan, const Calibration& calibration);
 
-// Rejects a plan that does not suit this model. It needs no weights, so a job can ask before it
-// trains.
-void check_plan(const Plan& plan, const models::ModelConfig& config);
+struct Destination {
+  fs::path folder;  // A result that it holds is replaced only once all has gone well.
+  std::string key;
+  bool overwrites = false;  // An unfinished result of other settings.
+};
 
-// Returns what it wrote to quantize.json. `output_dir` changes only once all has gone well.
-Json run_autoround(models::LoadedModel& source, const Calibration& calibration, const Plan& plan,
-                   const fs::path& output_dir);
+// All ranks call it. As many as divide the batch and can see the first one's folder take part, and
+// those call `open`. The first rank gets what it wrote to quantize.json.
+Json run_autoround(const std::function<Subject()>& open, const Calibration& calibration,
+                   const Plan& plan, const Destination& destination, at::Device device,
+                   const parallel::World& world);
 
 // That report's perplexities and divergences, as a table.
 std::string summarize(const Json& report);

@@ -1,112 +1,156 @@
 #include "quantize/quantizer.h"
 
-#include "formats/gptq.h"
-
 namespace switchyard::quantize {
 namespace {
 
-constexpr double kSmallestScale = 1e-5;
-constexpr double kLargestHalf = 65504;
+using formats::Grid;
 
-// Exactly `value`, with the gradient of `x`.
-Tensor straight_through(const Tensor& x, const Tensor& value) {
-  return value.detach() + (x - x.detach());
+int64_t divide_up(int64_t size, int64_t unit) { return (size + unit - 1) / unit; }
+
+// What a search multiplies a range by.
+std::vector<double> trial_factors(const formats::Encoding& encoding) {
+  if (encoding.grid == Grid::kMx) return {0.5, 2};
+  std::vector<double> factors;
+  if (encoding.grid == Grid::kSymmetric || encoding.grid == Grid::kQ6K) {
+    // The extreme weight lands up to this share of the way off its usual level.
+    const double reach = encoding.bits == 2 ? 0.45 : (encoding.bits <= 4 ? 0.75 : 0.25);
+    for (int i = -90; i <= 90; ++i) factors.push_back(1 / (1 - reach * i / 90));
+  } else {
+    for (int i = 50; i <= 150; ++i) factors.push_back(i / 100.0);
+  }
+  return factors;
 }
 
 }  // namespace
 
-Tensor QuantizedWeight::dequantize() const {
-  const Tensor per_weight = scales.to(at::kFloat).repeat_interleave(group_width, -1);
-  return (codes.to(at::kFloat) - (1 << (bits - 1))) * per_weight.narrow(-1, 0, codes.size(-1));
+Rounding::Rounding(const Tensor& weight_ENK, const formats::Encoding& encoding, Tensor largest_E)
+    : encoding_(encoding),
+      matrices_(weight_ENK.size(0)),
+      rows_(weight_ENK.size(1)),
+      inputs_(weight_ENK.size(2)),
+      height_(encoding.height(rows_)),
+      width_(encoding.width(inputs_)),
+      down_(divide_up(rows_, height_)),
+      across_(divide_up(inputs_, width_)),
+      weight_CJG_(group(weight_ENK.detach().to(at::kFloat))),
+      low_CJ1_(weight_CJG_.amin(2, true).clamp_max(0)),
+      high_CJ1_(weight_CJG_.amax(2, true).clamp_min(0)),
+      offset_CJG_(at::zeros_like(weight_CJG_).requires_grad_()),
+      alpha_CJ1_(at::ones_like(low_CJ1_).requires_grad_()),
+      beta_CJ1_(at::ones_like(low_CJ1_).requires_grad_()) {
+  if (!largest_E.defined())
+    largest_E = at::maximum(-low_CJ1_, high_CJ1_).view({matrices_, -1}).amax(1);
+  largest_C11_ = largest_E.repeat_interleave(weight_CJG_.size(0) / matrices_).view({-1, 1, 1});
 }
 
-Rounding::Rounding(const Tensor& weight, int64_t group_size)
-    : rows_shape_(weight.sizes().begin(), weight.sizes().end() - 1), inputs_(weight.size(-1)) {
-  rows_shape_.push_back(-1);
-  const int64_t width = formats::group_width(group_size, inputs_);
-  const Tensor plain = weight.detach().to(at::kFloat);
-  const int64_t padding = (width - inputs_ % width) % width;
-  weight_CG_ =
-      (padding == 0 ? plain : at::constant_pad_nd(plain, {0, padding})).reshape({-1, width});
-  low_C1_ = weight_CG_.amin(1, true).clamp_max(0);
-  high_C1_ = weight_CG_.amax(1, true).clamp_min(0);
-  offset_CG_ = at::zeros_like(weight_CG_).requires_grad_();
-  alpha_C1_ = at::ones_like(low_C1_).requires_grad_();
-  beta_C1_ = at::ones_like(low_C1_).requires_grad_();
-}
-
-void Rounding::step(double step_size) {
+void Rounding::keep_in_bounds() const {
   const at::NoGradGuard no_grad;
-  for (const Tensor& learned : {offset_CG_, alpha_C1_, beta_C1_}) {
-    learned.sub_(std::exchange(learned.mutable_grad(), Tensor()).sign_(), step_size);
-  }
-  alpha_C1_.clamp_(0, 1);
-  beta_C1_.clamp_(0, 1);
+  alpha_CJ1_.clamp_(0, largest_factor_);
+  beta_CJ1_.clamp_(0, largest_factor_);
 }
 
-Tensors Rounding::snapshot() const {
-  const at::NoGradGuard no_grad;
-  return {offset_CG_.clone(), alpha_C1_.clone(), beta_C1_.clone()};
+Tensor Rounding::group(const Tensor& x_ENK) const {
+  const int64_t right = across_ * width_ - inputs_;
+  const int64_t below = down_ * height_ - rows_;
+  const bool has_runs = encoding_.grid == Grid::kQ4K || encoding_.grid == Grid::kQ6K;
+  return (right + below == 0 ? x_ENK : at::constant_pad_nd(x_ENK, {0, right, 0, below}))
+      .reshape({-1, height_, across_, width_})
+      .transpose(1, 2)
+      .contiguous()
+      .view({-1, has_runs ? formats::kSuperBlock / width_ : 1, height_ * width_});
 }
 
-void Rounding::restore(const Tensors& snapshot) {
-  const at::NoGradGuard no_grad;
-  offset_CG_.copy_(snapshot[0]);
-  alpha_C1_.copy_(snapshot[1]);
-  beta_C1_.copy_(snapshot[2]);
+Tensor Rounding::ungroup(const Tensor& x_CJG) const {
+  const Tensor tiles =
+      height_ == 1 ? x_CJG : x_CJG.view({-1, across_, height_, width_}).transpose(1, 2);
+  const Tensor padded = tiles.reshape({matrices_, down_ * height_, across_ * width_});
+  if (padded.size(1) == rows_ && padded.size(2) == inputs_) return padded;
+  return padded.narrow(1, 0, rows_).narrow(2, 0, inputs_).contiguous();
 }
 
-Tensor Rounding::ungroup(const Tensor& x_CG) const {
-  const Tensor rows = x_CG.view(rows_shape_);
-  return rows.size(-1) == inputs_ ? rows : rows.narrow(-1, 0, inputs_);
-}
+Quantizer::Quantizer(const formats::Encoding& encoding, Options options)
+    : encoding_(encoding),
+      options_(std::move(options)),
+      forward_(options_.name, &Quantizer::forward, options_.region),
+      error_(options_.name + ".search", &Quantizer::error, options_.region) {}
 
-Quantizer::Quantizer(int64_t bits, bool widths_vary, const compile::RegionOptions& options)
-    : bits_(add_attr("bits", bits)),
-      widths_vary_(widths_vary),
-      region_("quantizer", &Quantizer::forward, options) {}
-
-std::pair<Tensor, Tensor> Quantizer::levels_and_scales(const Tensors& inputs) const {
-  const auto& [weight_CG, low_C1, high_C1, offset_CG, alpha_C1, beta_C1] =
-      std::tie(inputs[0], inputs[1], inputs[2], inputs[3], inputs[4], inputs[5]);
-  const int64_t limit = int64_t{1} << (*bits_ - 1);
-
-  // Levels run from -limit to limit - 1. The scale takes the sign that puts the extreme weight on
-  // the longer side.
-  const Tensor below_C1 = -(beta_C1 * low_C1);
-  const Tensor above_C1 = alpha_C1 * high_C1;
-  const Tensor ideal_C1 = at::where(above_C1 < below_C1, below_C1, -above_C1) / limit;
-  const Tensor size_C1 = ideal_C1.detach().abs().clamp(kSmallestScale, kLargestHalf);
-  const Tensor stored_C1 = at::where(ideal_C1 < 0, -size_C1, size_C1).to(at::kHalf).to(at::kFloat);
-  const Tensor scale_C1 = straight_through(ideal_C1, stored_C1);
-
-  const Tensor exact_CG = weight_CG / scale_C1 + offset_CG;
-  const Tensor level_CG = exact_CG.detach().round().clamp(-limit, limit - 1);
-  // A level on a bound passes no gradient, as one beyond it does not.
-  const Tensor inside_CG = (level_CG > -limit) & (level_CG < limit - 1);
-  return {straight_through(at::where(inside_CG, exact_CG, 0.0), level_CG), scale_C1};
+std::pair<Scales, Tensor> Quantizer::scales_and_levels(const Tensors& inputs) const {
+  const auto& [weight_CJG, offset_CJG, alpha_CJ1, beta_CJ1, low_CJ1, high_CJ1, largest_C11] =
+      std::tie(inputs[0], inputs[1], inputs[2], inputs[3], inputs[4], inputs[5], inputs[6]);
+  const Scales scales =
+      find_scales(encoding_, beta_CJ1 * low_CJ1, alpha_CJ1 * high_CJ1, largest_C11);
+  return {scales, find_levels(encoding_, scales, weight_CJG, offset_CJG, options_.ends_learn)};
 }
 
 Tensors Quantizer::forward(const Tensors& inputs) const {
-  const auto [level_CG, scale_C1] = levels_and_scales(inputs);
-  return {level_CG * scale_C1};
+  const auto [scales, level_CJG] = scales_and_levels(inputs);
+  const Tensor scaled_CJG = level_CJG * scales.step;
+  return {scales.floor.defined() ? scaled_CJG + scales.floor : scaled_CJG};
+}
+
+Tensors Quantizer::error(const Tensors& inputs_and_importance) const {
+  const Tensor miss_CJG = forward(inputs_and_importance)[0] - inputs_and_importance[0];
+  return {(miss_CJG * miss_CJG * inputs_and_importance.back()).sum(2, true)};
+}
+
+Tensor Quantizer::run(compile::Region& region, const Tensors& inputs) {
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    compile::mark_dynamic(inputs[i], 0);
+    const bool is_per_weight = i < 2 || i > 6;
+    if (options_.groups_vary && is_per_weight) compile::mark_dynamic(inputs[i], 2);
+  }
+  return region(*this, inputs)[0];
 }
 
 Tensor Quantizer::fake_quantize(const Rounding& rounding) {
-  const Tensors inputs = rounding.inputs();
-  for (const Tensor& input : inputs) compile::mark_dynamic(input, 0);
-  if (widths_vary_) {
-    compile::mark_dynamic(rounding.weight_CG_, 1);
-    compile::mark_dynamic(rounding.offset_CG_, 1);
-  }
-  return rounding.ungroup(region_(*this, inputs)[0]);
+  return rounding.ungroup(run(forward_, rounding.inputs()));
 }
 
-QuantizedWeight Quantizer::quantize(const Rounding& rounding) const {
+void Quantizer::search(Rounding& rounding, const Tensor& importance_EK) {
   const at::NoGradGuard no_grad;
-  const auto [level_CG, scale_C1] = levels_and_scales(rounding.inputs());
-  return {rounding.ungroup(level_CG + (1 << (*bits_ - 1))).to(at::kByte),
-          scale_C1.view(rounding.rows_shape_).to(at::kHalf), *bits_, rounding.group_width()};
+  Tensors inputs = rounding.inputs();
+  inputs.push_back(rounding.group(importance_EK.unsqueeze(1).expand({-1, rounding.rows_, -1})));
+  Tensor least_CJ1 = run(error_, inputs);
+  const auto try_factors = [&](bool on_low, bool on_high) {
+    const Tensor best_CJ1 = at::ones_like(least_CJ1);
+    for (const double factor : trial_factors(encoding_)) {
+      rounding.alpha_CJ1_.fill_(on_high ? factor : 1);
+      rounding.beta_CJ1_.fill_(on_low ? factor : 1);
+      const Tensor error_CJ1 = run(error_, inputs);
+      best_CJ1.masked_fill_(error_CJ1 < least_CJ1, factor);
+      least_CJ1 = at::fmin(least_CJ1, error_CJ1);
+    }
+    if (on_low) rounding.low_CJ1_.mul_(best_CJ1);
+    if (on_high) rounding.high_CJ1_.mul_(best_CJ1);
+  };
+  try_factors(true, true);
+  const Grid grid = encoding_.grid;
+  if (grid == Grid::kAsymmetric || grid == Grid::kQ41 || grid == Grid::kQ4K) {
+    try_factors(true, false);
+    try_factors(false, true);
+  }
+  rounding.alpha_CJ1_.fill_(1);
+  rounding.beta_CJ1_.fill_(1);
+  rounding.let_ranges_grow();
+}
+
+formats::QuantizedWeight Quantizer::quantize(const Rounding& rounding) const {
+  const at::NoGradGuard no_grad;
+  const auto [scales, level_CJG] = scales_and_levels(rounding.inputs());
+  formats::QuantizedWeight stack = encode(rounding.encoding_, scales, level_CJG);
+  stack.codes = rounding.ungroup(stack.codes);
+  for (Tensor* part : {&stack.scales, &stack.zeros, &stack.outer_scales, &stack.outer_zeros}) {
+    if (part->defined()) *part = part->reshape({rounding.matrices_, rounding.down_, -1});
+  }
+  if (encoding_.grid == Grid::kNvfp4)
+    stack.outer_scales = stack.outer_scales.narrow(1, 0, 1).narrow(2, 0, 1).contiguous();
+  return stack;
+}
+
+std::vector<compile::RegionReport> Quantizer::reports() const {
+  std::vector<compile::RegionReport> all = forward_.reports();
+  std::ranges::move(error_.reports(), std::back_inserter(all));
+  return all;
 }
 
 }  // namespace switchyard::quantize

@@ -1,71 +1,86 @@
-// AutoRound's symmetric integer quantiser (Cheng et al., arXiv:2309.05516). Each weight has a
-// learned offset to its rounding, and each group two learned factors that clip its range.
+// AutoRound's quantiser (Cheng et al., arXiv:2309.05516). Each weight has a learned offset to its
+// rounding, and each group two learned factors on the ends of its range.
 #pragma once
 
 #include "compile/region.h"
+#include "quantize/grids.h"
 
 namespace switchyard::quantize {
 
-using at::Tensor;
 using compile::Tensors;
 
-struct QuantizedWeight {
-  Tensor codes;   // uint8, shaped like the weight, around the zero point 2^(bits - 1).
-  Tensor scales;  // float16, with one entry per group in the last dimension. They are signed.
-  int64_t bits;
-  int64_t group_width;
-
-  Tensor dequantize() const;
-};
-
-// One weight, cut into C groups of G consecutive inputs, and what is learned for it.
+// A stack of E matrices of N outputs and K inputs, cut into groups, and what is learned for it.
 class Rounding {
  public:
-  // Starts at round-to-nearest. A row that G does not divide is padded with zeros.
-  Rounding(const Tensor& weight, int64_t group_size);
+  // Starts at round-to-nearest. Short groups are padded with zeros. For NVFP4, `largest_E` may
+  // replace each matrix's own largest magnitude.
+  Rounding(const Tensor& weight_ENK, const formats::Encoding& encoding, Tensor largest_E = {});
 
-  int64_t group_width() const { return weight_CG_.size(1); }
-  // p <- p - step_size * sign(gradient), and the gradients are dropped.
-  void step(double step_size);
-  Tensors snapshot() const;
-  void restore(const Tensors& snapshot);
+  const formats::Encoding& encoding() const { return encoding_; }
+  Tensors learned() const { return {offset_CJG_, alpha_CJ1_, beta_CJ1_}; }
+  void keep_in_bounds() const;  // After a change to those.
+  // All that tuning and searching change. The first dimension of each runs through the matrices.
+  Tensors state() const { return {offset_CJG_, alpha_CJ1_, beta_CJ1_, low_CJ1_, high_CJ1_}; }
+  void let_ranges_grow() { largest_factor_ = 2; }
 
  private:
   friend class Quantizer;
 
   Tensors inputs() const {
-    return {weight_CG_, low_C1_, high_C1_, offset_CG_, alpha_C1_, beta_C1_};
+    return {weight_CJG_, offset_CJG_, alpha_CJ1_, beta_CJ1_, low_CJ1_, high_CJ1_, largest_C11_};
   }
-  Tensor ungroup(const Tensor& x_CG) const;
+  Tensor group(const Tensor& x_ENK) const;
+  Tensor ungroup(const Tensor& x_CJG) const;
 
-  std::vector<int64_t> rows_shape_;  // The weight's, with -1 for its last size.
+  formats::Encoding encoding_;
+  int64_t matrices_;
+  int64_t rows_;
   int64_t inputs_;
-  Tensor weight_CG_;
-  Tensor low_C1_;
-  Tensor high_C1_;
-  Tensor offset_CG_;
-  Tensor alpha_C1_;
-  Tensor beta_C1_;
+  int64_t height_;  // Of a group,
+  int64_t width_;
+  int64_t down_;  // and how many there are in a matrix.
+  int64_t across_;
+  double largest_factor_ = 1;
+  Tensor weight_CJG_;
+  Tensor low_CJ1_;
+  Tensor high_CJ1_;
+  Tensor largest_C11_;
+  Tensor offset_CJG_;
+  Tensor alpha_CJ1_;
+  Tensor beta_CJ1_;
 };
 
-// Every weight is a list of groups to it, so one graph serves all shapes, stacked experts included.
+// For one grid and one number of bits. Every weight is a list of groups to it, so one graph serves
+// all shapes, stacked experts included.
 class Quantizer final : public nn::Module, public nn::BuiltIn {
  public:
-  // `widths_vary` says that not all weights will have groups of the same width.
-  Quantizer(int64_t bits, bool widths_vary, const compile::RegionOptions& options);
+  struct Options {
+    std::string name = "quantizer";
+    bool groups_vary = false;  // Not all weights will have groups of the same size.
+    bool ends_learn = false;   // See find_levels().
+    compile::RegionOptions region;
+  };
 
-  // The rounded weight, as floats, differentiable in what `rounding` learns.
+  Quantizer(const formats::Encoding& encoding, Options options);
+
+  // The rounded weights, as floats, differentiable in what `rounding` learns.
   Tensor fake_quantize(const Rounding& rounding);
-  QuantizedWeight quantize(const Rounding& rounding) const;
-  std::vector<compile::RegionReport> reports() const { return region_.reports(); }
+  // Gives each group the range, among some hundred, with the least error. `importance_EK` weighs
+  // the inputs (SignRoundV2, arXiv:2512.04746).
+  void search(Rounding& rounding, const Tensor& importance_EK);
+  formats::QuantizedWeight quantize(const Rounding& rounding) const;
+  std::vector<compile::RegionReport> reports() const;
 
  private:
-  std::pair<Tensor, Tensor> levels_and_scales(const Tensors& inputs) const;
+  std::pair<Scales, Tensor> scales_and_levels(const Tensors& inputs) const;
   Tensors forward(const Tensors& inputs) const;
+  Tensors error(const Tensors& inputs_and_importance) const;
+  Tensor run(compile::Region& region, const Tensors& inputs);
 
-  nn::Attr<int64_t>& bits_;
-  bool widths_vary_;
-  compile::Region region_;
+  formats::Encoding encoding_;  // These never change, and each quantiser has its own regions.
+  Options options_;
+  compile::Region forward_;
+  compile::Region error_;
 };
 
 }  // namespace switchyard::quantize

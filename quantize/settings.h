@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/options.h"
+#include "formats/scheme.h"
 
 namespace switchyard::quantize {
 
@@ -8,46 +9,78 @@ namespace switchyard::quantize {
 // recipe.
 struct Settings {
   std::vector<std::string> dataset;
-  std::string scheme = "W4A16";
+  std::optional<std::string> scheme;
   std::optional<int64_t> bits;
   std::optional<int64_t> group_size;
   bool asym = false;
+  std::optional<int64_t> act_bits;
+  Json layer_config = Json::object();
+  std::vector<std::string> ignore_layers;
+  bool quant_lm_head = false;
+  std::optional<double> avg_bits;
+  std::vector<std::string> options;
+  bool ignore_scale_zp_bits = false;
+  bool uniform_experts = false;
   std::string recipe = "default";
   std::optional<int64_t> iters;
   std::optional<double> lr;
+  std::optional<int64_t> model_iters;
   int64_t nsamples = 128;
   std::optional<int64_t> seqlen;
   int64_t batch_size = 8;
   int64_t eval_nsamples = 64;
-  std::vector<std::string> ignore_layers;
+  std::optional<int64_t> min_expert_tokens;
   bool enable_alg_ext = false;
-  bool disable_opt_rtn = true;
+  bool disable_opt_rtn = false;
   bool disable_torch_compile = false;
   bool disable_amp = false;
-  std::string format = "auto_round";
+  std::optional<std::string> format;
   int64_t seed = 42;
   bool overwrite = false;
 
   void declare(Options& options);
 };
 
-// The same with every value decided.
+using MaybeScheme = std::optional<formats::Scheme>;  // Unset is float.
+
+// The same with every value decided that needs neither the model nor the data.
 struct Plan {
-  // `prefix` is "--" or "quantize.", for messages. Rejects schemes that are not built.
+  // `prefix` is "--" or "quantize.", for messages.
   Plan(const Settings& settings, int64_t default_seqlen, std::string prefix,
        bool has_fast_bfloat16 = false);
 
+  Json to_json() const;
+
+  struct Exception {
+    std::string flag;
+    std::string pattern;
+    MaybeScheme scheme;
+  };
+  struct Budget {
+    double bits;  // Per weight, on average.
+    std::vector<MaybeScheme> options;
+    bool counts_scales;
+    bool mixes_experts;
+  };
+
   std::string prefix;
-  int64_t bits;
-  int64_t group_size;
+  std::string format;
+  formats::Scheme scheme;
+  formats::Scheme scheme_outside_experts;
+  std::vector<Exception> exceptions;  // A later one wins.
+  bool rounds_head;
+  std::optional<Budget> budget;
+
   int64_t iters;
   double lr;
+  bool searches;                       // For each group's scale, before any tuning.
+  bool ignores_outliers;               // Among a block's errors, as SignRoundV2 does.
+  std::optional<int64_t> model_iters;  // Against the whole model's KL. Unset: as the data allows.
   int64_t nsamples;
   int64_t seqlen;
   int64_t batch_size;
   int64_t eval_nsamples;
-  std::vector<std::string> ignore_layers;
-  std::string format;
+  std::optional<int64_t> min_expert_tokens;
   int64_t seed;
   bool compile;
   bool amp;  // Blocks run in bfloat16 while they are tuned.

@@ -23,7 +23,7 @@ class Balancer {
   // Gives memory to the states of a layer that this rank runs, and returns them.
   std::vector<nn::Piece> hold(int64_t layer, bool is_first_copy);
   // Defined if the job balances by a bias that the family has no place for.
-  const at::Tensor& bias_LE() const { return bias_LE_; }
+  const at::Tensor& expert_bias() const { return bias_LE_; }
   int64_t num_sums() const { return num_sums_; }
 
   // Whether a loss needs the load of the whole global batch. If not, losses() does not read it.

@@ -44,9 +44,9 @@ at::Device choose_device(const std::string& name, std::string_view key, int64_t 
   return at::kCPU;
 }
 
-at::Device open_device(const std::string& name, parallel::World& world) {
+at::Device open_device(const std::string& name, parallel::World& world, std::string_view key) {
   at::Device device = at::kCPU;
-  world.together([&] { device = choose_device(name, "job.device", world.local_rank()); });
+  world.together([&] { device = choose_device(name, key, world.local_rank()); });
   const kernels::Gpu* gpu = kernels::find_gpu(device);
   const at::Tensor cards = world.all().all_gather(
       at::full({1}, gpu ? static_cast<int64_t>(hash_bytes(gpu->info.uuid) | 1) : 0, at::kLong));
@@ -56,15 +56,15 @@ at::Device open_device(const std::string& name, parallel::World& world) {
     const auto [owner, is_first] = owners.emplace(card, rank);
     if (owners.size() > 1 && owners.contains(0)) {
       throw JobError(
-          fmt::format("rank {} has no GPU, but others have; give it one, or set job.device to cpu",
-                      owners[0]),
+          fmt::format("rank {} has no GPU, but others have; give it one, or set {} to cpu",
+                      owners[0], key),
           kBadInputStatus);
     }
     if (card != 0 && !is_first) {
       throw JobError(
           fmt::format("ranks {} and {} would share a GPU, which NCCL refuses; start one rank "
-                      "per GPU, or set job.device to cpu",
-                      owner->second, rank),
+                      "per GPU, or set {} to cpu",
+                      owner->second, rank, key),
           kBadInputStatus);
     }
   }

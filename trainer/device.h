@@ -9,9 +9,10 @@ namespace switchyard::trainer {
 // warns if there is one that cannot.
 at::Device choose_device(const std::string& name, std::string_view key, int64_t local_rank = 0);
 
-// The same for job.device, on all ranks, which then communicate on their devices. Rejects ranks
+// The same on all ranks, which then communicate on their devices. Rejects ranks
 // that differ in kind, or share a card.
-at::Device open_device(const std::string& name, parallel::World& world);
+at::Device open_device(const std::string& name, parallel::World& world,
+                       std::string_view key = "job.device");
 
 // `name` is float32, bfloat16, or auto: bfloat16 on a GPU that has units for it.
 at::ScalarType choose_dtype(const std::string& name, at::Device device);

@@ -2,6 +2,7 @@
 
 #include <c10/util/accumulate.h>
 
+#include "base/hash.h"
 #include "base/log.h"
 #include "models/folder.h"
 #include "models/weight_writer.h"
@@ -58,6 +59,17 @@ void write_weights(CheckpointReader& checkpoint, const models::ModelConfig& conf
   writer.finish();
 }
 
+at::ScalarType export_type(const nlohmann::json& name) {
+  return name.is_string() && kTypes.contains(name) ? kTypes.at(name) : at::kFloat;
+}
+
+void warn_of_lost_bias(const CheckpointReader& checkpoint) {
+  if (!checkpoint.holds(kExpertBias)) return;
+  log::warn(
+      "this family's folders have no place for the expert bias, so the model will route without "
+      "it");
+}
+
 void write_model(const fs::path& folder, const ExportSettings& settings, double shard_bytes) {
   const fs::path output = settings.output_dir;
   CheckpointReader checkpoint(folder);
@@ -67,13 +79,8 @@ void write_model(const fs::path& folder, const ExportSettings& settings, double 
   const nlohmann::json type = settings.dtype == "auto"
                                   ? config.json.value("dtype", nlohmann::json())
                                   : nlohmann::json(settings.dtype);
-  const at::ScalarType dtype =
-      type.is_string() && kTypes.contains(type) ? kTypes.at(type) : at::kFloat;
-  if (checkpoint.holds(kExpertBias)) {
-    log::warn(
-        "this family's folders have no place for the expert bias, so the model will route "
-        "without it");
-  }
+  const at::ScalarType dtype = export_type(type);
+  warn_of_lost_bias(checkpoint);
 
   StagedFolder staged(output);
   write_weights(checkpoint, config, dtype, shard_bytes, staged.path());
@@ -93,6 +100,29 @@ Options ExportSettings::options() {
   options.add("max_shard_size", max_shard_size, "The size at which another file is begun.");
   options.add("overwrite", overwrite, "Replace a model that is in output_dir.");
   return options;
+}
+
+bool holds_checkpoint(const fs::path& folder) {
+  std::error_code ignored;
+  return (fs::exists(folder / Manifest::kName, ignored) &&
+          fs::exists(folder / "rank-00000.safetensors", ignored)) ||
+         (!models::holds_model(folder) &&
+          fs::is_directory(CheckpointShelf(folder).root(), ignored));
+}
+
+quantize::Subject open_checkpoint(const fs::path& source, const char* key) {
+  const fs::path folder = find_checkpoint(source, key);
+  const auto checkpoint = std::make_shared<CheckpointReader>(folder);
+  checkpoint->check_files();
+  warn_of_lost_bias(*checkpoint);
+  models::ModelConfig config = models::read_model_config(folder, key);
+  const at::ScalarType dtype = export_type(config.json.value("dtype", nlohmann::json()));
+  const auto read = [checkpoint](const FileTensor& tensor) {
+    return read_tensor(*checkpoint, tensor, at::kFloat);
+  };
+  // The manifest has a checksum of every weight.
+  return {std::move(config), models::Companions(folder), read, dtype,
+          hash_bytes(MappedFile(folder / Manifest::kName).bytes())};
 }
 
 void export_checkpoint(const fs::path& source, const ExportSettings& settings) {

@@ -1,7 +1,7 @@
 // `switchyard export`: a checkpoint's weights as a Hugging Face folder.
 #pragma once
 
-#include "base/options.h"
+#include "quantize/autoround.h"
 
 namespace switchyard::trainer {
 
@@ -16,5 +16,10 @@ struct ExportSettings {
 
 // `source` is a checkpoint, or a run's folder for its newest. One tensor is in memory at a time.
 void export_checkpoint(const fs::path& source, const ExportSettings& settings);
+
+// Whether it is a checkpoint, or a run's folder with some.
+bool holds_checkpoint(const fs::path& folder);
+// That one's weights, or the newest's, in float32 as they were trained.
+quantize::Subject open_checkpoint(const fs::path& source, const char* key);
 
 }  // namespace switchyard::trainer

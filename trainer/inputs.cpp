@@ -208,10 +208,10 @@ Inputs::Stage plan_stage(const Inputs& inputs) {
   const Job& job = inputs.job;
   const bool fits = can_quantize_on(inputs.device, inputs.config);
   if (!fits)
-    log::warn("the model is too large to quantize on one GPU, so that stage will use the CPU");
+    log::warn("a block is too large to quantize on one GPU, so that stage will use the CPU");
   quantize::Plan plan(job.quantize, job.training.seq_len, "quantize.",
                       fits && choose_dtype("auto", inputs.device) == at::kBFloat16);
-  quantize::check_plan(plan, inputs.config);
+  quantize::choose_layout(plan, inputs.config, inputs.companions);
   const auto with_seqlen = [&](const data::Corpus& corpus, const char* key) {
     return corpus.with_seq_len(plan.seqlen, fmt::format("{}, cut to quantize.seqlen", key));
   };

@@ -30,7 +30,7 @@ struct Inputs {
   struct Stage {
     quantize::Plan plan;
     quantize::Calibration calibration;
-    at::Device device;  // The job's, or the CPU if the whole model does not fit there.
+    at::Device device;  // The job's, or the CPU if a block does not fit there.
   };
   std::optional<Stage> quantization;
 };

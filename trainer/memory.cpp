@@ -1,9 +1,8 @@
 #include "trainer/memory.h"
 
-#include <unistd.h>
-
 #include "base/error.h"
 #include "base/log.h"
+#include "base/memory_limit.h"
 #include "base/process.h"
 #include "kernels/gpu.h"
 #include "parallel/device_fabric.h"
@@ -26,8 +25,7 @@ void check_memory(const Inputs& inputs, int64_t ranks, int64_t ranks_here) {
   const int64_t ranks_per_copy = ranks / inputs.job.parallelism.replicate;
   const double needed = state_bytes(inputs.census, copies) / static_cast<double>(ranks_per_copy);
   const kernels::Gpu* gpu = kernels::find_gpu(inputs.device);
-  const int64_t present =
-      gpu ? gpu->info.memory_bytes : sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / ranks_here;
+  const int64_t present = gpu ? gpu->info.memory_bytes : memory_limit() / ranks_here;
   require(needed <= static_cast<double>(present),
           "training this model of {} parameters takes {:.1f} GiB per rank, but the {} has {:.1f} "
           "for each; {}",
@@ -35,12 +33,12 @@ void check_memory(const Inputs& inputs, int64_t ranks, int64_t ranks_here) {
           static_cast<double>(present) / 0x1p30, state_advice(inputs));
 }
 
-// The float model, the one read back, and two sets of codes.
+// A block's floats, offsets and rounded weights, their best so far, and two gradients.
 bool can_quantize_on(at::Device device, const models::ModelConfig& config) {
-  constexpr int64_t kBytesPerParameter = 4 + 4 + 1 + 1;
+  constexpr int64_t kBytesPerParameter = 6 * sizeof(float);
   const kernels::Gpu* gpu = kernels::find_gpu(device);
-  return gpu == nullptr ||
-         kBytesPerParameter * config.num_parameters() < gpu->info.memory_bytes / 10 * 9;
+  return gpu == nullptr || kBytesPerParameter * (config.num_parameters() / config.num_layers) <
+                               gpu->info.memory_bytes / 10 * 9;
 }
 
 std::string state_advice(const Inputs& inputs) {

@@ -2,8 +2,6 @@
 
 #include <ATen/Parallel.h>
 
-#include <thread>
-
 #include "base/error.h"
 #include "base/log.h"
 #include "base/process.h"
@@ -16,13 +14,10 @@
 #include "trainer/metrics.h"
 #include "trainer/resume.h"
 #include "trainer/saver.h"
+#include "trainer/stop_quantizing.h"
 
 namespace switchyard::trainer {
 namespace {
-
-void use_threads(int count) {
-  if (!environment("OMP_NUM_THREADS")) at::set_num_threads(count);
-}
 
 // Of all that a step calls, only flash attention's backward and some scatters need telling.
 void make_gpus_deterministic() {
@@ -138,32 +133,26 @@ void train(const Inputs& inputs, RunFolder* folder, parallel::World& world) {
   save_model(*trainer, inputs, folder, world);
 }
 
-// For as long as it lives, a signal ends the job at once. Quantising has nothing to save.
-std::jthread stop_at_a_signal(const parallel::World& world) {
-  return std::jthread([&world](const std::stop_token& done) {
-    while (!done.stop_requested() && StopSignals::received() == 0)
-      std::this_thread::sleep_for(std::chrono::milliseconds(20));
-    if (done.stop_requested()) return;
-    log::warn_on_any_rank(fmt::format("stopped on {}; the same command quantizes the saved model",
-                                      signal_name(StopSignals::received())));
-    world.abort(kSavedStatus);
+// From the files, as any other user of the model would get it.
+void quantize_model(const Inputs& inputs, const Inputs::Stage& stage, const RunFolder* folder,
+                    const parallel::World& world) {
+  const fs::path root = inputs.job.job.dump_folder;
+  const Json report = quantize::run_autoround(
+      [&] { return quantize::Subject::from_folder(root / "model", "the trained model"); },
+      stage.calibration, stage.plan,
+      {root / "quantized", "job.dump_folder", inputs.job.quantize.overwrite}, stage.device, world);
+  world.together([&] {
+    if (folder == nullptr) return;
+    folder->finish_quantizing();
+    fmt::print("{}", quantize::summarize(report));
   });
 }
 
-// From the files, as any other user of the model would get it.
-void quantize_model(const Inputs::Stage& stage, const RunFolder& folder) {
-  try {
-    models::LoadedModel model(folder.model(), "the trained model", stage.device);
-    const Json report =
-        quantize::run_autoround(model, stage.calibration, stage.plan, folder.quantized());
-    folder.finish_quantizing();
-    fmt::print("{}", quantize::summarize(report));
-  } catch (const InputError& error) {
-    reject("cannot quantize {}: {}", folder.model().string(), error.what());
-  }
-}
-
 }  // namespace
+
+void use_threads(int count) {
+  if (!environment("OMP_NUM_THREADS")) at::set_num_threads(count);
+}
 
 std::unique_ptr<Inputs> open_inputs(const Job& job, parallel::World& world) {
   use_threads(world.threads());
@@ -211,9 +200,11 @@ void run_job(const Inputs& inputs, parallel::World& world) {
   kernels::release_cached_memory();  // The training state is gone by now.
   if (!inputs.quantization) return;
   const std::jthread watcher = signals ? stop_at_a_signal(world) : std::jthread();
-  run_alone(world, quantization_advice("quantize."), [&] {
-    if (folder->needs_quantizing()) quantize_model(*inputs.quantization, *folder);
-  });
+  const at::Tensor is_needed = at::zeros({}, at::kLong);
+  world.together([&] { is_needed.fill_(folder && folder->needs_quantizing()); });
+  if (!world.all().all_sum(is_needed).item<bool>()) return;
+  advising(quantization_advice("quantize."),
+           [&] { quantize_model(inputs, *inputs.quantization, folder.get(), world); });
 }
 
 void run_alone(const parallel::World& world, const std::string& memory_advice,

@@ -23,4 +23,6 @@ std::unique_ptr<Trainer> start_trainer(const Inputs& inputs, const parallel::Wor
 void run_alone(const parallel::World& world, const std::string& memory_advice,
                const std::function<void()>& task);
 
+void use_threads(int count);  // Unless OMP_NUM_THREADS says otherwise.
+
 }  // namespace switchyard::trainer

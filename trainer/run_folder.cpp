@@ -2,6 +2,7 @@
 
 #include "base/disk.h"
 #include "base/log.h"
+#include "quantize/store.h"
 #include "trainer/job_changes.h"
 #include "trainer/step_log.h"
 
@@ -146,7 +147,7 @@ bool RunFolder::needs_quantizing() const {
       fs::exists(report) && read_json_object(report).value("settings", nlohmann::json()) == wanted;
   require(is_ours, "{} holds another result; set quantize.overwrite to replace it",
           quantized().string());
-  return !fs::exists(quantized() / "config.json");
+  return !fs::exists(quantized() / "config.json") && !fs::exists(quantized() / "model.gguf");
 }
 
 void RunFolder::finish_quantizing() const {
@@ -206,6 +207,7 @@ void RunFolder::roll_back() {
 void RunFolder::publish_model(StagedFolder& staged) {
   const bool is_another = !changes_of_length_or_type().empty() ||
                           !find_changes(record_, inputs_, recorded_batches_).empty();
+  if (is_another) fs::remove_all(quantize::Store::within(quantized()));
   if (is_another && models::holds_model(quantized())) {
     if (fs::exists(outdated_quantized())) remove_whole(outdated_quantized());
     fs::rename(quantized(), outdated_quantized());

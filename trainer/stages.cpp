@@ -41,7 +41,7 @@ Stages::Stages(const Inputs& inputs, const parallel::Mesh& mesh, bool fills_weig
   const bool is_first_copy = mesh.whole_shards.rank() == 0 && mesh.replicas.rank() == 0;
   for (const auto& [layer, unit] : block_units_)
     std::ranges::move(balancer_.hold(layer, is_first_copy), std::back_inserter(pieces_));
-  runner_.expert_bias_LE = balancer_.bias_LE();
+  runner_.expert_bias_LE = balancer_.expert_bias();
   if (!fills_weights) return;
   if (inputs.weights) {
     inputs.weights->load_into(pieces_, inputs.job.debug.seed);

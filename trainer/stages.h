@@ -31,7 +31,7 @@ class Stages {
 
   models::LanguageModel& model() { return model_; }
   Balancer& balancer() { return balancer_; }
-  const at::Tensor& expert_bias() const { return balancer_.bias_LE(); }
+  const at::Tensor& expert_bias() const { return balancer_.expert_bias(); }
   // The weights', then the states'.
   const std::vector<nn::Piece>& pieces() const { return pieces_; }
   const parallel::ShardedWeights& weights() const { return weights_; }

@@ -130,8 +130,9 @@ TEST(Fusion, TheUsualLayersAreOneOrTwoKernelsEachWay) {
       {x}, {"kernel", "aten::topk", "aten::gather", "kernel"},
       {"kernel", /* zeros for */ "kernel", "aten::scatter_add", "kernel"});
 
-  quantize::Quantizer quantizer(4, false, {});
-  quantizer.fake_quantize(quantize::Rounding(at::randn({8, 64}), 32));
+  constexpr formats::Encoding kEncoding{.group_size = 32};
+  quantize::Quantizer quantizer(kEncoding, {});
+  quantizer.fake_quantize(quantize::Rounding(at::randn({1, 8, 64}), kEncoding));
   EXPECT_EQ(quantizer.reports().at(0).forward, one);
   EXPECT_EQ(quantizer.reports().at(0).backward, one);
 }

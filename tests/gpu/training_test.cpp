@@ -2,6 +2,7 @@
 #include "tests/parallel/training.h"
 #include "base/error.h"
 #include "models/inference.h"
+#include "models/loaded_model.h"
 #include "tests/gpu/on_gpu.h"
 #include "trainer/run.h"
 

@@ -158,7 +158,7 @@ TEST_F(Command, TheSavedJobRunsAgainAndAFinishedRunIsOnlyCompleted) {
 
   const Words quantize{"--quantize.enable", "--quantize.iters=2", "--quantize.nsamples=8"};
   const ProcessResult completed = train(2, quantize);
-  EXPECT_THAT(completed.output, AllOf(HasSubstr("finished"), HasSubstr("4-bit tuned")));
+  EXPECT_THAT(completed.output, AllOf(HasSubstr("finished"), HasSubstr("round-to-nearest")));
   EXPECT_EQ(contents("out/model"), model);
   const auto everything = contents("out");
   ASSERT_SUCCEEDS(train(1, quantize));
@@ -209,6 +209,27 @@ TEST_F(Command, LearnsTextThenQuantizesEvaluatesAndContinuesIt) {
       switchyard({"generate", "--model", small, "--prompt", "the q", "--max-new-tokens", "10"})
           .output,
       "uick brown\n");
+}
+
+TEST_F(Command, QuantizingOnSeveralRanksGivesWhatOneRankGets) {
+  ASSERT_SUCCEEDS(train(1, {"--compile.enable=false"}));
+  const auto quantize = [&](const std::string& ranks) {
+    const ProcessResult result =
+        switchyard({"launch", "--nproc-per-node", ranks, "quantize", "--model",
+                    scratch / "out/checkpoint/step-4", "--dataset", scratch / "train.npy",
+                    "--output_dir", scratch / ranks, "--format=fake", "--seqlen=16",
+                    "--nsamples=16", "--iters=10", "--model_iters=10", "--min_expert_tokens=0",
+                    "--layer_config={'0.mlp.experts.[4-7].': BF16}", "--enable_alg_ext",
+                    "--disable_torch_compile"});
+    EXPECT_EQ(result.status, 0) << result.output;
+    return read_json_object(scratch / ranks / "quantize.json");
+  };
+  const json alone = quantize("1");
+  const json together = quantize("3");  // Two divide the batch and the experts, and one idles.
+  for (const char* key : {"/blocks/0/loss", "/blocks/1/loss", "/model/kl", "/kl"}) {
+    const json::json_pointer at(key);
+    EXPECT_NEAR(together[at].get<double>() / alone[at].get<double>(), 1, 0.02) << key;
+  }
 }
 
 TEST_F(Command, VerifyStartsTheLayoutsRanksComparesEachTensorAndWritesNothing) {

@@ -1,5 +1,6 @@
 // A family and a router from outside models/: examples/own_model.cpp.
 #include "formats/safetensors.h"
+#include "models/loaded_model.h"
 #include "tests/launch/jobs.h"
 #include "tests/parallel/training.h"
 #include "tests/trainer/runs.h"

@@ -7,6 +7,7 @@
 
 #include "formats/npy.h"
 #include "formats/safetensors.h"
+#include "models/loaded_model.h"
 #include "tests/gpu/simulator.h"
 #include "tests/trainer/runs.h"
 #include "trainer/export.h"

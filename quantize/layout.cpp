@@ -1,0 +1,203 @@
+#include "quantize/layout.h"
+
+#include <fnmatch.h>
+
+#include <set>
+
+#include "base/error.h"
+#include "base/log.h"
+
+namespace switchyard::quantize {
+namespace {
+
+using formats::Grid;
+
+constexpr std::string_view kBlocks = "model.layers.";
+constexpr std::string_view kHead = "lm_head.weight";
+
+bool matches(const std::string& pattern, const FileTensor& tensor) {
+  const std::string anywhere = "*" + pattern + "*";
+  return fnmatch(anywhere.c_str(), tensor.name.c_str(), 0) == 0 ||
+         fnmatch(anywhere.c_str(), tensor.parameter.c_str(), 0) == 0;
+}
+
+// The matrices of linear layers. Routers, norms and the embedding are never among them.
+std::vector<FileTensor> projections(const Layout& layout) {
+  std::set<const nn::Parameter*> slots;
+  layout.shapes->walk([&](nn::Module& module, const std::string& path) {
+    const auto* projection = dynamic_cast<models::Projection*>(&module);
+    if (projection != nullptr && path.find(".mlp.gate.") == std::string::npos)
+      slots.insert(&projection->weight);
+  });
+  std::vector<FileTensor> all;
+  std::ranges::copy_if(layout.tensors, std::back_inserter(all),
+                       [&](const FileTensor& tensor) { return slots.contains(tensor.slot); });
+  return all;
+}
+
+bool has_even_sides(const FileTensor& tensor) {
+  return tensor.sizes[0] % 32 == 0 && tensor.sizes[1] % 32 == 0;
+}
+
+void make_exceptions(const Plan& plan, Layout& layout) {
+  const std::vector<FileTensor> candidates = projections(layout);
+  for (const auto& [flag, pattern, scheme] : plan.exceptions) {
+    bool was_used = !scheme && matches(pattern, {.name = std::string(kHead)});  // Even a tied one.
+    for (const FileTensor& tensor : scheme ? candidates : layout.tensors) {
+      if (!matches(pattern, tensor)) continue;
+      was_used = true;
+      if (!scheme || has_even_sides(tensor)) set_scheme(layout, tensor, scheme);
+    }
+    require(was_used,
+            "{0}{1}: no layer's name contains '{2}'; they look like {3}0.self_attn.q_proj, "
+            "{3}0.mlp.experts.up_proj for all of a layer's experts, and {3}0.mlp.experts.3.up_proj",
+            plan.prefix, flag, pattern, kBlocks);
+  }
+}
+
+// What holds in any format.
+void check_shapes(const Layout& layout) {
+  std::map<std::string, std::optional<formats::Encoding>> inputs;  // By parameter.
+  for (const FileTensor& tensor : layout.tensors) {
+    const MaybeScheme scheme = scheme_of(layout, tensor);
+    const auto own = scheme ? scheme->inputs : std::nullopt;
+    require(inputs.try_emplace(tensor.parameter, own).first->second == own,
+            "the experts of {} must all round their inputs in the same way", tensor.parameter);
+    if (!scheme) continue;
+    const Grid grid = scheme->weights.grid;
+    const int64_t size = tensor.sizes[1];
+    const int64_t unit = grid == Grid::kQ4K || grid == Grid::kQ6K ? formats::kSuperBlock
+                         : own                                    ? own->width(size)
+                                                                  : 1;
+    require(size % unit == 0, "{} needs inputs in multiples of {}, but {} has {}", scheme->name(),
+            unit, tensor.name, size);
+  }
+}
+
+void check_budget(const Plan& plan, const Plan::Budget& budget, const Layout& layout,
+                  const std::function<void(const Layout&)>& check) {
+  double least = INFINITY;
+  double most = 0;
+  for (const MaybeScheme& option : budget.options) {
+    Layout all_so = layout;
+    double bits = 0;
+    double weights = 0;
+    for (const FileTensor& tensor : layout.tensors) {
+      if (!layout.schemes.contains(tensor.name) || !tensor.name.starts_with(kBlocks)) continue;
+      if (is_free(plan, layout, tensor)) set_scheme(all_so, tensor, option);
+      const auto count = static_cast<double>(tensor.sizes[0] * tensor.sizes[1]);
+      bits += count * bits_per_weight(scheme_of(all_so, tensor), tensor, budget.counts_scales);
+      weights += count;
+    }
+    if (option) check(all_so);
+    least = std::min(least, bits / weights);
+    most = std::max(most, bits / weights);
+  }
+  require(budget.bits >= least - 1e-9 && budget.bits <= most + 1e-9,
+          "{0}avg_bits = {1} is out of reach: {0}options give {2:.4g} to {3:.4g}{4}", plan.prefix,
+          budget.bits, least, most, budget.counts_scales ? ", with their scales" : "");
+}
+
+}  // namespace
+
+MaybeScheme scheme_of(const Layout& layout, const FileTensor& tensor) {
+  const auto found = layout.schemes.find(tensor.name);
+  return found == layout.schemes.end() ? std::nullopt : MaybeScheme(found->second);
+}
+
+void set_scheme(Layout& layout, const FileTensor& tensor, const MaybeScheme& scheme) {
+  if (scheme) {
+    layout.schemes[tensor.name] = *scheme;
+  } else {
+    layout.schemes.erase(tensor.name);
+  }
+}
+
+double bits_per_weight(const MaybeScheme& scheme, const FileTensor& tensor, bool counts_scales) {
+  if (!scheme) return 16;
+  return counts_scales ? scheme->weights.bits_per_weight(tensor.sizes[0], tensor.sizes[1])
+                       : static_cast<double>(scheme->weights.bits);
+}
+
+bool is_free(const Plan& plan, const Layout& layout, const FileTensor& tensor) {
+  return layout.schemes.contains(tensor.name) && tensor.name.starts_with(kBlocks) &&
+         std::ranges::none_of(plan.exceptions,
+                              [&](const auto& each) { return matches(each.pattern, tensor); });
+}
+
+Layout choose_layout(const Plan& plan, const models::ModelConfig& config,
+                     const models::Companions& companions) {
+  Layout layout{.config = config,
+                .usual = plan.scheme,
+                .shapes = std::make_shared<models::LanguageModel>(config)};
+  layout.tensors = models::file_tensors(*layout.shapes);
+  require(!plan.rounds_head || !config.tie_embeddings,
+          "{}quant_lm_head: this model's head is its embedding, which stays float", plan.prefix);
+  for (const FileTensor& tensor : projections(layout)) {
+    if (!has_even_sides(tensor) || (tensor.name == kHead && !plan.rounds_head)) continue;
+    layout.schemes[tensor.name] = tensor.expert ? plan.scheme : plan.scheme_outside_experts;
+  }
+  const bool had_any = !layout.schemes.empty();
+  const std::unique_ptr<Format> format = find_format(plan.format, plan.prefix);
+  format->adapt(layout);
+  const bool is_meant_to_be_float = had_any && layout.schemes.empty();
+  make_exceptions(plan, layout);
+  require(!layout.schemes.empty() || is_meant_to_be_float,
+          "there is nothing to quantize: every layer is in {}ignore_layers, or has a size that 32 "
+          "does not divide",
+          plan.prefix);
+
+  const auto check = [&](const Layout& candidate) {
+    format->check(candidate, companions);
+    check_shapes(candidate);
+  };
+  check(layout);
+  if (plan.budget) check_budget(plan, *plan.budget, layout, check);
+  return layout;
+}
+
+std::string fused_name(const FileTensor& tensor) {
+  constexpr std::pair<std::string_view, std::string_view> kJoins[] = {
+      {".k_proj.", ".q_proj."},
+      {".v_proj.", ".q_proj."},
+      {".up_proj.", ".gate_proj."},
+      {".kv_a_proj_with_mqa.", ".q_a_proj."}};
+  std::string name = tensor.name;
+  for (const auto& [part, first] : kJoins) {
+    if (const size_t at = name.find(part); at != std::string::npos)
+      name.replace(at, part.size(), first);
+  }
+  return name;
+}
+
+std::string served_name(const FileTensor& tensor) {
+  constexpr std::string_view kExperts = ".experts";
+  return tensor.expert ? tensor.name.substr(0, tensor.name.find(kExperts) + kExperts.size())
+                       : fused_name(tensor);
+}
+
+void warn_of_layout(const Plan& plan, const Layout& layout) {
+  std::vector<std::string> unfit;
+  std::map<std::string, const FileTensor*> first;  // By served_name().
+  std::string mixed;
+  const std::vector<FileTensor> all = projections(layout);
+  for (const FileTensor& tensor : all) {
+    if (!has_even_sides(tensor) && !layout.schemes.contains(tensor.name) &&
+        (tensor.name != kHead || plan.rounds_head))
+      unfit.push_back(tensor.name);
+    const FileTensor& other = *first.try_emplace(served_name(tensor), &tensor).first->second;
+    if (mixed.empty() && scheme_of(layout, other) != scheme_of(layout, tensor))
+      mixed = fmt::format("{} and {}", other.name, tensor.name);
+  }
+  if (!unfit.empty()) {
+    log::warn("{} weights stay float, since 32 does not divide both their sides; the first is {}",
+              unfit.size(), unfit[0]);
+  }
+  if (mixed.empty() || plan.format == "fake" || plan.format.starts_with("gguf")) return;
+  log::warn("vLLM cannot load this mix: it fuses {}, which have different schemes{}", mixed,
+            plan.budget && plan.budget->mixes_experts && layout.config.num_experts > 0
+                ? fmt::format("; {}uniform_experts keeps a layer's experts alike", plan.prefix)
+                : "");
+}
+
+}  // namespace switchyard::quantize

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "quantize/calibration.h"
+#include "quantize/weight_set.h"
+
+namespace switchyard::quantize {
+
+// What the stages of one quantisation share.
+struct Task {
+  const Plan& plan;
+  const Layout& layout;
+  const Calibration& calibration;
+  WeightReader floats;
+  at::Device device = at::kCPU;
+  // They share out each batch, whose size they divide, and the experts if they divide those too.
+  parallel::Group ranks;
+
+  bool shares_experts() const { return layout.config.num_experts % ranks.size() == 0; }
+  int64_t own_batch_size() const { return calibration.batch_size / ranks.size(); }
+  // This rank's sequences of a batch of windows.
+  Tensor own_ids(std::span<const int64_t> batch) const {
+    return calibration.tuning
+        .batch(batch.subspan(ranks.rank() * own_batch_size(), own_batch_size()), device)
+        .inputs_BS;
+  }
+  Workbench::Options bench_options(std::string name, bool rounds_inputs) const {
+    return {std::move(name), device,        plan.amp ? at::kBFloat16 : at::kFloat,
+            plan.compile,    rounds_inputs, shares_experts() ? ranks : parallel::Group()};
+  }
+};
+
+// What tuning a part leaves on one rank.
+struct Outcome {
+  QuantizedWeights weights;
+  NamedTensors state;  // See WeightSet. Only if the whole model is still to be tuned.
+  Json report;
+};
+
+}  // namespace switchyard::quantize
