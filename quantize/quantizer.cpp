@@ -63,7 +63,7 @@ Tensor Rounding::group(const Tensor& x_ENK) const {
 Tensor Rounding::ungroup(const Tensor& x_CJG) const {
   const Tensor tiles =
       height_ == 1 ? x_CJG : x_CJG.view({-1, across_, height_, width_}).transpose(1, 2);
-  const Tensor padded = tiles.reshape({matrices_, down_ * height_, across_ * width_});
+  Tensor padded = tiles.reshape({matrices_, down_ * height_, across_ * width_});
   if (padded.size(1) == rows_ && padded.size(2) == inputs_) return padded;
   return padded.narrow(1, 0, rows_).narrow(2, 0, inputs_).contiguous();
 }

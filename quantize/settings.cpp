@@ -140,63 +140,70 @@ std::string name_of(const MaybeScheme& scheme) { return scheme ? scheme->name() 
 
 }  // namespace
 
-void Settings::declare(Options& all) {
-  all.add("dataset", dataset,
-          "Files to calibrate on, of any kind that data.train takes. In a job, those if unset.");
-  all.add("scheme", scheme,
-          "W4A16 (groups of 128), W2A16G32, W8A8, FP8, MXFP4, NVFP4, GGUF:Q4_K_M and so on. If "
-          "unset, the format's own, or W4A16.");
-  all.add("bits", bits, "2, 3, 4 or 8, over the scheme's.");
-  all.add("group_size", group_size,
-          "Weights per scale, over the scheme's; -1 is a whole row, and 0 a whole tensor.")
+void Settings::declare(Options& options) {
+  options.add(
+      "dataset", dataset,
+      "Files to calibrate on, of any kind that data.train takes. In a job, those if unset.");
+  options.add("scheme", scheme,
+              "W4A16 (groups of 128), W2A16G32, W8A8, FP8, MXFP4, NVFP4, GGUF:Q4_K_M and so on. If "
+              "unset, the format's own, or W4A16.");
+  options.add("bits", bits, "2, 3, 4 or 8, over the scheme's.");
+  options
+      .add("group_size", group_size,
+           "Weights per scale, over the scheme's; -1 is a whole row, and 0 a whole tensor.")
       .at_least(-1);
-  all.add("asym", asym, "Give each group of integers a zero point.");
-  all.add("act_bits", act_bits, "8 rounds each layer's inputs too, and 16 leaves them float.");
-  all.add("layer_config", layer_config,
-          "Other schemes by pattern: {down_proj: W8A16, 'layers.0.*': {bits: 8, sym: false}}.");
-  all.add("ignore_layers", ignore_layers,
-          "Layers whose names contain one of these stay float; * matches anything.");
-  all.add("quant_lm_head", quant_lm_head, "Round the output head too.");
-  all.add("avg_bits", avg_bits, "Choose among the options so as to average this many bits.")
+  options.add("asym", asym, "Give each group of integers a zero point.");
+  options.add("act_bits", act_bits, "8 rounds each layer's inputs too, and 16 leaves them float.");
+  options.add("layer_config", layer_config,
+              "Other schemes by pattern: {down_proj: W8A16, 'layers.0.*': {bits: 8, sym: false}}.");
+  options.add("ignore_layers", ignore_layers,
+              "Layers whose names contain one of these stay float; * matches anything.");
+  options.add("quant_lm_head", quant_lm_head, "Round the output head too.");
+  options.add("avg_bits", avg_bits, "Choose among the options so as to average this many bits.")
       .above(0);
-  all.add("options", options, "The schemes to choose from; BF16 is float.");
-  all.add("ignore_scale_zp_bits", ignore_scale_zp_bits,
-          "Leave scales and zeros out of that average.");
-  all.add("uniform_experts", uniform_experts, "Choose one option for all experts of a layer.");
-  all.add("recipe", recipe,
-          "rtn rounds to nearest, light tunes each block for 50 iterations, default for 200, and "
-          "best then tunes the whole model.")
+  options.add("options", this->options, "The schemes to choose from; BF16 is float.");
+  options.add("ignore_scale_zp_bits", ignore_scale_zp_bits,
+              "Leave scales and zeros out of that average.");
+  options.add("uniform_experts", uniform_experts, "Choose one option for all experts of a layer.");
+  options
+      .add("recipe", recipe,
+           "rtn rounds to nearest, light tunes each block for 50 iterations, default for 200, and "
+           "best then tunes the whole model.")
       .one_of({"rtn", "light", "default", "best"});
-  all.add("iters", iters, "Iterations per block, over the recipe's.")
+  options.add("iters", iters, "Iterations per block, over the recipe's.")
       .at_least(0)
       .at_most(INT32_MAX);
-  all.add("lr", lr, "The first step's size; 1 / iters if unset.").above(0);
-  all.add("model_iters", model_iters, "Iterations on the whole model, over the recipe's.")
+  options.add("lr", lr, "The first step's size; 1 / iters if unset.").above(0);
+  options.add("model_iters", model_iters, "Iterations on the whole model, over the recipe's.")
       .at_least(0)
       .at_most(1 << 20);
-  all.add("nsamples", nsamples, "Calibration sequences for the blocks.").at_least(1);
-  all.add("seqlen", seqlen,
-          "Their length; if unset, training.seq_len or the model's context, up to 2048.")
+  options.add("nsamples", nsamples, "Calibration sequences for the blocks.").at_least(1);
+  options
+      .add("seqlen", seqlen,
+           "Their length; if unset, training.seq_len or the model's context, up to 2048.")
       .at_least(1)
       .at_most(1 << 24);
-  all.add("batch_size", batch_size, "Sequences per iteration, over all ranks.").at_least(1);
-  all.add("eval_nsamples", eval_nsamples, "At most this many other sequences measure the result.")
+  options.add("batch_size", batch_size, "Sequences per iteration, over all ranks.").at_least(1);
+  options
+      .add("eval_nsamples", eval_nsamples, "At most this many other sequences measure the result.")
       .at_least(1);
-  all.add("min_expert_tokens", min_expert_tokens,
-          "An expert with fewer borrows tokens; if unset, a quarter of an even share.")
+  options
+      .add("min_expert_tokens", min_expert_tokens,
+           "An expert with fewer borrows tokens; if unset, a quarter of an even share.")
       .at_least(0);
-  all.add("enable_alg_ext", enable_alg_ext,
-          "SignRoundV2: start from searched scales, and below 4 bits ignore the largest errors.");
-  all.add("disable_opt_rtn", disable_opt_rtn, "With no iterations, do not search for scales.");
-  all.add("disable_torch_compile", disable_torch_compile,
-          "Run the quantiser and the blocks eagerly.");
-  all.add("disable_amp", disable_amp, "On a GPU, tune in float32, not bfloat16.");
-  all.add(
+  options.add(
+      "enable_alg_ext", enable_alg_ext,
+      "SignRoundV2: start from searched scales, and below 4 bits ignore the largest errors.");
+  options.add("disable_opt_rtn", disable_opt_rtn, "With no iterations, do not search for scales.");
+  options.add("disable_torch_compile", disable_torch_compile,
+              "Run the quantiser and the blocks eagerly.");
+  options.add("disable_amp", disable_amp, "On a GPU, tune in float32, not bfloat16.");
+  options.add(
       "format", format,
       "auto_round, auto_gptq, auto_awq, llm_compressor, gguf:TYPE, or fake for plain floats. If "
       "unset, the first that suits the scheme.");
-  all.add("seed", seed, "Chooses the sequences and their order.").at_least(0);
-  all.add("overwrite", overwrite, "Replace an earlier result, finished or not.");
+  options.add("seed", seed, "Chooses the sequences and their order.").at_least(0);
+  options.add("overwrite", overwrite, "Replace an earlier result, finished or not.");
 }
 
 Plan::Plan(const Settings& settings, int64_t default_seqlen, std::string key_prefix,

@@ -123,6 +123,19 @@ std::vector<nlohmann::json> read_json_lines(const fs::path& path) {
 }  // namespace switchyard::test
 
 // NOLINTNEXTLINE(bugprone-exception-escape): a failure may as well abort.
+// What CI leaves out, to stay within ten minutes.
+constexpr const char* kSlowest[] = {
+    "Command.BadInputIsOneLineOnAnyNumberOfRanksAndLeavesOutputWhole",
+    "Families.EachCompilesOnceInEveryCheckpointingMode",
+    "Launchers.ANodeThatIsEarlyForTheNextJobOnAPortWaitsForIt",
+    "Launchers.LayoutsMatchOneProcessOverGloo",
+    "Layouts.BFloat16StaysNearFloat32",
+    "Nvrtc.EveryKernelOfThePublishedShapesCompilesForSm90",
+    "Permute.ABufferOfOverTwoToTheThirtyOneElementsStaysIntact",
+    "RandomPrograms.MatchEagerWithTheirGradients/2",
+    "RandomPrograms.MatchEagerWithTheirGradients/3",
+    "Ranks.TwoHundredStepsMakeOneTracePerRegionInEveryMode"};
+
 int main(int argc, char** argv) {
   using namespace switchyard;
   ::testing::InitGoogleMock(&argc, argv);
@@ -139,5 +152,10 @@ int main(int argc, char** argv) {
   kernels::install_caching_allocator();
   const std::string filter = GTEST_FLAG_GET(filter);
   if (filter.find("Cuda") >= filter.find('-')) test::install_simulated_gpu();
+  if (std::getenv("SWITCHYARD_TEST_QUICK") != nullptr) {
+    GTEST_FLAG_SET(filter,
+                   fmt::format("{}{}{}", filter, filter.find('-') == std::string::npos ? '-' : ':',
+                               fmt::join(kSlowest, ":")));
+  }
   return RUN_ALL_TESTS();
 }

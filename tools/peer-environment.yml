@@ -11,6 +11,7 @@ dependencies:
   - gperftools=2.18 # tcmalloc, one of the peer's allocators.
   - llama.cpp=9222=cpu*
   - pytest=9
+  - pytest-xdist=3
   - pip
   - pip:
       - auto-round==0.15.0

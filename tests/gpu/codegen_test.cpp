@@ -185,17 +185,25 @@ std::vector<compile::RegionReport> trace_on_meta(const trainer::Job& job, at::Sc
   return reports;
 }
 
-TEST_F(Nvrtc, EveryKernelOfEveryShippedModelCompilesForSm90) {
+void expect_all_to_compile(const fs::path& job, at::ScalarType dtype) {
+  const auto reports = trace_on_meta(trainer::read_job(job, {}), dtype);
+  EXPECT_GE(reports.size(), 4) << job;
+  for (const compile::RegionReport& report : reports) {
+    EXPECT_GT(report.kernels(), 0) << job << " " << report.name;
+    EXPECT_THAT(report.fallback_reasons, ElementsAre()) << job << " " << report.name;
+  }
+}
+
+TEST_F(Nvrtc, EveryKernelOfTheQuickStartCompilesForSm90) {
   const CompileOnly gpu;
-  for (const fs::path& path : expand_glob("configs/*.yaml")) {
-    for (const at::ScalarType dtype : {at::kBFloat16, at::kFloat}) {
-      const auto reports = trace_on_meta(trainer::read_job(path, {}), dtype);
-      EXPECT_GE(reports.size(), 4) << path;
-      for (const compile::RegionReport& report : reports) {
-        EXPECT_GT(report.kernels(), 0) << path << " " << report.name;
-        EXPECT_THAT(report.fallback_reasons, ElementsAre()) << path << " " << report.name;
-      }
-    }
+  expect_all_to_compile("configs/quickstart.yaml", at::kBFloat16);
+}
+
+TEST_F(Nvrtc, EveryKernelOfThePublishedShapesCompilesForSm90) {
+  const CompileOnly gpu;
+  for (const fs::path& job : expand_glob("configs/*.yaml")) {
+    for (const at::ScalarType dtype : {at::kBFloat16, at::kFloat})
+      expect_all_to_compile(job, dtype);
   }
 }
 
