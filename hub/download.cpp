@@ -8,6 +8,7 @@
 
 #include "base/disk.h"
 #include "base/progress.h"
+#include "base/text.h"
 #include "hub/checksum.h"
 #include "hub/file_lock.h"
 
@@ -43,7 +44,8 @@ class PartialFile {
   int64_t size() const { return size_; }
 
   void cut(int64_t size) {
-    if (size != size_) check(ftruncate(descriptor_, size) == 0);
+    // Where locks hold only within a node, another may have published this very file.
+    if (size != size_) check(access(path_.c_str(), F_OK) == 0 && ftruncate(descriptor_, size) == 0);
     size_ = size;
   }
 
@@ -165,6 +167,7 @@ void download_blob(Remote& remote, const Cache& cache, const RemoteFile& file,
   // The fault may lie in what an earlier run left, so a second try starts from nothing.
   for (int attempt = 0; attempt < 2; ++attempt) {
     fill(remote, file, partial, report);
+    if (has_blob(cache, file)) return;
     if (is_sound(partial.path())) return partial.publish(blob);
     partial.cut(0);
   }
@@ -172,19 +175,9 @@ void download_blob(Remote& remote, const Cache& cache, const RemoteFile& file,
   reject("{} arrived twice with the wrong checksum; check HF_ENDPOINT and the proxy", file.name);
 }
 
-}  // namespace
-
-void download(Remote& remote, const Cache& cache, const std::string& commit,
-              std::vector<std::string> names, const std::string& label) {
-  const auto is_cached = [&](const std::string& name) { return cache.has(commit, name); };
-  if (std::ranges::all_of(names, is_cached)) return;
-  // With one lock for the snapshot, those who wait need not ask the hub about each file.
-  const FileLock lock = wait_for(cache.lock(commit), label);
-  std::erase_if(names, is_cached);
-  if (names.empty()) return;
-  if (!lock.is_held())
-    log::warn("{} cannot be locked, so each process downloads", cache.lock(commit).string());
-
+void download_files(Remote& remote, const Cache& cache, const std::string& commit,
+                    const std::vector<std::string>& names, const std::string& label,
+                    const FileLock& lock) {
   std::vector<RemoteFile> files;
   files.reserve(names.size());
   for (const std::string& name : names) files.push_back(remote.describe(commit, name));
@@ -208,6 +201,34 @@ void download(Remote& remote, const Cache& cache, const std::string& commit,
   sync_folder(cache.blobs());
   for (const RemoteFile& file : files) cache.link(commit, file.name, file.blob);
   progress.finish();
+}
+
+}  // namespace
+
+void download(Remote& remote, const Cache& cache, const std::string& commit,
+              std::vector<std::string> names, const std::string& label) {
+  const auto is_cached = [&](const std::string& name) { return cache.has(commit, name); };
+  if (std::ranges::all_of(names, is_cached)) return;
+  const fs::path lock_file = cache.lock("snapshot-" + commit);
+  const fs::path failure_file = fs::path(lock_file).replace_extension(".failure");
+  const auto last_failure = [&] { return fs::exists(failure_file) ? read_text(failure_file) : ""; };
+  const std::string earlier_failure = last_failure();
+  // With one lock for the snapshot, those who wait need not ask the hub about each file.
+  const FileLock lock = wait_for(lock_file, label);
+  std::erase_if(names, is_cached);
+  if (names.empty()) return;
+  if (!lock.is_held())
+    log::warn("{} cannot be locked, so each process downloads", lock_file.string());
+
+  // Or every rank would go through the same retries in turn.
+  if (const std::string failure = last_failure(); failure != earlier_failure)
+    reject("{}", failure.substr(failure.find(' ') + 1));
+  try {
+    download_files(remote, cache, commit, names, label, lock);
+  } catch (const InputError& error) {
+    if (lock.is_held()) write_file(failure_file, random_mark() + " " + error.what());
+    throw;
+  }
 }
 
 }  // namespace switchyard::hub

@@ -80,8 +80,13 @@ RemoteFile Remote::describe(const std::string& commit, const std::string& name) 
   require(served.empty() || served == commit, "{} offers {} from another commit than {}",
           response.origin, name, commit);
   RemoteFile file{name, commit, checksum_in(response), as_count(response.header("x-linked-size"))};
-  if (file.blob.empty()) file.blob = fmt::format("{}-{:016x}", commit, hash_bytes(name));
+  // Some mirrors tag every file with its commit.
+  if (file.blob.empty() || file.blob == commit)
+    file.blob = fmt::format("{}-{:016x}", commit, hash_bytes(name));
   if (!file.size && response.is_success()) file.size = as_count(response.header("content-length"));
+  if (!file.size && checksum_in(response) != file.blob)
+    log::warn("{} gives neither a size nor a checksum for {}, so it cannot be checked",
+              response.origin, name);
   require(file.size.value_or(0) <= kLargestFile, "{} gives {} an impossible size", response.origin,
           name);
   return file;

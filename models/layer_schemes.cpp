@@ -151,7 +151,7 @@ void LayerSchemes::read_auto_round(const ConfigFields& config) {
 }
 
 void LayerSchemes::read_gptq(const ConfigFields& config) {
-  config.only("checkpoint_format", "gptq");
+  for (const char* key : {"format", "checkpoint_format"}) config.only(key, "gptq");
   usual_ = read_integers(config);
   const ConfigFields dynamic = config.child("dynamic");
   for (const std::string& key : dynamic.keys()) {
@@ -162,8 +162,8 @@ void LayerSchemes::read_gptq(const ConfigFields& config) {
 }
 
 void LayerSchemes::read_awq(const ConfigFields& config) {
-  config.expect(config.get("version", "gemm") == "gemm" || config["version"] == "GEMM", "version",
-                "gemm");
+  for (const char* key : {"format", "version"})
+    config.expect(config.get(key, "gemm") == "gemm" || config[key] == "GEMM", key, "gemm");
   config.only("bits", 4);
   packing_ = Packing::kAwq;
   usual_ = read_integers(config);

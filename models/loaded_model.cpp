@@ -86,6 +86,10 @@ LoadedModel::LoadedModel(const fs::path& folder, std::string_view key, at::Devic
     if (projections.contains(slot)) {
       loader.load_projection(tensors.at(slot), *projections.at(slot));
     } else {
+      const auto stored = files.read_quantized(tensors.at(slot)[0]);
+      require(!stored || !stored->scheme.inputs,
+              "{} rounds the inputs of {}, which is supported only for linear layers",
+              folder.string(), name);
       loader.load_floats(tensors.at(slot), *slot);
     }
     release_mapped_pages();

@@ -322,6 +322,15 @@ TEST_F(Hub, DoesWithoutSizesAndChecksums) {
     EXPECT_EQ(content(snapshot / name), files.at(name));
 }
 
+TEST_F(Hub, TakesAMirrorThatTagsEveryFileWithItsCommit) {
+  tamper = [](const Request&, Reply& reply) {
+    reply.headers.erase("X-Linked-Etag");
+    if (reply.headers.contains("X-Repo-Commit"))
+      reply.headers["ETag"] = reply.headers["X-Repo-Commit"];
+  };
+  EXPECT_EQ(content(resolve() / "config.json"), files.at("config.json"));
+}
+
 TEST_F(Hub, RetriesTransientErrorsAFewTimes) {
   tamper = [](const Request&, Reply& reply) { reply = {503}; };
   EXPECT_THAT(refusal(), AllOf(HasSubstr("nor all in the cache"), HasSubstr("status 503")));
