@@ -182,9 +182,11 @@ void tune_parts(Steps& steps, const Task* task, Json& report,
   if (tuner) regions = tuner->reports();
 }
 
-Json tune_whole_model(Steps& steps, const Task* task, int64_t iters, double memory,
+Json tune_whole_model(Steps& steps, const Task* task, const Calibration& data, double memory,
                       std::vector<compile::RegionReport>& regions) {
-  const std::string name = fmt::format("model-{}", iters);
+  // It steps on whatever is not measured on.
+  const std::string name =
+      fmt::format("model-{}-{}", data.model_iters, data.measuring_windows.size());
   if (const auto earlier = steps.find(name)) return *earlier;
   const double needed = task != nullptr ? bytes_to_tune_model(*task) : 0;
   if (steps.from_first_rank(needed > 0.8 * memory) != 0) {
@@ -330,8 +332,8 @@ Json run_autoround(const std::function<Subject()>& open, const Calibration& cali
   std::vector<compile::RegionReport> regions;
   tune_parts(steps, task.get(), report, regions);
   if (calibration.model_iters > 0 && steps.from_first_rank(!layout.schemes.empty()) != 0)
-    report["model"] = tune_whole_model(steps, task.get(), calibration.model_iters,
-                                       memory_per_rank(device, world), regions);
+    report["model"] =
+        tune_whole_model(steps, task.get(), calibration, memory_per_rank(device, world), regions);
   report["regions"] = compile::to_json(regions);
   world.together([&] {
     if (!lock || !subject) return;

@@ -232,7 +232,7 @@ TEST_F(Interrupted, ItGoesOnAfterTheLastFinishedBlockToTheSameBits) {
   EXPECT_THAT([&] { quantize_into("cut", settings); },
               ::testing::ThrowsMessage<JobError>(HasSubstr("unfinished result with another seed")));
   settings.seed -= 1;
-  settings.eval_nsamples = 3;  // The blocks do not depend on it.
+  fs::copy(scratch / "cut", scratch / "copy", fs::copy_options::recursive);
   ::testing::internal::CaptureStderr();
   const json resumed = quantize_into("cut", settings);
   EXPECT_THAT(::testing::internal::GetCapturedStderr(), HasSubstr("resuming after block 1/2"));
@@ -240,6 +240,9 @@ TEST_F(Interrupted, ItGoesOnAfterTheLastFinishedBlockToTheSameBits) {
   EXPECT_TRUE(bytes_of(scratch / "cut/model.safetensors") ==
               bytes_of(scratch / "whole/model.safetensors"));
   EXPECT_EQ(names_in(scratch / "cut"), names_in(scratch / "whole"));
+
+  settings.eval_nsamples = 3;  // The blocks do not depend on it, though the fresh windows do.
+  EXPECT_EQ(quantize_into("copy", settings)["blocks"], whole["blocks"]);
 }
 
 }  // namespace
