@@ -51,11 +51,4 @@ void ShardWriter::finish() {
   write_file(path_.string() + ".index.json", index.dump(2) + "\n");
 }
 
-void write_shards(const fs::path& path, const std::map<std::string, Tensor>& tensors) {
-  const std::vector<TensorEntry> entries = entries_of(tensors);
-  ShardWriter writer(path, entries);
-  for (const TensorEntry& entry : entries) writer.write(tensors.at(entry.name));
-  writer.finish();
-}
-
 }  // namespace switchyard::formats

@@ -28,6 +28,4 @@ class ShardWriter {
   size_t written_ = 0;  // To that shard.
 };
 
-void write_shards(const fs::path& path, const std::map<std::string, Tensor>& tensors);
-
 }  // namespace switchyard::formats
