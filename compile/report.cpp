@@ -8,6 +8,12 @@ int64_t RegionReport::kernels() const {
   return std::ranges::count(forward, "kernel") + std::ranges::count(backward, "kernel");
 }
 
+std::vector<RegionReport> joined(std::initializer_list<std::vector<RegionReport>> lists) {
+  std::vector<RegionReport> all;
+  for (const auto& list : lists) all.insert(all.end(), list.begin(), list.end());
+  return all;
+}
+
 Json to_json(const std::vector<RegionReport>& reports) {
   Json regions = Json::array();
   for (const RegionReport& report : reports) {

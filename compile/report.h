@@ -22,6 +22,7 @@ struct RegionReport {
   int64_t kernels() const;
 };
 
+std::vector<RegionReport> joined(std::initializer_list<std::vector<RegionReport>> lists);
 Json to_json(const std::vector<RegionReport>& reports);
 
 }  // namespace switchyard::compile

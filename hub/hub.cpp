@@ -6,28 +6,29 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "hub/download.h"
+#include "hub/tokenizer_files.h"
 
 namespace switchyard::hub {
 namespace {
 
 constexpr const char* kConfig = "config.json";
-constexpr const char* kTokenizer = "tokenizer.json";
 constexpr const char* kWeights = "model.safetensors";
 constexpr const char* kIndex = "model.safetensors.index.json";
-constexpr std::string_view kMoreChatTemplates = "additional_chat_templates/";
-// What models/folder.cpp reads. Either of the last two makes a snapshot usable, so they come last.
-constexpr const char* kDescription[] = {"generation_config.json",
-                                        "tokenizer_config.json",
-                                        "special_tokens_map.json",
-                                        "added_tokens.json",
-                                        "vocab.json",
-                                        "merges.txt",
-                                        "tokenizer.model",
-                                        "tiktoken.model",
-                                        "chat_template.jinja",
-                                        "chat_template.json",
-                                        kTokenizer,
-                                        kConfig};
+
+// config.json makes a snapshot usable, so it comes last.
+std::vector<const char*> description_files() {
+  std::vector<const char*> names{"generation_config.json"};
+  std::ranges::copy(kTokenizerFiles, std::back_inserter(names));
+  names.push_back(kConfig);
+  return names;
+}
+
+// One of those whose names only a listing can tell.
+bool is_further_companion(const std::string& name) {
+  const std::string templates = std::string(kMoreChatTemplates) + "/";
+  if (!name.starts_with(templates)) return is_tokenizer_code(name) && is_file_name(name);
+  return name.ends_with(".jinja") && is_file_name(name.substr(templates.size()));
+}
 
 bool is_folder(const std::string& name) {
   std::error_code ignored;
@@ -76,7 +77,7 @@ std::optional<std::string> first_missing(const Cache& cache, const std::string& 
 }
 
 bool knows_every_companion(const Cache& cache, const std::string& commit) {
-  return std::ranges::all_of(kDescription, [&](const char* name) {
+  return std::ranges::all_of(description_files(), [&](const char* name) {
     return cache.has(commit, name) || cache.is_noted_absent(commit, name);
   });
 }
@@ -92,12 +93,8 @@ std::vector<std::string> first_files(const Listing& listing, Wanted wanted) {
           "the model has no {}", kConfig);
   std::vector<std::string> names;
   if (wanted == Wanted::kWeights && !has(kWeights)) names.emplace_back(kIndex);
-  for (const std::string& name : listing.files) {
-    if (name.starts_with(kMoreChatTemplates) && name.ends_with(".jinja") &&
-        is_file_name(name.substr(kMoreChatTemplates.size())))
-      names.push_back(name);
-  }
-  std::ranges::copy_if(kDescription, std::back_inserter(names), has);
+  std::ranges::copy_if(listing.files, std::back_inserter(names), is_further_companion);
+  std::ranges::copy_if(description_files(), std::back_inserter(names), has);
   return names;
 }
 
@@ -105,7 +102,7 @@ void complete_snapshot(Remote& remote, const Cache& cache, const Listing& listin
                        const std::string& name) {
   const std::string& commit = listing.commit;
   download(remote, cache, commit, first_files(listing, wanted), "downloading " + name);
-  for (const char* file : kDescription) {
+  for (const char* file : description_files()) {
     if (!listing.files.contains(file)) cache.note_absent(commit, file);
   }
   if (wanted == Wanted::kDescription) return;

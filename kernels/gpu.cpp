@@ -4,6 +4,7 @@
 
 #include <atomic>
 
+#include "base/memory_limit.h"
 #include "kernels/cuda_driver.h"
 
 namespace switchyard::kernels {
@@ -16,6 +17,11 @@ std::array<std::atomic<Gpu*>, c10::COMPILE_TIME_MAX_DEVICE_TYPES> stand_ins;
 Gpu* find_gpu(at::Device device) {
   if (device.is_cuda()) return &cuda_gpu(device.index());
   return stand_ins.at(static_cast<size_t>(device.type()));
+}
+
+int64_t memory_per_rank(at::Device device, int64_t ranks_here) {
+  const Gpu* gpu = find_gpu(device);
+  return gpu ? gpu->info.memory_bytes : memory_limit() / ranks_here;
 }
 
 void set_gpu(at::DeviceType type, Gpu* gpu) { stand_ins.at(static_cast<size_t>(type)) = gpu; }

@@ -44,6 +44,8 @@ class Gpu {
 
 // Null for a device that runs no CUDA C++.
 Gpu* find_gpu(at::Device device);
+// The GPU's bytes, or an equal share of the machine's for each of the `ranks_here`.
+int64_t memory_per_rank(at::Device device, int64_t ranks_here);
 // For a device of another type than CUDA. `gpu` must outlive its kernels, or be null.
 void set_gpu(at::DeviceType type, Gpu* gpu);
 

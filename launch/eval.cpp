@@ -10,6 +10,16 @@
 namespace switchyard::launch {
 namespace {
 
+data::Corpus read_dataset(const models::LoadedModel& loaded,
+                          const std::vector<std::string>& dataset, const std::string& text_field,
+                          int64_t seqlen) {
+  return {dataset,
+          loaded.companions.vocabulary(loaded.model.config()),
+          seqlen,
+          "--dataset",
+          {.text_field = text_field}};
+}
+
 struct EvalFlags {
   std::string model;
   std::vector<std::string> dataset;

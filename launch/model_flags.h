@@ -42,14 +42,4 @@ inline fs::path find_model(const std::string& name, std::string_view flag) {
   return hub::resolve(name, flag, hub::Wanted::kWeights);
 }
 
-inline data::Corpus read_dataset(const models::LoadedModel& loaded,
-                                 const std::vector<std::string>& dataset,
-                                 const std::string& text_field, int64_t seqlen) {
-  return {dataset,
-          loaded.companions.vocabulary(loaded.model.config()),
-          seqlen,
-          "--dataset",
-          {.text_field = text_field}};
-}
-
 }  // namespace switchyard::launch

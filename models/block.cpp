@@ -37,12 +37,8 @@ BlockRegions::BlockRegions(const compile::RegionOptions& options)
       sliding_dense("sliding_dense_block", &Block::dense, options) {}
 
 std::vector<compile::RegionReport> BlockRegions::reports() const {
-  std::vector<compile::RegionReport> all;
-  for (const compile::Region* region :
-       {&before, &sliding_before, &experts, &after, &dense, &sliding_dense}) {
-    std::ranges::move(region->reports(), std::back_inserter(all));
-  }
-  return all;
+  return compile::joined({before.reports(), sliding_before.reports(), experts.reports(),
+                          after.reports(), dense.reports(), sliding_dense.reports()});
 }
 
 Block::Block(const ModelConfig& config, int64_t layer, const parallel::SequenceSplit& split)

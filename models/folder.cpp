@@ -4,20 +4,21 @@
 #include "base/text.h"
 #include "data/tokenizer_config.h"
 #include "hub/hub.h"
+#include "hub/tokenizer_files.h"
 #include "models/folder_files.h"
 
 namespace switchyard::models {
 namespace {
 
-constexpr const char* kTokenizer = "tokenizer.json";
-constexpr const char* kSettings = "tokenizer_config.json";
-constexpr const char* kSpecialTokens = "special_tokens_map.json";
-constexpr const char* kChatTemplate = "chat_template.jinja";
-constexpr const char* kOldChatTemplate = "chat_template.json";
-constexpr const char* kMoreChatTemplates = "additional_chat_templates";  // A folder.
-constexpr const char* kTokenizerFiles[] = {
-    kTokenizer,   kSettings,         kSpecialTokens,   "added_tokens.json", "vocab.json",
-    "merges.txt", "tokenizer.model", "tiktoken.model", kChatTemplate,       kOldChatTemplate};
+using hub::is_tokenizer_code;
+using hub::kChatTemplate;
+using hub::kMoreChatTemplates;
+using hub::kOldChatTemplate;
+using hub::kSpecialTokens;
+using hub::kTokenizer;
+using hub::kTokenizerFiles;
+using hub::kTokenizerSettings;
+
 constexpr const char* kGeneration = "generation_config.json";
 constexpr const char* kGenerationFiles[] = {kGeneration};
 
@@ -40,11 +41,6 @@ std::string plain_settings(const data::Tokenizer& tokenizer) {
   if (const auto& begin = tokenizer.frame().begin; begin.size() == 1)
     settings["bos_token"] = repair_utf8(tokenizer.decode(begin));
   return settings.dump(2) + "\n";
-}
-
-// The Python module of a tokeniser that transformers does not know.
-bool is_tokenizer_code(const std::string& name) {
-  return name.starts_with("tokenization_") && name.ends_with(".py");
 }
 
 // As paths from `folder`.
@@ -119,14 +115,14 @@ void Companions::use_tokenizer(const fs::path& file_or_folder) {
   origin_ = is_folder ? file_within(file_or_folder, kTokenizer) : file_or_folder;
   files_[kTokenizer] = read_text(origin_);
   if (origin_.filename() == kTokenizer) read_tokenizer_files(origin_.parent_path());
-  files_.try_emplace(kSettings, plain_settings(tokenizer()));
+  files_.try_emplace(kTokenizerSettings, plain_settings(tokenizer()));
 }
 
 void Companions::use_byte_tokenizer(bool with_end_token) {
   forget_tokenizer();
   origin_ = "the byte tokeniser";
   files_[kTokenizer] = data::byte_tokenizer_json(with_end_token);
-  files_[kSettings] = plain_settings(tokenizer());
+  files_[kTokenizerSettings] = plain_settings(tokenizer());
 }
 
 void Companions::use_chat_template(const Json& declared) {
@@ -183,14 +179,14 @@ const data::Tokenizer& Companions::tokenizer() const {
   if (!tokenizer_) {
     tokenizer_ =
         data::configured_tokenizer(files_.at(kTokenizer), origin_.string(), tokenizer_settings(),
-                                   (origin_.parent_path() / kSettings).string());
+                                   (origin_.parent_path() / kTokenizerSettings).string());
   }
   return *tokenizer_;
 }
 
 nlohmann::json Companions::tokenizer_settings() const {
   nlohmann::json settings = nlohmann::json::object();
-  for (const char* name : {kSpecialTokens, kSettings}) {
+  for (const char* name : {kSpecialTokens, kTokenizerSettings}) {
     if (files_.contains(name))
       settings.update(parse_json_object(files_.at(name), (origin_.parent_path() / name).string()));
   }
@@ -235,7 +231,7 @@ const data::ChatTemplate& Companions::chat_template() const {
         chat_template_origin_.empty() ? (folder / kChatTemplate).string() : chat_template_origin_);
   }
   std::optional<std::string> jinja = template_in(settings);
-  std::string origin = folder / kSettings;
+  std::string origin = folder / kTokenizerSettings;
   if (!jinja && files_.contains(kOldChatTemplate)) {
     origin = folder / kOldChatTemplate;
     jinja = template_in(parse_json_object(files_.at(kOldChatTemplate), origin));

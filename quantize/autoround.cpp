@@ -7,7 +7,6 @@
 #include "base/folder_lock.h"
 #include "base/hash.h"
 #include "base/log.h"
-#include "base/memory_limit.h"
 #include "base/process.h"
 #include "kernels/gpu.h"
 #include "parallel/texts.h"
@@ -15,7 +14,7 @@
 #include "quantize/budget.h"
 #include "quantize/measure.h"
 #include "quantize/model_tuner.h"
-#include "quantize/store.h"
+#include "quantize/steps.h"
 
 namespace switchyard::quantize {
 namespace {
@@ -34,11 +33,6 @@ std::optional<parallel::Group> choose_ranks(const parallel::World& world, bool s
   const bool works = sees_folder && sees_R.slice(0, 0, world.rank()).sum().item<int64_t>() < count;
   const parallel::Group own = world.split(works ? 1 : 0);
   return works ? std::optional(count == 1 ? parallel::Group() : own) : std::nullopt;
-}
-
-double memory_per_rank(at::Device device, const parallel::World& world) {
-  const kernels::Gpu* gpu = kernels::find_gpu(device);
-  return static_cast<double>(gpu ? gpu->info.memory_bytes : memory_limit() / world.local_size());
 }
 
 // What the finished blocks depend on.
@@ -83,68 +77,6 @@ void announce_block(const Json& report, int64_t layer, int64_t layers, double se
               log::numbered("expert", lacking), report["min_expert_tokens"].dump());
   }
 }
-
-// Every rank of the world goes through the steps, so that all meet at the same points. Those that
-// take no part have no task.
-class Steps {
- public:
-  Steps(const parallel::World& world, const fs::path& folder, const Task* task)
-      : world_(world), store_(folder), task_(task) {}
-
-  const Store& store() const { return store_; }
-  int64_t from_first_rank(int64_t value) const {
-    const Tensor shared = at::full({1}, value, at::kLong);
-    world_.all().broadcast(shared, 0);
-    return shared.item<int64_t>();
-  }
-
-  // The report of a step that was finished earlier.
-  std::optional<Json> find(const std::string& name) {
-    std::optional<Json> report;
-    world_.together([&] {
-      if (task_ != nullptr) report = store_.open(name);
-    });
-    if (from_first_rank(report.has_value()) == 0) return std::nullopt;
-    TORCH_CHECK(report || task_ == nullptr, "this rank does not see the step ", name,
-                ", which the first has saved; the same command goes on from it");
-    return report.value_or(Json());
-  }
-
-  // `work` may communicate among the task's ranks.
-  Json run(const std::string& name, const std::function<Outcome()>& work) {
-    Outcome outcome = task_ != nullptr ? work() : Outcome();
-    world_.together([&] {
-      if (task_ == nullptr) return;
-      if (task_->ranks.rank() > 0) keep_own_experts(outcome);
-      store_.write(name, task_->ranks.rank(), outcome);
-    });
-    world_.together([&] {
-      if (world_.rank() == 0) store_.finish(name, task_->ranks.size(), outcome.report);
-    });
-    return find(name).value_or(Json());
-  }
-
-  WeightReader rounded() const {
-    return [this](const FileTensor& tensor) {
-      return task_->layout.schemes.contains(tensor.name)
-                 ? store_.quantized(task_->layout, tensor).dequantize()
-                 : task_->floats(tensor);
-    };
-  }
-
- private:
-  void keep_own_experts(Outcome& outcome) const {
-    const auto is_the_first_ranks = [&](const auto& entry) {
-      return !task_->shares_experts() || entry.first.find(".experts.") == std::string::npos;
-    };
-    std::erase_if(outcome.weights, is_the_first_ranks);
-    std::erase_if(outcome.state, is_the_first_ranks);
-  }
-
-  const parallel::World& world_;
-  Store store_;
-  const Task* task_;
-};
 
 void tune_parts(Steps& steps, const Task* task, Json& report,
                 std::vector<compile::RegionReport>& regions) {
@@ -331,9 +263,9 @@ Json run_autoround(const std::function<Subject()>& open, const Calibration& cali
 
   std::vector<compile::RegionReport> regions;
   tune_parts(steps, task.get(), report, regions);
+  const auto memory = static_cast<double>(kernels::memory_per_rank(device, world.local_size()));
   if (calibration.model_iters > 0 && steps.from_first_rank(!layout.schemes.empty()) != 0)
-    report["model"] =
-        tune_whole_model(steps, task.get(), calibration, memory_per_rank(device, world), regions);
+    report["model"] = tune_whole_model(steps, task.get(), calibration, memory, regions);
   report["regions"] = compile::to_json(regions);
   world.together([&] {
     if (!lock || !subject) return;

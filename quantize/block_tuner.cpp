@@ -152,7 +152,9 @@ std::optional<BorrowedTokens> BlockTuner::borrow(int64_t layer, const Tensor& lo
     models::Block& block = *student_.model().blocks()[layer];
     for (const Tensor& x_BSD : quantized_NSD_.split(task_.own_batch_size()))
       borrowed->consider(*block.router(), student_.run(layer, x_BSD).router_input_BSD);
-    borrowed->settle(*teacher_.model().blocks()[layer], batches_);
+    const Tensor target_BSD = float_NSD_.narrow(0, 0, task_.own_batch_size()).to(at::kFloat);
+    borrowed->settle(*teacher_.model().blocks()[layer], batches_,
+                     token_weights(target_BSD).mean().square() / target_BSD.size(2));
     if (statistics_) statistics_->take({}, false);
     got_E.narrow(0, first, count).copy_(at::tensor(borrowed->counts(), at::kLong));
     task_.ranks.all_sum(got_E);
@@ -205,9 +207,7 @@ void BlockTuner::step(int64_t part, const WeightSet& weights,
         error(part, at::tensor(samples, at::kLong).to(task_.device), plan.ignores_outliers);
     if (borrowed) {
       const Tensor own = borrowed->loss(borrowed_, *student_.model().blocks()[part], iteration);
-      const Tensor target_BSD = float_NSD_.narrow(0, 0, size).to(at::kFloat);
-      if (own.defined())
-        loss = loss + own * token_weights(target_BSD).mean().square() / target_BSD.size(2);
+      if (own.defined()) loss = loss + own;
     }
     loss.backward();
   }
@@ -221,10 +221,8 @@ void BlockTuner::step(int64_t part, const WeightSet& weights,
 }
 
 std::vector<compile::RegionReport> BlockTuner::reports() const {
-  std::vector<compile::RegionReport> all = quantizers_.reports();
-  for (auto more : {student_.reports(), teacher_.reports(), borrowed_.reports()})
-    std::ranges::move(more, std::back_inserter(all));
-  return all;
+  return compile::joined(
+      {quantizers_.reports(), student_.reports(), teacher_.reports(), borrowed_.reports()});
 }
 
 }  // namespace switchyard::quantize

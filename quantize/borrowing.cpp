@@ -22,8 +22,9 @@ void BorrowedTokens::consider(const models::Router& router, const Tensor& router
   }
 }
 
-void BorrowedTokens::settle(const models::Block& teacher, int64_t shares) {
+void BorrowedTokens::settle(const models::Block& teacher, int64_t shares, Tensor loss_weight) {
   const at::NoGradGuard no_grad;
+  loss_weight_ = std::move(loss_weight);
   for (int64_t share = 0; share < shares; ++share) {
     Tensors rows;
     std::vector<int32_t> offsets;
@@ -52,7 +53,8 @@ Tensor BorrowedTokens::loss(compile::Region& region, models::Block& student, int
   if (shares_.empty()) return {};
   const auto& [inputs, target_RD] = shares_[step % std::ssize(shares_)];
   for (const Tensor& routed : std::span(inputs).first(3)) compile::mark_dynamic(routed, 0);
-  return at::mse_loss(region(student, inputs)[0].to(at::kFloat), target_RD, at::Reduction::Sum);
+  return at::mse_loss(region(student, inputs)[0].to(at::kFloat), target_RD, at::Reduction::Sum) *
+         loss_weight_;
 }
 
 }  // namespace switchyard::quantize

@@ -14,10 +14,10 @@ class BorrowedTokens {
 
   void consider(const models::Router& router, const Tensor& router_input_BSD);
   // Cuts them into one share for each batch of a pass, and asks the float block for its answers.
-  void settle(const models::Block& teacher, int64_t shares);
+  void settle(const models::Block& teacher, int64_t shares, Tensor loss_weight);
 
   std::vector<int64_t> counts() const;  // How many each expert got.
-  // The squared error of the block's experts on one share. `region` runs Block::experts.
+  // The weighted squared error of the block's experts on one share. `region` runs Block::experts.
   Tensor loss(compile::Region& region, models::Block& student, int64_t step) const;
 
  private:
@@ -33,6 +33,7 @@ class BorrowedTokens {
   std::vector<int64_t> wanted_;
   int64_t first_expert_;
   std::vector<Pool> pools_;
+  Tensor loss_weight_;
   Tensor gate_;  // That of a typical last choice.
   std::vector<Share> shares_;
 };

@@ -9,9 +9,9 @@
 namespace switchyard::quantize {
 namespace {
 
-// The whole model's stage then takes some three times as long as the blocks', and sees no window
+// The whole model's stage then takes some five times as long as the blocks', and sees no window
 // so often that it would learn it by heart.
-constexpr int64_t kMostModelIters = 500;
+constexpr int64_t kMostModelIters = 700;
 constexpr int64_t kMostPasses = 8;
 
 // Different windows, in the proportions of a mix as far as its sources are long enough.

@@ -93,10 +93,7 @@ class ModelTuner {
   }
 
   std::vector<compile::RegionReport> reports() const {
-    std::vector<compile::RegionReport> all = quantizers_.reports();
-    for (auto more : {student_.reports(), teacher_.reports()})
-      std::ranges::move(more, std::back_inserter(all));
-    return all;
+    return compile::joined({quantizers_.reports(), student_.reports(), teacher_.reports()});
   }
 
  private:

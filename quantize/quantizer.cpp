@@ -148,9 +148,7 @@ formats::QuantizedWeight Quantizer::quantize(const Rounding& rounding) const {
 }
 
 std::vector<compile::RegionReport> Quantizer::reports() const {
-  std::vector<compile::RegionReport> all = forward_.reports();
-  std::ranges::move(error_.reports(), std::back_inserter(all));
-  return all;
+  return compile::joined({forward_.reports(), error_.reports()});
 }
 
 }  // namespace switchyard::quantize

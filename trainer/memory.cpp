@@ -2,7 +2,6 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "base/memory_limit.h"
 #include "base/process.h"
 #include "kernels/gpu.h"
 #include "parallel/device_fabric.h"
@@ -25,7 +24,7 @@ void check_memory(const Inputs& inputs, int64_t ranks, int64_t ranks_here) {
   const int64_t ranks_per_copy = ranks / inputs.job.parallelism.replicate;
   const double needed = state_bytes(inputs.census, copies) / static_cast<double>(ranks_per_copy);
   const kernels::Gpu* gpu = kernels::find_gpu(inputs.device);
-  const int64_t present = gpu ? gpu->info.memory_bytes : memory_limit() / ranks_here;
+  const int64_t present = kernels::memory_per_rank(inputs.device, ranks_here);
   require(needed <= static_cast<double>(present),
           "training this model of {} parameters takes {:.1f} GiB per rank, but the {} has {:.1f} "
           "for each; {}",

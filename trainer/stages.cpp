@@ -208,9 +208,7 @@ Tensor Stages::routing_loss(int64_t stage, const Tensor& sums_LN, const Sweep& p
 }
 
 std::vector<compile::RegionReport> Stages::reports() const {
-  std::vector<compile::RegionReport> all = runner_.regions.reports();
-  std::ranges::move(loss_.reports(), std::back_inserter(all));
-  return all;
+  return compile::joined({runner_.regions.reports(), loss_.reports()});
 }
 
 }  // namespace switchyard::trainer

@@ -206,6 +206,14 @@ TEST_F(Hub, FetchesWeightsOnlyWhenTheyAreWantedAndNothingTwice) {
   EXPECT_THAT(server.take_requests(), IsEmpty());
 }
 
+TEST_F(Hub, FetchesATokenisersOwnCodeAndNoOther) {
+  files["tokenization_own.py"] = "class Own: ...";
+  files["modeling_own.py"] = "class Model: ...";
+  const fs::path snapshot = resolve(Wanted::kDescription);
+  EXPECT_EQ(content(snapshot / "tokenization_own.py"), "class Own: ...");
+  EXPECT_FALSE(fs::exists(snapshot / "modeling_own.py"));
+}
+
 TEST_F(Hub, ATokeniserNeedsNoConfig) {
   files.erase("config.json");
   EXPECT_TRUE(fs::exists(resolve(Wanted::kDescription) / "tokenizer.json"));
