@@ -30,7 +30,7 @@ Scheme read_integers(const ConfigFields& fields, const std::optional<Scheme>& us
   const json bits = fields.get("bits", usual ? json(usual->weights.bits) : json());
   const json size = fields.get("group_size", usual ? json(usual->weights.group_size) : json());
   const json type = fields.get("data_type", "int");
-  fields.expect(is_usual_width(bits), "bits", "2, 3, 4 or 8");
+  fields.expect(is_usual_width(bits), "bits", "the whole number 2, 3, 4 or 8");
   fields.expect(ConfigFields::is_size(size) || size == -1, "group_size", "a size or -1");
   fields.expect(type == "int" || type == "int_sym" || type == "int_asym", "data_type", "int");
   fields.expect(fields.get("act_bits", 16) == 16 || fields["act_bits"] == 32, "act_bits", "16");
@@ -144,6 +144,8 @@ void LayerSchemes::read_auto_round(const ConfigFields& config) {
     if (packing_ == Packing::kAwq) layer.only("bits", 4);
     if (key.find_first_of("\\*+?^$|([{") == std::string::npos) {
       by_name_[key] = read_integers(layer, usual_);
+      if (!key.starts_with("model.") || std::ranges::count(key, '.') < 4)  // Not a whole name.
+        by_part_.emplace_back(key, by_name_[key]);
     } else {
       add_pattern(extra, key, read_integers(layer, usual_));
     }
@@ -203,16 +205,21 @@ void LayerSchemes::add_pattern(const ConfigFields& where, const std::string& pat
   }
 }
 
-std::optional<Scheme> LayerSchemes::find(std::span<const std::string> names) const {
+std::vector<Scheme> LayerSchemes::find(std::span<const std::string> names) const {
   for (const std::string& name : names) {
-    if (const auto found = by_name_.find(name); found != by_name_.end()) return found->second;
+    if (const auto found = by_name_.find(name); found != by_name_.end()) return {found->second};
   }
-  for (const auto& [pattern, scheme] : by_pattern_) {
-    for (const std::string& name : names) {
-      if (matches(pattern, name)) return scheme;
+  std::vector<Scheme> all;
+  for (const std::string& name : names) {
+    for (const auto& [pattern, scheme] : by_pattern_) {
+      if (matches(pattern, name)) all.push_back(scheme);
+    }
+    for (const auto& [part, scheme] : by_part_) {
+      if (name.find(part) != std::string::npos) all.push_back(scheme);
     }
   }
-  return usual_;
+  if (all.empty() && usual_) all.push_back(*usual_);
+  return all;
 }
 
 }  // namespace switchyard::models

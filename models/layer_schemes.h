@@ -16,8 +16,10 @@ class LayerSchemes {
   static std::shared_ptr<const LayerSchemes> read(const ConfigFields& config);
 
   formats::Packing packing() const { return packing_; }
-  // A layer has one name in the file, and may have another in a loaded model.
-  std::optional<formats::Scheme> find(std::span<const std::string> names) const;
+  // A layer has one name in the file, and may have another in a loaded model. Where patterns
+  // overlap there are several schemes: the file's first wins, but a parsed object has lost its
+  // order.
+  std::vector<formats::Scheme> find(std::span<const std::string> names) const;
 
  private:
   void read_auto_round(const ConfigFields& config);
@@ -31,6 +33,7 @@ class LayerSchemes {
   // In order of precedence.
   std::map<std::string, formats::Scheme> by_name_;
   std::vector<std::pair<data::Matcher, formats::Scheme>> by_pattern_;
+  std::vector<std::pair<std::string, formats::Scheme>> by_part_;
   std::optional<formats::Scheme> usual_;
 };
 

@@ -1,6 +1,7 @@
 #include "models/loaded_model.h"
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/mappings.h"
 #include "models/packed_weight.h"
 
@@ -19,6 +20,7 @@ struct Loader {
   std::string folder;
   at::TensorOptions options;
   bool packs;
+  mutable bool has_warned = false;
 };
 
 Tensor Loader::read_floats(const FileTensor& tensor) const {
@@ -48,8 +50,14 @@ void Loader::load_projection(std::span<const FileTensor> tensors, Projection& la
             "layer's experts one scheme for activations",
             folder, tensors[0].name, tensors[i].name);
     if (!weight) continue;
-    if (weight->input_range.defined())
-      input_range = std::max(input_range, weight->input_range.item<double>());
+    if (weight->input_range.defined()) {
+      const auto range = weight->input_range.item<double>();
+      if (input_range != 0 && range != input_range && !std::exchange(has_warned, true)) {
+        log::warn("{}: the experts of {} have different input scales; all get the widest", folder,
+                  tensors[0].parameter);
+      }
+      input_range = std::max(input_range, range);
+    }
     if (packs && weight->scheme.weights.is_integer()) matrices[i] = pack(*weight, options.device());
   }
   if (inputs) layer.round_inputs(*inputs, options.device()).range->fill_(input_range);

@@ -140,11 +140,20 @@ std::optional<StoredWeight> StoredWeights::take_packed(const Location& location,
     if (!has("qweight")) return std::nullopt;
     if (has("g_idx") && packing == Packing::kGptq) packing = Packing::kGptqIndexed;
   }
-  const auto scheme = schemes_->find(std::array{name, layer_of(own_name)});
-  require(scheme.has_value(), "{}: {} is quantised, but quantization_config gives it no scheme",
+  const auto schemes = schemes_->find(std::array{name, layer_of(own_name)});
+  require(!schemes.empty(), "{}: {} is quantised, but quantization_config gives it no scheme",
           folder_, name);
 
-  const formats::PackedLayer layer{packing, *scheme, location.sizes[0], location.sizes[1]};
+  const auto layer_in = [&](const formats::Scheme& scheme) {
+    return formats::PackedLayer{packing, scheme, location.sizes[0], location.sizes[1]};
+  };
+  const auto fitting = std::ranges::find_if(schemes, [&](const formats::Scheme& scheme) {
+    return std::ranges::all_of(layer_in(scheme).entries(), [&](const formats::TensorEntry& entry) {
+      const auto found = tensors_.find(name + "." + entry.name);
+      return found != tensors_.end() && found->second.sizes() == entry.shape;
+    });
+  });
+  const formats::PackedLayer layer = layer_in(fitting == schemes.end() ? schemes[0] : *fitting);
   StoredWeight weight{location.sizes};
   formats::Parts parts;
   for (const formats::TensorEntry& entry : layer.entries())

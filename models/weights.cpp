@@ -86,6 +86,12 @@ WeightFiles::WeightFiles(const fs::path& folder, ModelConfig config, Change chan
   // Old releases of transformers saved these, which follow from the config.
   std::erase_if(untaken,
                 [](const auto& entry) { return entry.first.ends_with(".rotary_emb.inv_freq"); });
+  // AutoGPTQ gives every layer a bias.
+  std::erase_if(untaken, [&](const auto& entry) {
+    return entry.first.ends_with(".bias") && config_.json.contains("quantization_config") &&
+           entry.second.is_floating_point() &&
+           !entry.second.to(at::kFloat).any().template item<bool>();
+  });
   if (!untaken.empty()) {
     reject("{} has the tensor {}, for which the model's config has no place", folder_,
            untaken.begin()->first);

@@ -32,6 +32,24 @@ bool is_exception(const FolderLayer& layer, const Scheme& usual) {
   return is_head(layer) ? layer.scheme.has_value() : layer.scheme != usual;
 }
 
+// vLLM looks exceptions up under the names of its fused layers, for which the first part speaks.
+std::string with_fused_names(const FolderLayer& layer) {
+  constexpr std::pair<std::string_view, std::string_view> kFused[] = {
+      {".q_proj", ".qkv_proj"},
+      {".gate_proj", ".gate_up_proj"},
+      {".q_a_proj", ".fused_qkv_a_proj"}};
+  constexpr std::string_view kExperts = ".experts";
+  FolderLayer all = layer;
+  for (const auto& [first, fused] : kFused) {
+    if (!layer.names.back().ends_with(first)) continue;
+    for (const std::string& name : layer.names) {
+      all.names.push_back(layer.is_expert ? name.substr(0, name.find(kExperts) + kExperts.size())
+                                          : name.substr(0, name.rfind('.')).append(fused));
+    }
+  }
+  return all.pattern();
+}
+
 class IntegerFormat : public PackedFormat {
  public:
   using PackedFormat::PackedFormat;
@@ -140,7 +158,7 @@ class GptqFormat final : public IntegerFormat {
     bool has_head = false;
     for (const FolderLayer& layer : plan.layers) {
       if (is_exception(layer, plan.usual)) {
-        dynamic[(layer.scheme ? "+:" : "-:") + layer.pattern()] =
+        dynamic[(layer.scheme ? "+:" : "-:") + with_fused_names(layer)] =
             layer.scheme ? describe(*layer.scheme) : json::object();
       }
       if (!layer.scheme) continue;

@@ -43,10 +43,16 @@ void make_exceptions(const Plan& plan, Layout& layout) {
   const std::vector<FileTensor> candidates = projections(layout);
   for (const auto& [flag, pattern, scheme] : plan.exceptions) {
     bool was_used = !scheme && matches(pattern, {.name = std::string(kHead)});  // Even a tied one.
+    if (was_used && layout.config.tie_embeddings) layout.schemes.erase("model.embed_tokens.weight");
     for (const FileTensor& tensor : scheme ? candidates : layout.tensors) {
       if (!matches(pattern, tensor)) continue;
       was_used = true;
-      if (!scheme || has_even_sides(tensor)) set_scheme(layout, tensor, scheme);
+      if (!scheme || has_even_sides(tensor) || layout.schemes.contains(tensor.name)) {
+        set_scheme(layout, tensor, scheme);
+      } else if (tensor.name == kHead) {  // warn_of_layout() speaks for the others.
+        log::warn("lm_head stays float in spite of {}{}, since 32 does not divide both its sides",
+                  plan.prefix, flag);
+      }
     }
     require(was_used,
             "{0}{1}: no layer's name contains '{2}'; they look like {3}0.self_attn.q_proj, "
@@ -74,10 +80,20 @@ void check_shapes(const Layout& layout) {
   }
 }
 
+// With the free tensors of the first block in another scheme.
+Layout mixed(const Plan& plan, Layout layout, const Scheme& other) {
+  for (const FileTensor& tensor : layout.tensors) {
+    if (tensor.name.starts_with("model.layers.0.") && is_free(plan, layout, tensor))
+      set_scheme(layout, tensor, other);
+  }
+  return layout;
+}
+
 void check_budget(const Plan& plan, const Plan::Budget& budget, const Layout& layout,
                   const std::function<void(const Layout&)>& check) {
   double least = INFINITY;
   double most = 0;
+  MaybeScheme last;
   for (const MaybeScheme& option : budget.options) {
     Layout all_so = layout;
     double bits = 0;
@@ -89,7 +105,11 @@ void check_budget(const Plan& plan, const Plan::Budget& budget, const Layout& la
       bits += count * bits_per_weight(scheme_of(all_so, tensor), tensor, budget.counts_scales);
       weights += count;
     }
-    if (option) check(all_so);
+    if (option) {
+      check(all_so);
+      if (last && last != option) check(mixed(plan, all_so, *last));
+      last = option;
+    }
     least = std::min(least, bits / weights);
     most = std::max(most, bits / weights);
   }
@@ -179,22 +199,22 @@ std::string served_name(const FileTensor& tensor) {
 void warn_of_layout(const Plan& plan, const Layout& layout) {
   std::vector<std::string> unfit;
   std::map<std::string, const FileTensor*> first;  // By served_name().
-  std::string mixed;
+  std::string pair;
   const std::vector<FileTensor> all = projections(layout);
   for (const FileTensor& tensor : all) {
     if (!has_even_sides(tensor) && !layout.schemes.contains(tensor.name) &&
         (tensor.name != kHead || plan.rounds_head))
       unfit.push_back(tensor.name);
     const FileTensor& other = *first.try_emplace(served_name(tensor), &tensor).first->second;
-    if (mixed.empty() && scheme_of(layout, other) != scheme_of(layout, tensor))
-      mixed = fmt::format("{} and {}", other.name, tensor.name);
+    if (pair.empty() && scheme_of(layout, other) != scheme_of(layout, tensor))
+      pair = fmt::format("{} and {}", other.name, tensor.name);
   }
   if (!unfit.empty()) {
     log::warn("{} weights stay float, since 32 does not divide both their sides; the first is {}",
               unfit.size(), unfit[0]);
   }
-  if (mixed.empty() || plan.format == "fake" || plan.format.starts_with("gguf")) return;
-  log::warn("vLLM cannot load this mix: it fuses {}, which have different schemes{}", mixed,
+  if (pair.empty() || plan.format == "fake" || plan.format.starts_with("gguf")) return;
+  log::warn("vLLM cannot load this mix: it fuses {}, which have different schemes{}", pair,
             plan.budget && plan.budget->mixes_experts && layout.config.num_experts > 0
                 ? fmt::format("; {}uniform_experts keeps a layer's experts alike", plan.prefix)
                 : "");

@@ -107,6 +107,13 @@ void choose_format_and_schemes(Plan& plan, const Settings& settings) {
   plan.format = lower(settings.format.value_or(name.starts_with("gguf:") ? name : ""));
   const MaybeScheme implied =
       plan.format.empty() ? std::nullopt : find_format(plan.format, plan.prefix)->own_scheme();
+  if (plan.format.starts_with("gguf:")) {
+    const bool is_changed = !name.empty() && name != plan.format;
+    require(!is_mixed && (implied || (!is_changed && !settings.bits && !settings.group_size &&
+                                      !settings.asym && !settings.act_bits)),
+            "{0}format {1} has its own scheme; leave out {0}scheme and the like", plan.prefix,
+            plan.format);
+  }
   const Scheme base = name.empty() || name == plan.format || is_mixed
                           ? implied.value_or(Scheme())
                           : named_scheme(settings.scheme.value_or(""), plan.prefix + "scheme");

@@ -11,7 +11,7 @@ namespace {
 using models::LanguageModel;
 using nlohmann::json;
 
-std::unique_ptr<LanguageModel> random_model(const json& config) {
+std::unique_ptr<LanguageModel> random_model_of(const json& config) {
   auto model = std::make_unique<LanguageModel>(models::parse_model_config(config));
   models::initialize_weights(model->config(), nn::allocate_parameters(*model, at::kFloat), 1);
   return model;
@@ -25,7 +25,7 @@ Tensor decode(const LanguageModel& model, const Tensor& ids_BS) {
 TEST(KvCache, EveryFamilyDecodesInPiecesAsItDoesAtOnce) {
   const Tensor ids = at::randint(300, {2, 30}, at::kLong);
   for (const char* family : kFamilies) {
-    const auto model = random_model(tiny_family(family));
+    const auto model = random_model_of(tiny_family(family));
     models::KvCache cache(model->config());
     Tensors parts;
     for (const Tensor& part : ids.split_with_sizes({1, 1, 7, 1, 1, 1, 1, 1, 1, 12, 2, 1}, 1))
@@ -44,7 +44,7 @@ TEST(KvCache, ASlidingLayerKeepsOnlyItsWindow) {
 
 TEST(Generate, IsGreedyAtTemperatureZeroAndStopsAtAnEndToken) {
   json config = tiny_config();
-  const auto model = random_model(config);
+  const auto model = random_model_of(config);
   std::vector<int32_t> ids{5, 6};
   const std::vector<int32_t> continuation = models::generate(*model, ids, {.max_new_tokens = 40});
   ASSERT_EQ(continuation.size(), 40);  // Longer than the model's context.
@@ -57,7 +57,7 @@ TEST(Generate, IsGreedyAtTemperatureZeroAndStopsAtAnEndToken) {
               ElementsAre(continuation[0]));
   EXPECT_TRUE(models::generate(*model, {5, 6}, {.end_tokens = {continuation[0]}}).empty());
   config["eos_token_id"] = continuation[0];
-  EXPECT_TRUE(models::generate(*random_model(config), {5, 6}, {}).empty());
+  EXPECT_TRUE(models::generate(*random_model_of(config), {5, 6}, {}).empty());
 
   const auto sample = [&](int64_t seed) { return models::generate(*model, {5}, {8, 1.0, seed}); };
   EXPECT_EQ(sample(1), sample(1));

@@ -20,7 +20,7 @@ using models::PackedWeight;
 using nlohmann::json;
 using enum formats::Grid;
 
-Scheme named(std::string_view name) { return formats::find_scheme(name).value(); }
+Scheme scheme_named(std::string_view name) { return formats::find_scheme(name).value(); }
 
 QuantizedWeight random_weight(const Scheme& scheme, at::IntArrayRef sizes) {
   const formats::Encoding& encoding = scheme.weights;
@@ -142,11 +142,11 @@ TEST_F(PackedModel, EachFamilyGivesTheLogitsOfItsExpandedWeightsAndHoldsNoneOfTh
   const auto mixed = [](const std::string& name) -> std::optional<Scheme> {
     if (name.find("experts.1.") != std::string::npos) return std::nullopt;
     if (name.find("experts.2.") != std::string::npos) return Scheme{{kAsymmetric, 3, 32}};
-    return named(name.find("o_proj") != std::string::npos ? "W8A16" : "W4A16G32");
+    return scheme_named(name.find("o_proj") != std::string::npos ? "W8A16" : "W4A16G32");
   };
   for (const std::string name : kFamilies) {
     SCOPED_TRACE(name);
-    write(family(name), "auto_round", named("W4A16G32"), mixed);
+    write(family(name), "auto_round", scheme_named("W4A16G32"), mixed);
     LoadedModel packed = load();
     LoadedModel expanded = load(kExpanded);
     for (const auto& [parameter, values] : parameters(packed.model)) {
@@ -165,7 +165,7 @@ TEST_F(PackedModel, EachFamilyGivesTheLogitsOfItsExpandedWeightsAndHoldsNoneOfTh
 }
 
 TEST_F(PackedModel, RegionsRunItEagerly) {
-  write(family("llama"), "auto_round", named("W4A16G32"));
+  write(family("llama"), "auto_round", scheme_named("W4A16G32"));
   const LoadedModel loaded = load();
   models::BlockRunner runner(loaded.model.config());
   runner.regions = models::BlockRegions(compile::RegionOptions{});
@@ -176,7 +176,7 @@ TEST_F(PackedModel, RegionsRunItEagerly) {
 TEST_F(PackedModel, RunsInBfloat16) {
   json config = family("deepseek_v3");
   config["num_hidden_layers"] = 1;  // Without experts, which rounding could reroute.
-  write(config, "auto_gptq", named("W4A16G32"));
+  write(config, "auto_gptq", scheme_named("W4A16G32"));
   EXPECT_TRUE(close(in_pieces(load(LoadedModel::Integers::kPacked, at::kBFloat16).model),
                     in_pieces(load(kExpanded, at::kBFloat16).model), 0x1p-6));
 }
@@ -185,7 +185,7 @@ TEST_F(PackedModel, NeverAllocatesItsFloatsNotEvenWhileLoading) {
   json config = family("qwen3_moe");
   config.update({{"hidden_size", 512}, {"moe_intermediate_size", 256}, {"num_hidden_layers", 1}});
   config.erase("mlp_only_layers");
-  write(config, "auto_round", named("W4A16G32"));
+  write(config, "auto_round", scheme_named("W4A16G32"));
   int64_t weights = 0;
   for (const auto& [name, weight] : rounded) weights += weight.codes.numel();
   kernels::take_peak_bytes();
@@ -197,7 +197,7 @@ TEST_F(PackedModel, NeverAllocatesItsFloatsNotEvenWhileLoading) {
 }
 
 TEST_F(PackedModel, IntegerLayersRoundTheirInputsIfTheSchemeSaysSo) {
-  write(family("qwen3_moe"), "llm_compressor", named("W8A8"));
+  write(family("qwen3_moe"), "llm_compressor", scheme_named("W8A8"));
   LoadedModel loaded = load();
   loaded.model.walk([&](nn::Module& module, const std::string& path) {
     const auto* layer = dynamic_cast<models::Linear*>(&module);
@@ -211,7 +211,7 @@ TEST_F(PackedModel, IntegerLayersRoundTheirInputsIfTheSchemeSaysSo) {
 }
 
 TEST_F(PackedModel, SmallFloatsAreExpandedAndExpertsShareTheirLargestRange) {
-  write(family("qwen3_moe"), "llm_compressor", named("FP8_STATIC"));
+  write(family("qwen3_moe"), "llm_compressor", scheme_named("FP8_STATIC"));
   LoadedModel loaded = load();
   const auto all = parameters(loaded.model);
   EXPECT_TRUE(all.at("lm_head.weight").equal(rounded.at("lm_head.weight").dequantize()));
@@ -226,16 +226,17 @@ TEST_F(PackedModel, SmallFloatsAreExpandedAndExpertsShareTheirLargestRange) {
 TEST_F(PackedModel, LatentAttentionRoundsThePastAsItsProjectionWould) {
   json config = family("deepseek_v3");
   config["num_hidden_layers"] = 1;
-  write(config, "llm_compressor", named("W4A8G32"), [](const std::string& name) {
-    return name.ends_with("kv_b_proj.weight") ? std::optional(named("W4A8G32")) : std::nullopt;
+  write(config, "llm_compressor", scheme_named("W4A8G32"), [](const std::string& name) {
+    return name.ends_with("kv_b_proj.weight") ? std::optional(scheme_named("W4A8G32"))
+                                              : std::nullopt;
   });
   const LoadedModel loaded = load();
   EXPECT_TRUE(close(in_pieces(loaded.model), at_once(loaded.model), 1e-5));
 }
 
 TEST_F(PackedModel, ExpertsThatRoundTheirInputsDifferentlyAreRefused) {
-  write(family("qwen3_moe"), "llm_compressor", named("W8A8"), [](const std::string& name) {
-    return name.find("experts.3.") == std::string::npos ? std::optional(named("W8A8"))
+  write(family("qwen3_moe"), "llm_compressor", scheme_named("W8A8"), [](const std::string& name) {
+    return name.find("experts.3.") == std::string::npos ? std::optional(scheme_named("W8A8"))
                                                         : std::nullopt;
   });
   EXPECT_THAT(rejection([&] { load(); }),

@@ -251,6 +251,7 @@ TEST_F(FolderFormats, GptqAndAwqListTheirExceptions) {
   EXPECT_EQ(gptq.at("lm_head"), true);
   EXPECT_EQ(gptq.at("dynamic").size(), 4);
   EXPECT_TRUE(gptq["dynamic"].contains(R"(+:^model\.layers\.0\.mlp\.experts\.\d+\.up_proj$)"));
+  EXPECT_THAT(gptq["dynamic"].dump(), HasSubstr("qkv_proj$"));
   EXPECT_EQ(stored().at("lm_head.g_idx")[32].item<int>(), 1);
 
   EXPECT_EQ(round_trip("auto_awq", w4).at("zero_point"), false);
@@ -411,6 +412,17 @@ TEST_F(FolderFormats, AnyValueInTheConfigIsReadOrRefused) {
       }
     }
   }
+}
+
+TEST_F(FolderFormats, OtherWritersMayOverlapPatternsAndAddEmptyBiases) {
+  json quantization = round_trip("auto_round", w4, {{"q_proj", named("W8A16G64")}});
+  quantization["extra_config"] = {{".*q_proj", {{"bits", 2}}},
+                                  {"self_attn.q_proj", {{"bits", 8}, {"group_size", 64}}}};
+  Named tensors = stored();
+  Tensor& bias = tensors["model.layers.0.self_attn.o_proj.bias"] = at::zeros({4});
+  EXPECT_EQ(reading(tensors, quantization), "(accepted)");
+  bias[1] = 1;
+  EXPECT_THAT(reading(tensors, quantization), HasSubstr("no place"));
 }
 
 TEST_F(FolderFormats, AConfigThatWeCannotFollowIsRefusedByItsKey) {

@@ -51,8 +51,8 @@ json runnable(const std::string& family) {
 }
 
 // What the quantiser hands to a format.
-struct Case {
-  Case(const std::string& name, const std::string& family, const json& changes = json::object())
+struct GgufCase {
+  GgufCase(const std::string& name, const std::string& family, const json& changes = json::object())
       : format(quantize::find_gguf_format(name, "--")) {
     json config = runnable(family);
     config.update(changes);
@@ -109,17 +109,17 @@ TEST(Gguf, EveryTypeIsReadBackExactly) {
   for (const char* name : {"gguf:f16", "gguf:q8_0", "gguf:q4_0", "gguf:q4_1", "gguf:q4_k",
                            "gguf:q6_k", "GGUF:Q4_K_M"}) {
     SCOPED_TRACE(name);
-    Case(name, "llama", {{"hidden_size", 512}, {"num_hidden_layers", 1}}).expect_round_trip();
+    GgufCase(name, "llama", {{"hidden_size", 512}, {"num_hidden_layers", 1}}).expect_round_trip();
   }
 }
 
 TEST(Gguf, EveryFamilyIsReadBackExactly) {
   for (const char* family : kFamilies) {
     SCOPED_TRACE(family);
-    Case("gguf:q4_0", family).expect_round_trip();
+    GgufCase("gguf:q4_0", family).expect_round_trip();
   }
-  Case("gguf:q4_0", "deepseek_v3", {{"rope_interleave", false}}).expect_round_trip();
-  Case("gguf:q4_0", "gpt_oss", {{"tie_word_embeddings", true}}).expect_round_trip();
+  GgufCase("gguf:q4_0", "deepseek_v3", {{"rope_interleave", false}}).expect_round_trip();
+  GgufCase("gguf:q4_0", "gpt_oss", {{"tie_word_embeddings", true}}).expect_round_trip();
 }
 
 TEST(Gguf, NamesAreItsOwnOrNot) {
@@ -129,8 +129,8 @@ TEST(Gguf, NamesAreItsOwnOrNot) {
 }
 
 TEST(Gguf, TheMediumMixFavoursSomeLayersAndFallsBackByWidth) {
-  const Case dense("gguf:q4_k_m", "llama",
-                   {{"hidden_size", 256}, {"intermediate_size", 96}, {"num_hidden_layers", 8}});
+  const GgufCase dense("gguf:q4_k_m", "llama",
+                       {{"hidden_size", 256}, {"intermediate_size", 96}, {"num_hidden_layers", 8}});
   std::vector<std::string_view> values(8);
   for (int i = 0; i < 8; ++i)
     values[i] = dense.type(fmt::format("model.layers.{}.self_attn.v_proj", i));
@@ -140,11 +140,11 @@ TEST(Gguf, TheMediumMixFavoursSomeLayersAndFallsBackByWidth) {
   EXPECT_EQ(dense.type("model.embed_tokens"), "Q4_K");
   EXPECT_EQ(dense.type("lm_head"), "Q6_K");
 
-  const Case tied("gguf:q4_0", "granitemoe", {{"hidden_size", 256}, {"intermediate_size", 48}});
+  const GgufCase tied("gguf:q4_0", "granitemoe", {{"hidden_size", 256}, {"intermediate_size", 48}});
   EXPECT_EQ(tied.type("model.embed_tokens"), "Q6_K");
   EXPECT_EQ(tied.type("model.layers.0.self_attn.k_proj"), "Q8_0");
   EXPECT_EQ(tied.type("model.layers.0.mlp.experts.7.down_proj"), "float");
-  EXPECT_TRUE(Case("gguf:f16", "llama").layout.schemes.empty());
+  EXPECT_TRUE(GgufCase("gguf:f16", "llama").layout.schemes.empty());
 }
 
 TEST(Gguf, RefusesSettingsThatLlamaCppWouldIgnore) {
@@ -171,10 +171,11 @@ TEST(Gguf, RefusesSettingsThatLlamaCppWouldIgnore) {
       {"deepseek_v3", scaling("linear", json::object()), "linear"},
       {"deepseek_v3", {{"num_hidden_layers", 27}}, "q_lora_rank"}};
   for (const auto& each : cases) {
-    EXPECT_THAT(rejection([&] { Case("gguf:f16", std::get<0>(each), std::get<1>(each)).check(); }),
-                AllOf(HasSubstr("--format gguf:f16"), HasSubstr(std::get<2>(each))));
+    EXPECT_THAT(
+        rejection([&] { GgufCase("gguf:f16", std::get<0>(each), std::get<1>(each)).check(); }),
+        AllOf(HasSubstr("--format gguf:f16"), HasSubstr(std::get<2>(each))));
   }
-  Case custom("gguf:f16", "mixtral");
+  GgufCase custom("gguf:f16", "mixtral");
   custom.layout.config.custom_router = "hashed";
   EXPECT_THAT(rejection([&] { custom.check(); }), HasSubstr("router = hashed"));
   custom.layout.config.family = "mine";
@@ -183,7 +184,7 @@ TEST(Gguf, RefusesSettingsThatLlamaCppWouldIgnore) {
 
 TEST(Gguf, RefusesSchemesThatItCannotHold) {
   const auto with = [](const std::string& layer, const char* scheme) {
-    Case model("gguf:q4_0", "deepseek_v3");
+    GgufCase model("gguf:q4_0", "deepseek_v3");
     model.layout.schemes["model.layers.1." + layer + ".weight"] = *formats::find_scheme(scheme);
     return rejection([&] { model.check(); });
   };
@@ -195,7 +196,7 @@ TEST(Gguf, RefusesSchemesThatItCannotHold) {
 }
 
 TEST(Gguf, RefusesFloatsThatOverflow) {
-  const Case model("gguf:f16", "llama");
+  const GgufCase model("gguf:f16", "llama");
   quantize::Rounded large = model.rounded();
   large.floats = [](const FileTensor& tensor) { return at::full(tensor.sizes, 1e5); };
   EXPECT_THAT(rejection([&] { model.format->write(large, Scratch() / ""); }), HasSubstr("F16"));

@@ -59,20 +59,24 @@ TEST(Plan, PatternsSurviveTheSavedJob) {
 }
 
 TEST(Plan, RefusesByName) {
-  for (const Words& flags : std::vector<Words>{{"--scheme=W4A16G"},
-                                               {"--scheme=W4A4"},
-                                               {"--bits=5"},
-                                               {"--format=onnx"},
-                                               {"--avg_bits=3"},
-                                               {"--act_bits=4"},
-                                               {"--asym", "--scheme=FP8"},
-                                               {"--group_size=64", "--scheme=MXFP4"},
-                                               {"--layer_config={q_proj: 8}"},
-                                               {"--layer_config={q_proj: {bit: 8}}"},
-                                               {"--layer_config={nothing: W8A16}"},
-                                               {"--ignore_layers=layers"},
-                                               {"--options=W4A16,W5A16", "--avg_bits=4"},
-                                               {"--avg_bits=2", "--options=W2A16,W4A16"}}) {
+  for (const Words& flags :
+       std::vector<Words>{{"--scheme=W4A16G"},
+                          {"--scheme=W4A4"},
+                          {"--bits=5"},
+                          {"--format=onnx"},
+                          {"--avg_bits=3"},
+                          {"--act_bits=4"},
+                          {"--asym", "--scheme=FP8"},
+                          {"--group_size=64", "--scheme=MXFP4"},
+                          {"--layer_config={q_proj: 8}"},
+                          {"--layer_config={q_proj: {bit: 8}}"},
+                          {"--layer_config={nothing: W8A16}"},
+                          {"--ignore_layers=layers"},
+                          {"--scheme=W4A16_MIXED", "--format=gguf:q4_0"},
+                          {"--scheme=W2A16", "--format=gguf:f16"},
+                          {"--format=auto_awq", "--avg_bits=4.4", "--options=W4A16G32,W4A16G64"},
+                          {"--options=W4A16,W5A16", "--avg_bits=4"},
+                          {"--avg_bits=2", "--options=W2A16,W4A16"}}) {
     EXPECT_THAT(rejection([&] { layout_of(flags); }),
                 HasSubstr(flags[0].substr(0, flags[0].find('='))));
   }
@@ -105,6 +109,9 @@ TEST(Layout, LaterPatternsWinAndMayNameOneExpert) {
   EXPECT_THAT(warnings(layout), HasSubstr("vLLM"));
   EXPECT_THAT(warnings(layout_of({"--ignore_layers=k_proj"})), HasSubstr("k_proj"));
   EXPECT_EQ(warnings(layout_of({"--ignore_layers=o_proj"})), "");
+  ::testing::internal::CaptureStderr();
+  layout_of({"--layer_config={lm_head: W8A16}"});
+  EXPECT_THAT(::testing::internal::GetCapturedStderr(), HasSubstr("lm_head stays float"));
 }
 
 TEST(Budget, KeepsWithinItAndFindsTheBestChoice) {
