@@ -13,6 +13,7 @@
 #include "kernels/optimizer.h"
 #include "kernels/packed_matmul.h"
 #include "kernels/permute.h"
+#include "kernels/routed_matmul.h"
 #include "models/weights.h"
 #include "quantize/quantizer.h"
 
@@ -119,6 +120,43 @@ void gather_and_sum(State& state, const Shape& s, decltype(kernels::gather_rows)
   const Tensor x = s.random({s.tokens, s.width});
   const Tensor index = at::randperm(s.rows(), s.options.dtype(at::kLong)) % s.tokens;
   repeat(state, [&] { sum(gather(x, index), index, s.tokens); });
+}
+
+// From the tokens to the experts and back, and a weight's gradient.
+void routed_products(State& state, const Shape& s, bool fused) {
+  const Tensor x = s.random({s.tokens, s.width});
+  const Tensor w = s.random({s.experts, s.hidden, s.width});
+  const Tensor rows = at::randperm(s.rows(), s.options.dtype(at::kLong)) % s.tokens;
+  const Tensor offsets = skewed_offsets(s);
+  namespace plain = kernels::reference;
+  repeat(state, [&] {
+    if (fused) {
+      const Tensor h = kernels::routed_mm(x, rows, w.mT(), offsets);
+      kernels::combined_mm({h}, {w}, offsets, rows, s.tokens);
+      kernels::routed_outer(h, std::nullopt, x, rows, offsets);
+      return;
+    }
+    const Tensor gathered = plain::gather_rows(x, rows);
+    const Tensor h = plain::grouped_mm(gathered, w.mT(), offsets);
+    plain::sum_rows(plain::grouped_mm(h, w, offsets), rows, s.tokens);
+    plain::grouped_outer(h, gathered, offsets);
+  });
+  count_flops(state, 3 * s.rows() * s.width * s.hidden);
+}
+
+// Forward and backward. The reference is LibTorch's own flash attention.
+void whole_attention(State& state, const Shape& s, bool is_ours) {
+  const int64_t length = s.positions / 8;
+  const auto heads = [&](int64_t count) { return s.leaf({8, count, length, s.head_dim}); };
+  const Tensors in{heads(8), heads(4), heads(4)};
+  const Tensor grad = at::randn_like(in[0]);
+  repeat(state, [&] {
+    const Tensor y =
+        is_ours ? kernels::causal_attention(in[0], in[1], in[2])
+                : at::scaled_dot_product_attention(in[0], in[1], in[2], {}, 0, true, {}, true);
+    torch::autograd::grad({y}, in, {grad});
+  });
+  count_flops(state, 3 * grad.numel() * length);
 }
 
 // Forward and backward, for the last of four context chunks.
@@ -265,6 +303,10 @@ void add_all() {
   add("grouped_outer/reference", grouped_outer, &plain::grouped_outer);
   add("gather_and_sum/fast", gather_and_sum, &kernels::gather_rows, &kernels::sum_rows);
   add("gather_and_sum/reference", gather_and_sum, &plain::gather_rows, &plain::sum_rows);
+  add("routed_products/fast", routed_products, true);
+  add("routed_products/reference", routed_products, false);
+  add("attention/fast", whole_attention, true);
+  add("attention/reference", whole_attention, false);
   add("late_attention/fast", late_attention, &kernels::causal_attention);
   add("late_attention/reference", late_attention, &plain::causal_attention);
   add("packed_attention/fast", packed_attention, &kernels::causal_attention);

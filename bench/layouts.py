@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from peer_train import SHAPES
+from shapes import SHAPES
 from train import WARMUP_STEPS, Result, write_job
 
 LAYOUTS = {

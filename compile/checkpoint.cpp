@@ -14,7 +14,6 @@
 #include "nn/module.h"
 
 namespace switchyard::compile {
-namespace {
 
 namespace autograd = torch::autograd;
 
@@ -77,8 +76,6 @@ struct Frame : std::enable_shared_from_this<Frame> {
     }
   }
 };
-
-}  // namespace
 
 // One run of a frame's function.
 class Pass final : public nn::Listener {
@@ -170,8 +167,8 @@ Tensors run(Pass& pass, const Tensors& inputs) {
 }
 
 // Within a trace, the partitioner does the work.
-Tensors run_traced(Tracer& tracer, const std::function<Tensors(const Tensors&)>& function,
-                   const Tensors& inputs, Keep keep) {
+Tensors run_in_trace(Tracer& tracer, const std::function<Tensors(const Tensors&)>& function,
+                     const Tensors& inputs, Keep keep) {
   const auto restore =
       c10::make_scope_exit([&, outer = tracer.is_checkpointed] { tracer.is_checkpointed = outer; });
   if (tracer.is_checkpointed == nullptr) {
@@ -180,40 +177,6 @@ Tensors run_traced(Tracer& tracer, const std::function<Tensors(const Tensors&)>&
       tracer.is_checkpointed = [](const c10::OperatorHandle& op) { return !is_costly(op); };
   }
   return function(inputs);
-}
-
-void Frame::recompute() {
-  if (recomputed) return;
-  Tensors detached;
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    if (!inputs[i].defined()) {
-      detached.emplace_back();
-      continue;
-    }
-    TORCH_CHECK(inputs[i]._version() == versions[i], "input ", i,
-                " of a checkpoint was changed in place, so it cannot be recomputed");
-    const auto same =
-        std::ranges::find_if(inputs, [&](const Tensor& x) { return x.is_same(inputs[i]); });
-    const auto first = static_cast<size_t>(same - inputs.begin());
-    detached.push_back(first < i ? detached[first]
-                                 : inputs[i].detach().set_requires_grad(inputs[i].requires_grad()));
-  }
-  const auto swap_attributes = [&] {
-    for (auto& [attr, value] : attributes) attr->poke(std::exchange(value, attr->peek()));
-  };
-  swap_attributes();
-  const auto swap_back = c10::make_scope_exit(swap_attributes);
-  const auto restore = c10::make_scope_exit([now = first_random_state.now()] { now.restore(); });
-  first_random_state.restore();
-  const auto restore_autocast = c10::make_scope_exit([now = AutocastState()] { now.restore(); });
-  autocast.restore();
-  const at::AutoGradMode with_gradients(true);
-  Pass pass(*this, true);
-  run(pass, detached);
-  TORCH_CHECK(pass.next_saved == dropped.size(), "a recomputation saved ", pass.next_saved,
-              " tensors, but its forward saved ", dropped.size());
-  recomputed = true;
-  decisions.clear();
 }
 
 // In the forward: notes that a tensor was saved, and lets it go.
@@ -296,6 +259,40 @@ Tensor pin_meta(const Tensor& decision) {
 
 }  // namespace
 
+void Frame::recompute() {
+  if (recomputed) return;
+  Tensors detached;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (!inputs[i].defined()) {
+      detached.emplace_back();
+      continue;
+    }
+    TORCH_CHECK(inputs[i]._version() == versions[i], "input ", i,
+                " of a checkpoint was changed in place, so it cannot be recomputed");
+    const auto same =
+        std::ranges::find_if(inputs, [&](const Tensor& x) { return x.is_same(inputs[i]); });
+    const auto first = static_cast<size_t>(same - inputs.begin());
+    detached.push_back(first < i ? detached[first]
+                                 : inputs[i].detach().set_requires_grad(inputs[i].requires_grad()));
+  }
+  const auto swap_attributes = [&] {
+    for (auto& [attr, value] : attributes) attr->poke(std::exchange(value, attr->peek()));
+  };
+  swap_attributes();
+  const auto swap_back = c10::make_scope_exit(swap_attributes);
+  const auto restore = c10::make_scope_exit([now = first_random_state.now()] { now.restore(); });
+  first_random_state.restore();
+  const auto restore_autocast = c10::make_scope_exit([now = AutocastState()] { now.restore(); });
+  autocast.restore();
+  const at::AutoGradMode with_gradients(true);
+  Pass pass(*this, true);
+  run(pass, detached);
+  TORCH_CHECK(pass.next_saved == dropped.size(), "a recomputation saved ", pass.next_saved,
+              " tensors, but its forward saved ", dropped.size());
+  recomputed = true;
+  decisions.clear();
+}
+
 TORCH_LIBRARY_FRAGMENT(switchyard, library) {
   library.def("pin(Tensor decision) -> Tensor");
   library.impl("pin", torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, pin_kernel));
@@ -347,7 +344,7 @@ OutsideCheckpoint::~OutsideCheckpoint() { current = outer_; }
 
 Tensors checkpoint(std::function<Tensors(const Tensors&)> function, const Tensors& inputs,
                    Keep keep) {
-  if (Tracer* tracer = Tracer::current()) return run_traced(*tracer, function, inputs, keep);
+  if (Tracer* tracer = Tracer::current()) return run_in_trace(*tracer, function, inputs, keep);
   // Within another checkpoint, that one decides what is kept.
   if (!at::GradMode::is_enabled() || current != nullptr) return function(inputs);
   autograd::set_default_engine_stub(&HookEngine::instance);

@@ -1,7 +1,10 @@
 #include "compile/executable.h"
 
+#include <ATen/record_function.h>
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
+#include "compile/operators.h"
 #include "nn/module.h"
 
 namespace switchyard::compile {
@@ -23,13 +26,32 @@ Tensor conform(Tensor result, const Value& value, Bindings symbols, const Node& 
   return result;
 }
 
+// See kernels/products.h.
+std::optional<c10::OperatorHandle> overload_into(const Node& node) {
+  if (node.write != Write::kNone || !node.op.schema().overload_name().empty()) return {};
+  return c10::Dispatcher::singleton().findSchema({node.op.schema().name(), "into"});
+}
+
+// "block.before forward_3 (pow, mean, add, rsqrt, mul)"
+std::string label_of(const Step& step, const Graph& graph, const std::string& region) {
+  std::vector<std::string_view> names;
+  for (const int n : step.nodes) {
+    const std::string_view name = aten_name(graph.nodes[n].op);
+    if (std::ranges::count(names, name) == 0) names.push_back(name);
+  }
+  return fmt::format("{} {} ({})", region, step.kernel->name, fmt::join(names, ", "));
+}
+
 }  // namespace
 
 Executable::Executable(Graph graph, const std::vector<ValueId>& results, size_t num_symbols,
-                       const std::string& name)
+                       const std::string& name, const std::string& region)
     : graph_(std::move(graph)),
       steps_(schedule(graph_, results, num_symbols, name)),
-      launchers_(steps_.size()) {}
+      launchers_(steps_.size()) {
+  for (const Step& step : steps_)
+    labels_.push_back(step.kernel ? label_of(step, graph_, region) : "");
+}
 
 std::string Executable::source() const {
   std::string all;
@@ -54,6 +76,18 @@ void link_together(std::initializer_list<Executable*> executables) {
         (device.is_cpu() ? build_cpu_kernels : build_cuda_kernels)(kernels);
     for (size_t i = 0; i < slots.size(); ++i) *slots[i] = std::move(built[i]);
   }
+}
+
+Executable::Delivery Executable::delivery(ValueId result) const {
+  const auto reads = [&](const Node& node) { return contains(node.reads(), result); };
+  if (std::ranges::any_of(graph_.nodes, reads)) return Delivery::kNothing;
+  for (const Step& step : steps_) {
+    const Node& node = graph_.nodes[step.nodes[0]];
+    if (step.kernel && contains(step.kernel->writes, result)) return Delivery::kWriting;
+    if (!step.kernel && node.outputs == std::vector{result} && overload_into(node))
+      return Delivery::kAdding;
+  }
+  return Delivery::kNothing;
 }
 
 std::vector<std::string> Executable::step_names() const {
@@ -84,6 +118,7 @@ void Executable::run(Invocation& call) const {
     const Step& step = steps_[i];
     const Node& node = graph_.nodes[step.nodes[0]];
     if (step.kernel) {
+      RECORD_FUNCTION(labels_[i].c_str(), c10::ArrayRef<const c10::IValue>());
       call_kernel(step, launchers_[i], call);
     } else if (node.hooks) {
       const Tensors seen = arguments_of(node, call).back().toTensorVector();
@@ -131,6 +166,11 @@ torch::jit::Stack Executable::arguments_of(const Node& node, const Invocation& c
 
 void Executable::call_operator(const Node& node, Invocation& call) const {
   torch::jit::Stack stack = arguments_of(node, call);
+  if (node.outputs.size() == 1 && call.destinations.contains(node.outputs[0])) {
+    const auto& [memory, adds] = call.destinations.at(node.outputs[0]);
+    stack.insert(stack.begin(), {memory, adds});
+    return overload_into(node).value().callBoxed(stack);
+  }
   node.op.callBoxed(stack);
   auto output = node.outputs.begin();
   const auto keep = [&](Tensor result) {
@@ -173,7 +213,8 @@ void Executable::call_kernel(const Step& step, const Launcher& launch, Invocatio
     pointers.push_back(const_cast<void*>(call.buffers[id].const_data_ptr()));
   }
   for (const ValueId id : kernel.writes) {
-    Tensor& buffer = call.buffers[id] = reusable(step, id, call);
+    Tensor& buffer = call.buffers[id] =
+        call.destinations.contains(id) ? call.destinations.at(id).memory : reusable(step, id, call);
     if (!buffer.defined()) buffer = graph_.values[id].allocate(call.symbols);
     pointers.push_back(buffer.data_ptr());
   }

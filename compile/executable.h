@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "compile/schedule.h"
 
 namespace switchyard::compile {
@@ -9,14 +11,22 @@ struct Invocation {
   Tensors buffers;  // By value. It comes with the inputs and leaves with the results.
   Bindings symbols;
   std::span<const nn::Module* const> modules;  // For hooks.
+
+  // Memory that the caller wants a result in, laid out as that value is.
+  struct Destination {
+    Tensor memory;
+    bool adds;
+  };
+  std::map<ValueId, Destination> destinations;
 };
 
 // Runs a graph's schedule.
 class Executable {
  public:
-  // Its kernels are named after `name`. Pass it to link_together() before running it.
+  // Its kernels are named after `name`, and in a profile after `region` too. Pass it to
+  // link_together() before running it.
   Executable(Graph graph, const std::vector<ValueId>& results, size_t num_symbols,
-             const std::string& name);
+             const std::string& name, const std::string& region = "");
   Executable(const Executable&) = delete;
   Executable& operator=(const Executable&) = delete;
   std::string source() const;
@@ -25,6 +35,10 @@ class Executable {
 
   void run(Invocation& call) const;
   Tensor look(const View& view, const Invocation& call) const;
+
+  // What can be done with a result's Destination.
+  enum class Delivery : uint8_t { kNothing, kWriting, kAdding };
+  Delivery delivery(ValueId result) const;
 
   // For each step, "kernel" or the name of its operator.
   std::vector<std::string> step_names() const;
@@ -39,7 +53,8 @@ class Executable {
 
   Graph graph_;
   std::vector<Step> steps_;
-  std::vector<Launcher> launchers_;  // Per step.
+  std::vector<Launcher> launchers_;  // Per step,
+  std::vector<std::string> labels_;  // as are these, for profilers.
 };
 
 void link_together(std::initializer_list<Executable*> executables);

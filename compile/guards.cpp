@@ -19,7 +19,7 @@ bool fail(std::string* why, const Message& message) {
   return false;
 }
 
-std::string str(const c10::Scalar& value) {
+std::string scalar_text(const c10::Scalar& value) {
   if (value.isBoolean()) return fmt::format("{}", value.toBool());
   return value.isFloatingPoint() ? fmt::format("{}", value.toDouble())
                                  : fmt::format("{}", value.toLong());
@@ -236,8 +236,8 @@ bool Guards::check_recomputation(const CallInputs& inputs, Symbols& symbols,
     } else if (member.item->bits() != guard.read.bits) {
       return fail(why, [&] {
         return fmt::format("attribute {} changed from {} to {}{}", member.name,
-                           str(member.item->from_bits(guard.read.bits)), str(member.item->peek()),
-                           guard.remedy);
+                           scalar_text(member.item->from_bits(guard.read.bits)),
+                           scalar_text(member.item->peek()), guard.remedy);
       });
     }
   }

@@ -5,13 +5,13 @@
 namespace switchyard::compile {
 namespace {
 
-thread_local const Interception::Handler* active = nullptr;
+thread_local const Interception::Handler* active_handler = nullptr;
 
 void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  TORCH_CHECK(active && *active, op.schema().name(),
+  TORCH_CHECK(active_handler && *active_handler, op.schema().name(),
               " was given a tensor that a region's code stored while it was traced; such a tensor "
               "has no data, so return it from the region instead");
-  (*active)({op, keys, *stack});
+  (*active_handler)({op, keys, *stack});
 }
 
 }  // namespace
@@ -29,7 +29,7 @@ void OperatorCall::proceed() const {
 // Factories such as zeros() take no tensor, so only a thread-wide key can catch them.
 Interception::Interception(Handler handler)
     : handler_(std::move(handler)),
-      outer_(std::exchange(active, &handler_)),
+      outer_(std::exchange(active_handler, &handler_)),
       was_included_(c10::impl::tls_is_dispatch_key_included(kInterceptKey)),
       was_excluded_(c10::impl::tls_is_dispatch_key_excluded(kInterceptKey)) {
   c10::impl::tls_set_dispatch_key_included(kInterceptKey, static_cast<bool>(handler_));
@@ -37,7 +37,7 @@ Interception::Interception(Handler handler)
 }
 
 Interception::~Interception() {
-  active = outer_;
+  active_handler = outer_;
   c10::impl::tls_set_dispatch_key_included(kInterceptKey, was_included_);
   c10::impl::tls_set_dispatch_key_excluded(kInterceptKey, was_excluded_);
 }

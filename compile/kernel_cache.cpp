@@ -12,11 +12,17 @@
 namespace switchyard::compile {
 namespace {
 
+// In a conda environment, its own. Otherwise the one that built this program, if it is still there.
+std::string usual_compiler() {
+  const fs::path folder = fs::read_symlink("/proc/self/exe").parent_path();
+  if (fs::exists(folder / "../conda-meta") && fs::exists(folder / "g++")) return folder / "g++";
+  return fs::exists(SWITCHYARD_HOST_CXX) ? SWITCHYARD_HOST_CXX : "c++";
+}
+
 std::vector<std::string> compiler_command() {
-  const std::string fallback = fs::exists(SWITCHYARD_HOST_CXX) ? SWITCHYARD_HOST_CXX : "c++";
   // Loops vectorise only if they need not set errno or keep traps in order. Contraction is off
   // so that a kernel rounds as the operators that it replaces do.
-  return {environment("SWITCHYARD_CXX").value_or(fallback),
+  return {environment("SWITCHYARD_CXX").value_or(usual_compiler()),
           "-std=c++17",
           "-O2",
           "-ftree-vectorize",

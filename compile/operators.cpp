@@ -14,7 +14,7 @@ std::string_view short_name(const c10::OperatorHandle& op) {
   return name.substr(name.rfind(':') + 1);
 }
 
-bool mentions(const c10::OperatorHandle& op, std::string_view word) {
+bool name_has(const c10::OperatorHandle& op, std::string_view word) {
   return short_name(op).find(word) != std::string_view::npos;
 }
 
@@ -48,8 +48,8 @@ bool has_effects(const c10::OperatorHandle& op) {
 }
 
 bool is_costly(const c10::OperatorHandle& op) {
-  return short_name(op).ends_with("mm") || mentions(op, "attention") ||
-         mentions(op, "convolution") || std::ranges::count(kCostly, short_name(op)) > 0;
+  return short_name(op).ends_with("mm") || name_has(op, "attention") ||
+         name_has(op, "convolution") || std::ranges::count(kCostly, short_name(op)) > 0;
 }
 
 double estimate_work(const Node& node, const Graph& graph, Bindings symbols) {
@@ -63,12 +63,14 @@ double estimate_work(const Node& node, const Graph& graph, Bindings symbols) {
   }
   double per_element = 2 * kWorkPerAccess;
   for (const Argument& argument : node.arguments) {
-    const auto* view = std::get_if<View>(&argument.content);
+    const auto* list = std::get_if<Argument::List>(&argument.content);
+    const auto* view = std::get_if<View>(list && !list->items.empty() ? &list->items[0].content
+                                                                      : &argument.content);
     if (!is_costly(node.op) || view == nullptr || view->layout.sizes.size() < 2) continue;
     // The first matrix gives the length of each sum. Attention has two, over the positions.
     const Sizes& sizes = view->layout.sizes;
     per_element +=
-        mentions(node.op, "attention") ? 2 * number(sizes[sizes.size() - 2]) : number(sizes.back());
+        name_has(node.op, "attention") ? 2 * number(sizes[sizes.size() - 2]) : number(sizes.back());
     break;
   }
   return elements * per_element;

@@ -7,6 +7,7 @@
 
 #include "compile/formulas.h"
 #include "compile/graph_check.h"
+#include "compile/routing.h"
 
 namespace switchyard::compile {
 namespace {
@@ -17,16 +18,17 @@ Argument size_list(const Sizes& sizes) {
   return {std::move(list)};
 }
 
-struct Pass {
+struct NamedPass {
   const char* name;
   void (*run)(JointGraph&);
   bool needs_kernels = false;
 };
 
-constexpr Pass kPasses[] = {
+constexpr NamedPass kPasses[] = {
     {"functionalize", functionalize},
     {"remove_dead_work", remove_dead_work},
     {"remove_repeated_work", remove_repeated_work},
+    {"fuse_routing", fuse_routing},
     {"scalarize", [](JointGraph& joint) { scalarize(joint.graph); }, true},
 };
 
@@ -95,7 +97,7 @@ void remove_repeated_work(JointGraph& joint) {
 void run_passes(JointGraph& joint, Bindings hints, bool fuse, std::string* log) {
   std::string before = log == nullptr ? "" : joint.graph.str();
   if (log != nullptr) *log += "traced:\n" + before;
-  for (const Pass& pass : kPasses) {
+  for (const NamedPass& pass : kPasses) {
     if (pass.needs_kernels && !fuse) continue;
     pass.run(joint);
     check_graph(joint.graph, joint.given(), joint.results(), hints, pass.name);

@@ -6,6 +6,7 @@
 
 #include "compile/partition.h"
 #include "compile/passes.h"
+#include "nn/gradient_home.h"
 
 namespace switchyard::compile {
 
@@ -20,6 +21,7 @@ struct Program::Call : torch::CustomClassHolder {
   // The slots' own tensors, not their memory: that can be freed and gathered again in between.
   Tensors parameters;
   std::vector<int64_t> versions;
+  Tensors delivered;  // As in the program.
 };
 
 struct Program::Function : torch::autograd::Function<Function> {
@@ -49,7 +51,7 @@ struct Program::Function : torch::autograd::Function<Function> {
 };
 
 Program::Program(const Trace& trace, size_t num_arguments, const Recompute& recompute, bool fuse,
-                 std::string* log)
+                 std::string* log, const std::string& region)
     : joint_(trace.joint), has_hooks_(std::ranges::any_of(joint_.graph.nodes, [](const Node& n) {
         return n.hooks.has_value();
       })) {
@@ -78,15 +80,50 @@ Program::Program(const Trace& trace, size_t num_arguments, const Recompute& reco
       used_inputs_.push_back(i);
   }
 
-  forward_.emplace(std::move(parts.forward), results, hints.size(), "forward");
+  forward_.emplace(std::move(parts.forward), results, hints.size(), "forward", region);
   backward_.emplace(std::move(parts.backward), values_of(joint_.gradients), hints.size(),
-                    "backward");
+                    "backward", region);
+  find_deliveries(num_arguments);
   if (log != nullptr) {
     *log += fmt::format("forward:\n{}saved: {} and parameters {}\nbackward:\n{}kernels:\n{}{}",
                         forward_->str(), saved_activations_, saved_parameters_, backward_->str(),
                         forward_->source(), backward_->source());
   }
   link_together({&*forward_, &*backward_});
+}
+
+void Program::find_deliveries(size_t num_arguments) {
+  const std::vector<ValueId> gradients = values_of(joint_.gradients);
+  for (size_t place = 0; place < used_inputs_.size(); ++place) {
+    const size_t i = used_inputs_[place];
+    const auto& [id, layout] = joint_.gradients[i];
+    if (i < num_arguments || id == kNoValue || std::ranges::count(gradients, id) > 1) continue;
+    const Value& value = joint_.graph.values[id];
+    if (layout != Layout::contiguous(layout.sizes) ||
+        value.layout != Layout::contiguous(value.layout.sizes) ||
+        product(value.layout.sizes) != product(layout.sizes)) {
+      continue;
+    }
+    if (const auto delivery = backward_->delivery(id); delivery != Executable::Delivery::kNothing)
+      delivered_.push_back({place, id, delivery == Executable::Delivery::kAdding});
+  }
+}
+
+void Program::claim_gradient_homes(const Call& call, Invocation& run) const {
+  for (size_t i = 0; i < delivered_.size(); ++i) {
+    const Tensor& parameter = call.delivered[i];
+    const Tensor home = nn::GradientHome::find(parameter);
+    const Value& value = joint_.graph.values[delivered_[i].gradient];
+    if (!home.defined() || home.scalar_type() != value.dtype) continue;
+    const bool adds = parameter.grad().defined();
+    // Of two slots with one tensor, the second might be computed first.
+    const auto is_same = [&](const Tensor& other) { return other.is_same(parameter); };
+    if ((adds && !delivered_[i].can_add) || std::ranges::count_if(call.delivered, is_same) > 1)
+      continue;
+    parameter.mutable_grad() = home;
+    run.destinations[delivered_[i].gradient] = {home.view(eval(value.layout.sizes, call.symbols)),
+                                                adds};
+  }
 }
 
 Tensors Program::call(const CallInputs& inputs, const Symbols& symbols) const {
@@ -96,6 +133,7 @@ Tensors Program::call(const CallInputs& inputs, const Symbols& symbols) const {
   const auto call = c10::make_intrusive<Call>();
   call->program = shared_from_this();
   call->symbols = symbols;
+  for (const Delivered& each : delivered_) call->delivered.push_back(used[each.place]);
   if (has_hooks_) call->modules = inputs.modules();
   return finish_writes(inputs, Function::apply(at::TensorList(used), call));
 }
@@ -155,13 +193,16 @@ Tensors Program::run_backward(const Call& call, Tensors saved, const Tensors& ta
   for (size_t i = 0; i < tangents.size(); ++i) {
     if (joint_.tangents[i] != kNoValue) buffers[joint_.tangents[i]] = tangents[i].contiguous();
   }
+  claim_gradient_homes(call, run);
   backward_->run(run);
 
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   Tensors gradients;
   gradients.reserve(used_inputs_.size() + 1);
   for (const size_t i : used_inputs_) {
-    const Tensor gradient = backward_->look(joint_.gradients[i], run);
+    const View& view = joint_.gradients[i];
+    const Tensor gradient =
+        run.destinations.contains(view.value) ? Tensor() : backward_->look(view, run);
     // Autograd may adopt a tensor that nothing else holds as a .grad, without asking whether its
     // memory is shared.
     const auto shares_memory = [&](const Tensor& other) {

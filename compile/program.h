@@ -9,9 +9,9 @@ namespace switchyard::compile {
 class Program : public std::enable_shared_from_this<Program> {
  public:
   // With `fuse`, may throw BuildError. Its graphs and source are appended to `log`, if there
-  // is one.
+  // is one. `region` is its name in a profile.
   Program(const Trace& trace, size_t num_arguments, const Recompute& recompute, bool fuse,
-          std::string* log);
+          std::string* log, const std::string& region = "");
 
   // Also repeats what the code wrote to its inputs.
   Tensors call(const CallInputs& inputs, const Symbols& symbols) const;
@@ -25,6 +25,8 @@ class Program : public std::enable_shared_from_this<Program> {
 
   Tensors run_forward(at::TensorList inputs, Call& call, Tensors& saved) const;
   Tensors run_backward(const Call& call, Tensors saved, const Tensors& tangents) const;
+  void find_deliveries(size_t num_arguments);
+  void claim_gradient_homes(const Call& call, Invocation& run) const;
   Tensors finish_writes(const CallInputs& inputs, Tensors outputs) const;
 
   JointGraph joint_;  // Without its nodes.
@@ -35,6 +37,13 @@ class Program : public std::enable_shared_from_this<Program> {
   std::vector<ValueId> saved_activations_;
   std::vector<ValueId> saved_parameters_;
   std::vector<ValueId> visible_;  // A value once for each input, output or saved tensor that it is.
+  // Parameters whose gradients the backward can put straight into their nn::GradientHome.
+  struct Delivered {
+    size_t place;  // Among used_inputs_.
+    ValueId gradient;
+    bool can_add;
+  };
+  std::vector<Delivered> delivered_;
   std::optional<Executable> forward_;
   std::optional<Executable> backward_;
 };

@@ -256,7 +256,7 @@ Region::EntryPtr Region::compile(Cache& cache, nn::Module& module, const CallInp
   std::string text = debug ? describe_guards(traced, entry->guards) : "";
   const auto build = [&](bool fuse) {
     return std::make_shared<Program>(traced, inputs.num_arguments, options_.recompute, fuse,
-                                     debug ? &text : nullptr);
+                                     debug ? &text : nullptr, report.name);
   };
   try {
     entry->program = build(true);

@@ -150,14 +150,14 @@ Results pad(const Call& call) {
   return {out};
 }
 
-Results layer_norm(const Call& call) {
+Results layer_norm_results(const Call& call) {
   const Sizes in = call.sizes("input");
   Sizes statistics(in.begin(), in.end() - std::ssize(call.size_list("normalized_shape")));
   statistics.resize(in.size(), 1);
   return {in, statistics, statistics};
 }
 
-Results layer_norm_backward(const Call& call) {
+Results layer_norm_backward_results(const Call& call) {
   return {call.sizes("input"), call.size_list("normalized_shape"),
           call.size_list("normalized_shape")};
 }
@@ -314,8 +314,8 @@ const std::unordered_map<std::string_view, Results (*)(const Call&)> kRules = {
     {"native_dropout_backward", like_first},
     {"native_group_norm", group_norm},
     {"native_group_norm_backward", channel_norm_backward},
-    {"native_layer_norm", layer_norm},
-    {"native_layer_norm_backward", layer_norm_backward},
+    {"native_layer_norm", layer_norm_results},
+    {"native_layer_norm_backward", layer_norm_backward_results},
     {"new_empty", given_size},
     {"new_empty_strided", given_size},
     {"new_full", given_size},

@@ -98,13 +98,19 @@ Documents find_documents(Optional positions_BN, X q, X k) {
   return documents;
 }
 
-Attended attend(X q, X k, X v, Optional positions, Optional sinks, Scale scale, int64_t window) {
-  check_arguments(q, k, v, sinks, window);
+Attended attend_without_sinks(X q, X k, X v, const Documents& documents, const Scoring& scoring) {
+  if (has_simd_kernel(q, k, v)) return attend_with_simd(q, k, v, documents, scoring);
   const auto wide = [&](X x) { return with_width(x, std::max(k.size(3), v.size(3))); };
   const Tensor wide_q = wide(q);
   const auto [wide_y, log_sum] = (has_gpu_kernel(wide_q) ? attend_on_gpu : attend_in_tiles)(
-      wide_q, wide(k), wide(v), find_documents(positions, q, k), scoring_of(q, k, scale, window));
-  const Tensor y = with_width(wide_y, v.size(3));
+      wide_q, wide(k), wide(v), documents, scoring);
+  return {with_width(wide_y, v.size(3)), log_sum};
+}
+
+Attended attend(X q, X k, X v, Optional positions, Optional sinks, Scale scale, int64_t window) {
+  check_arguments(q, k, v, sinks, window);
+  const auto [y, log_sum] = attend_without_sinks(q, k, v, find_documents(positions, q, k),
+                                                 scoring_of(q, k, scale, window));
   if (!sinks) return {y, log_sum};
   // A sink only adds to the denominator. Given that, the other gradients need not know of it.
   const Tensor with_sinks = at::logaddexp(log_sum, sinks->to(log_sum.dtype()).unsqueeze(1));
@@ -113,12 +119,15 @@ Attended attend(X q, X k, X v, Optional positions, Optional sinks, Scale scale, 
 
 Gradients differentiate(X grad, X q, X k, X v, X y, X log_sum, Optional positions, Scale scale,
                         int64_t window) {
+  const Documents documents = find_documents(positions, q, k);
+  const Scoring scoring = scoring_of(q, k, scale, window);
+  if (has_simd_kernel(q, k, v))
+    return differentiate_with_simd(grad, q, k, v, y, log_sum, documents, scoring);
   const auto wide = [&](X x) { return with_width(x, std::max(k.size(3), v.size(3))); };
   const Tensor wide_q = wide(q);
   const auto [dq, dk, dv] =
       (has_gpu_kernel(wide_q) ? differentiate_on_gpu : differentiate_in_tiles)(
-          wide(grad), wide_q, wide(k), wide(v), wide(y), log_sum, find_documents(positions, q, k),
-          scoring_of(q, k, scale, window));
+          wide(grad), wide_q, wide(k), wide(v), wide(y), log_sum, documents, scoring);
   return {with_width(dq, q.size(3)), with_width(dk, k.size(3)), with_width(dv, v.size(3))};
 }
 

@@ -35,7 +35,12 @@ Tensor packed(X x);
 // Which keys each query sees, as [S, N].
 Tensor is_seen(X q, X k, int64_t window);
 
-// These take heads of one size.
+bool has_simd_kernel(X q, X k, X v);
+Attended attend_with_simd(X q, X k, X v, const Documents& documents, const Scoring& scoring);
+Gradients differentiate_with_simd(X grad, X q, X k, X v, X y, X log_sum, const Documents& documents,
+                                  const Scoring& scoring);
+
+// The others take heads of one size.
 Attended attend_in_tiles(X q, X k, X v, const Documents& documents, const Scoring& scoring);
 Gradients differentiate_in_tiles(X grad, X q, X k, X v, X y, X log_sum, const Documents& documents,
                                  const Scoring& scoring);

@@ -7,7 +7,7 @@
 namespace switchyard::kernels::attention {
 namespace {
 
-constexpr double kNoDropout = 0;
+constexpr double kDropout = 0;
 
 Tensor widened(X x) { return x.to(at::toOpMathType(x.scalar_type())); }
 
@@ -68,7 +68,7 @@ Attended attend_cpu(X q, X k, X v, const Scoring& scoring) {
   const std::optional<Tensor> mask = window_mask(q, k, scoring.window);
   const auto flash = [&](X queries, X keys, X values, bool is_causal) {
     return at::_scaled_dot_product_flash_attention_for_cpu(
-        packed(queries), packed(keys), packed(values), kNoDropout, is_causal, mask, scoring.scale);
+        packed(queries), packed(keys), packed(values), kDropout, is_causal, mask, scoring.scale);
   };
   if (mask) return flash(q, k, v, false);
   if (q.size(2) == 1) {  // A group's heads pass for its queries, so its keys are read once.
@@ -90,7 +90,7 @@ Gradients differentiate_cpu(X grad, X q, X k, X v, X y, X log_sum, const Scoring
   const std::optional<Tensor> mask = window_mask(q, k, scoring.window);
   const auto flash = [&](X keys, X values, bool is_causal) {
     return at::_scaled_dot_product_flash_attention_for_cpu_backward(
-        grad, packed(q), packed(keys), packed(values), y, log_sum, kNoDropout, is_causal, mask,
+        grad, packed(q), packed(keys), packed(values), y, log_sum, kDropout, is_causal, mask,
         scoring.scale);
   };
   if (mask || q.size(2) == k.size(2)) return flash(k, v, !mask);

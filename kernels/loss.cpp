@@ -17,10 +17,9 @@ using X = const Tensor&;
 
 // Each chunk adds to the whole of w's gradient, so it must be long enough to pay for that.
 int64_t choose_chunk(X x_TD, X w_VD) {
-  constexpr int64_t kFewestTokens = 1024;
-  const int64_t logits = x_TD.is_cpu() ? 1 << 23 : 1 << 29;
-  return std::max<int64_t>(logits / std::max<int64_t>(w_VD.size(0), 1) / kFewestTokens, 1) *
-         kFewestTokens;
+  const int64_t fewest = x_TD.is_cpu() ? 512 : 1024;
+  const int64_t logits = x_TD.is_cpu() ? 1 << 21 : 1 << 29;
+  return std::max<int64_t>(logits / std::max<int64_t>(w_VD.size(0), 1) / fewest, 1) * fewest;
 }
 
 bool suits_simd(X logits) { return logits.is_cpu() && logits.scalar_type() == at::kFloat; }
@@ -33,18 +32,19 @@ void for_each_row(X logits_TV, const std::function<void(int64_t, float*)>& visit
   });
 }
 
+// Logits that suit the SIMD loops become their softmax.
 Tensor log_sums_of(X logits_TV) {
   if (suits_gpu_kernels(logits_TV)) return on_gpu::log_sums(logits_TV);
   if (!suits_simd(logits_TV)) return logits_TV.to(at::kFloat).logsumexp(1);
   Tensor out_T = at::empty({logits_TV.size(0)}, logits_TV.options());
   auto* out = out_T.data_ptr<float>();
   for_each_row(logits_TV,
-               [&](int64_t t, float* row) { out[t] = simd::log_sum(row, logits_TV.size(1)); });
+               [&](int64_t t, float* row) { out[t] = simd::to_softmax(row, logits_TV.size(1)); });
   return out_T;
 }
 
 // In place: the softmax, less 1 at the target if that is in the row.
-void to_gradient(X logits_TV, X log_sums_T, X targets_T, X is_scored_T) {
+void to_gradient(X logits_TV, bool after_log_sums, X log_sums_T, X targets_T, X is_scored_T) {
   const int64_t width = logits_TV.size(1);
   if (suits_gpu_kernels(logits_TV)) {
     on_gpu::to_loss_gradient(logits_TV, log_sums_T, targets_T, is_scored_T);
@@ -54,7 +54,7 @@ void to_gradient(X logits_TV, X log_sums_T, X targets_T, X is_scored_T) {
     const auto* is_scored = is_scored_T.const_data_ptr<bool>();
     for_each_row(logits_TV, [&](int64_t t, float* row) {
       if (!is_scored[t]) return void(std::fill_n(row, width, 0.0F));
-      simd::exp_less(row, width, log_sums[t]);
+      if (!after_log_sums) simd::exp_less(row, width, log_sums[t]);
       if (targets[t] >= 0 && targets[t] < width) row[targets[t]] -= 1;
     });
   } else {
@@ -114,20 +114,18 @@ Results loss_kernel(X x_TD, X w_VD, X labels_T, const std::optional<Tensor>& giv
   // With the whole vocabulary here, a label outside it must fail in gather().
   const Tensor index_T =
       parts == 1 ? targets_T * is_scored_T : targets_T.clamp(0, w_VD.size(0) - 1);
-  if (wants_w) dw_VD = x_TD.size(0) == 0 ? dw_VD.zero_() : Tensor();  // The first chunk makes it.
+  if (x_TD.size(0) == 0) dw_VD.zero_();
   for (int64_t start = 0; start < x_TD.size(0); start += chunk) {
     const auto own = [&](X all) { return all.slice(0, start, start + chunk); };
     const Tensor logits = kernels::mm(own(x_TD), w_VD.t());
+    const Tensor right = logits.gather(1, own(index_T).unsqueeze(1)).squeeze(1);
     const Tensor log_sums =
         given_log_sums_T ? own(*given_log_sums_T).contiguous() : log_sums_of(logits);
-    const Tensor right = logits.gather(1, own(index_T).unsqueeze(1)).squeeze(1);
     own(loss_T).copy_(log_sums / parts - at::where(own(index_T) == own(targets_T), right, 0));
     if (!wants_x && !wants_w) continue;
-    to_gradient(logits, log_sums, own(targets_T), own(is_scored_T));
-    if (wants_x) own(dx_TD).copy_(kernels::mm(logits, w_VD));
-    if (!wants_w) continue;
-    const Tensor part_VD = kernels::mm(logits.t(), own(x_TD));
-    dw_VD = start == 0 ? part_VD.to(at::kFloat) : dw_VD.add_(part_VD);
+    to_gradient(logits, !given_log_sums_T, log_sums, own(targets_T), own(is_scored_T));
+    if (wants_x) mm_into(own(dx_TD), false, logits, w_VD);
+    if (wants_w) mm_into(dw_VD, start > 0, logits.t(), own(x_TD));
   }
   return {loss_T.masked_fill_(~is_scored_T, 0), dx_TD, dw_VD};
 }

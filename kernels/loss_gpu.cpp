@@ -4,7 +4,7 @@ namespace switchyard::kernels {
 namespace {
 
 // One block per row.
-constexpr const char* kSource = R"cpp(
+constexpr const char* kLossSource = R"cpp(
   // In one pass: the sum is rescaled whenever the maximum rises (arXiv:1805.02867).
   KERNEL log_sums(float* out, const Stored* logits, i64 width) {
     const Stored* row = logits + blockIdx.x * width;
@@ -41,7 +41,7 @@ constexpr const char* kSource = R"cpp(
 }  // namespace
 
 Tensor on_gpu::log_sums(const Tensor& logits_TV) {
-  static GpuKernel kernel("log_sums", kSource);
+  static GpuKernel kernel("log_sums", kLossSource);
   Tensor out_T = at::empty({logits_TV.size(0)}, logits_TV.options().dtype(at::kFloat));
   kernel(logits_TV, logits_TV.size(0), out_T, logits_TV, logits_TV.size(1));
   return out_T;
@@ -49,7 +49,7 @@ Tensor on_gpu::log_sums(const Tensor& logits_TV) {
 
 void on_gpu::to_loss_gradient(const Tensor& logits_TV, const Tensor& log_sums_T,
                               const Tensor& targets_T, const Tensor& is_scored_T) {
-  static GpuKernel kernel("to_gradient", kSource);
+  static GpuKernel kernel("to_gradient", kLossSource);
   kernel(logits_TV, logits_TV.size(0), logits_TV, log_sums_T, targets_T, is_scored_T,
          logits_TV.size(1));
 }

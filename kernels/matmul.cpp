@@ -8,6 +8,7 @@
 
 #include "base/log.h"
 #include "kernels/on_gpu.h"
+#include "kernels/products.h"
 #include "kernels/registry.h"
 
 namespace switchyard::kernels {
@@ -18,19 +19,15 @@ using torch::autograd::variable_list;
 
 // Each `_result` checks the operands and allocates the result. Alone, it is the Meta kernel.
 
-Tensor mm_result(const Tensor& a, const Tensor& b) {
+void check_mm(const Tensor& a, const Tensor& b) {
   TORCH_CHECK(a.dim() == 2 && b.dim() == 2 && a.sym_size(1) == b.sym_size(0) &&
                   a.scalar_type() == b.scalar_type(),
               "mm cannot multiply ", a.dtype(), a.sym_sizes(), " by ", b.dtype(), b.sym_sizes());
-  return at::empty_symint({a.sym_size(0), b.sym_size(1)}, a.options());
 }
 
-void check_grouped_mm(const Tensor& x, const Tensor& w, const Tensor& offsets) {
-  TORCH_CHECK(x.dim() == 2 && w.dim() == 3 && offsets.dim() == 1 &&
-                  x.sym_size(1) == w.sym_size(1) && w.sym_size(0) == offsets.sym_size(0) &&
-                  x.scalar_type() == w.scalar_type(),
-              "grouped_mm cannot multiply ", x.dtype(), x.sym_sizes(), " by ", w.dtype(),
-              w.sym_sizes(), " with offsets ", offsets.sym_sizes());
+Tensor mm_result(const Tensor& a, const Tensor& b) {
+  check_mm(a, b);
+  return at::empty_symint({a.sym_size(0), b.sym_size(1)}, a.options());
 }
 
 Tensor grouped_mm_result(const Tensor& x, const Tensor& w, const Tensor& offsets) {
@@ -50,102 +47,46 @@ Tensor grouped_outer_result(const Tensor& a, const Tensor& b, const Tensor& offs
   return at::empty_symint({offsets.sym_size(0), a.sym_size(1), b.sym_size(1)}, a.options());
 }
 
-// 0, then the end of each group.
-std::vector<int64_t> group_bounds(const Tensor& offsets, int64_t rows) {
-  TORCH_CHECK(offsets.scalar_type() == at::kInt, "offsets must be int32, not ", offsets.dtype());
-  const Tensor host = offsets.cpu().contiguous();
-  std::vector<int64_t> bounds{0};
-  bounds.insert(bounds.end(), host.const_data_ptr<int32_t>(),
-                host.const_data_ptr<int32_t>() + host.numel());
-  TORCH_CHECK(std::ranges::is_sorted(bounds) && bounds.back() <= rows,
-              "offsets must rise from 0 to at most ", rows, ", not ", at::IntArrayRef(bounds));
-  return bounds;
-}
-
-// The last two dimensions of `tensor`, in matrix `index` if it has three.
-simd::Matrix matrix_of(const Tensor& tensor, int64_t index = 0) {
-  return {tensor.const_data_ptr<float>() + index * tensor.stride(0), tensor.stride(-2),
-          tensor.stride(-1)};
-}
-
-int64_t work_of(const simd::Product& p) { return p.m * p.n * std::max<int64_t>(p.k, 1); }
-
-// Halves a product until no piece exceeds `limit`. Never along k: that would reorder the sums.
-void split(simd::Product p, int64_t limit, std::vector<simd::Product>& pieces) {
-  constexpr int64_t kSmallestSide = 128;  // Below this, packing outweighs the balance gained.
-  if (work_of(p) <= limit || std::max(p.m, p.n) < kSmallestSide) {
-    if (work_of(p) > 0) pieces.push_back(p);
-    return;
-  }
-  const bool by_rows = p.m > p.n;
-  const int64_t rows = by_rows ? (p.m / 2 + 5) / 6 * 6 : 0;
-  const int64_t columns = by_rows ? 0 : (p.n / 2 + 31) / 32 * 32;
-  simd::Product first = p;
-  (by_rows ? first.m : first.n) = rows + columns;
-  split(first, limit, pieces);
-  split({p.a.from(rows, 0), p.b.from(0, columns), p.c + rows * p.c_stride + columns, p.c_stride,
-         p.m - rows, p.n - columns, p.k},
-        limit, pieces);
-}
-
-// Threads draw pieces from one queue, largest first, which evens out skewed expert loads.
-void multiply_all(const std::vector<simd::Product>& products) {
-  constexpr int64_t kWorkPerThread = 1 << 18;
-  int64_t total = 0;
-  for (const simd::Product& product : products) total += work_of(product);
-  const int64_t threads = std::clamp<int64_t>(total / kWorkPerThread, 1, at::get_num_threads());
-
-  std::vector<simd::Product> pieces;
-  const int64_t limit = threads == 1 ? total : total * 3 / (5 * threads);
-  for (const simd::Product& product : products) split(product, limit, pieces);
-  std::ranges::stable_sort(pieces, std::greater(), work_of);
-  std::atomic<size_t> next = 0;
-  at::parallel_for(0, threads, 1, [&](int64_t, int64_t) {
-    for (size_t i = next++; i < pieces.size(); i = next++) simd::multiply(pieces[i]);
-  });
-}
-
 Tensor mm_reference(const Tensor& a, const Tensor& b) { return at::mm(a, b); }
+
+bool suits_simd(const Tensor& a, const Tensor& b) {
+  return a.is_cpu() && b.is_cpu() && a.scalar_type() == at::kFloat && b.scalar_type() == at::kFloat;
+}
+
+void mm_into_kernel(const Tensor& out, bool adds, const Tensor& a, const Tensor& b) {
+  check_mm(a, b);
+  if (!suits_simd_result(out, {a.size(0), b.size(1)}) || !suits_simd(a, b))
+    return put_into(out, adds, kernels::mm(a, b));
+  multiply_all(
+      {{matrix_of(a), matrix_of(b), result_matrix(out), a.size(0), b.size(1), a.size(1), adds}});
+}
 
 Tensor mm_cpu(const Tensor& a, const Tensor& b) {
   if (a.scalar_type() != at::kFloat) return mm_reference(a, b);
   Tensor c = mm_result(a, b);
-  multiply_all({{matrix_of(a), matrix_of(b), c.data_ptr<float>(), c.size(1), c.size(0), c.size(1),
-                 a.size(1)}});
+  mm_into_kernel(c, false, a, b);
   return c;
 }
 
 Tensor grouped_mm_cpu(const Tensor& x, const Tensor& w, const Tensor& offsets) {
   if (x.scalar_type() != at::kFloat) return reference::grouped_mm(x, w, offsets);
   Tensor y = grouped_mm_result(x, w, offsets);
-  const std::vector<int64_t> bounds = group_bounds(offsets, x.size(0));
-  const int64_t n = y.size(1);
-  auto* out = y.data_ptr<float>();
-  std::vector<simd::Product> products;
-  products.reserve(w.size(0));
-  for (int64_t e = 0; e < w.size(0); ++e) {
-    products.push_back({matrix_of(x).from(bounds[e], 0), matrix_of(w, e), out + bounds[e] * n, n,
-                        bounds[e + 1] - bounds[e], n, x.size(1)});
-  }
-  multiply_all(products);
-  std::fill(out + bounds.back() * n, out + y.numel(), 0.0F);
+  multiply_groups(y, matrix_of(x), w, offsets);
   return y;
+}
+
+void grouped_outer_into(const Tensor& out, bool adds, const Tensor& a, const Tensor& b,
+                        const Tensor& offsets) {
+  check_grouped_outer(a, b, offsets);
+  if (!suits_simd_result(out, {offsets.size(0), a.size(1), b.size(1)}) || !suits_simd(a, b))
+    return put_into(out, adds, grouped_outer(a, b, offsets));
+  multiply_outers(out, adds, matrix_of(a), matrix_of(b), a.size(0), offsets);
 }
 
 Tensor grouped_outer_cpu(const Tensor& a, const Tensor& b, const Tensor& offsets) {
   if (a.scalar_type() != at::kFloat) return reference::grouped_outer(a, b, offsets);
   Tensor c = grouped_outer_result(a, b, offsets);
-  const std::vector<int64_t> bounds = group_bounds(offsets, a.size(0));
-  const simd::Matrix a_transposed = matrix_of(a.t());
-  const int64_t m = c.size(1);
-  const int64_t n = c.size(2);
-  std::vector<simd::Product> products;
-  products.reserve(c.size(0));
-  for (int64_t e = 0; e < c.size(0); ++e) {
-    products.push_back({a_transposed.from(0, bounds[e]), matrix_of(b).from(bounds[e], 0),
-                        c.data_ptr<float>() + e * m * n, n, m, n, bounds[e + 1] - bounds[e]});
-  }
-  multiply_all(products);
+  grouped_outer_into(c, false, a, b, offsets);
   return c;
 }
 
@@ -212,6 +153,8 @@ TORCH_LIBRARY_FRAGMENT(switchyard, library) {
   library.impl("mm", dispatch(DispatchKey::CPU, mm_cpu));
   library.impl("mm", dispatch(DispatchKey::Meta, mm_result));
   library.impl("mm", dispatch(DispatchKey::Autograd, mm_autograd));
+  library.def("mm.into(Tensor(a!) out, bool adds, Tensor a, Tensor b) -> ()");
+  library.impl("mm.into", dispatch(DispatchKey::CompositeExplicitAutograd, mm_into_kernel));
 
   library.def("grouped_mm(Tensor x, Tensor w, Tensor offsets) -> Tensor", {kPure});
   library.impl("grouped_mm",
@@ -225,11 +168,20 @@ TORCH_LIBRARY_FRAGMENT(switchyard, library) {
                dispatch(DispatchKey::CompositeExplicitAutograd, grouped_outer_elsewhere));
   library.impl("grouped_outer", dispatch(DispatchKey::CPU, grouped_outer_cpu));
   library.impl("grouped_outer", dispatch(DispatchKey::Meta, grouped_outer_result));
+  library.def(
+      "grouped_outer.into(Tensor(a!) out, bool adds, Tensor a, Tensor b, Tensor offsets) -> ()");
+  library.impl("grouped_outer.into",
+               dispatch(DispatchKey::CompositeExplicitAutograd, grouped_outer_into));
 }
 
 Tensor mm(const Tensor& a_MK, const Tensor& b_KN) {
   static const auto op = find_operator<decltype(mm)>("switchyard::mm");
   return op.call(a_MK, b_KN);
+}
+
+void mm_into(const Tensor& out_MN, bool adds, const Tensor& a_MK, const Tensor& b_KN) {
+  static const auto op = find_operator<decltype(mm_into)>("switchyard::mm", "into");
+  op.call(out_MN, adds, a_MK, b_KN);
 }
 
 Tensor grouped_mm(const Tensor& x_RK, const Tensor& w_EKN, const Tensor& offsets_E) {

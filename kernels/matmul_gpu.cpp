@@ -7,7 +7,7 @@ namespace {
 
 constexpr int64_t kBlocksPerRun = 16;
 
-constexpr const char* kSource = R"cpp(
+constexpr const char* kMatmulSource = R"cpp(
   INLINE void clear(Stored* from, i64 count, i64 first, i64 threads) {
     for_packs<Stored>(aligned(from), count, first, threads,
                       [&](auto size, i64 at) { write<decltype(size)::value>(from + at, {}); });
@@ -41,7 +41,7 @@ bool on_gpu::has_grouped_gemm(const Tensor& x, int64_t other, int64_t groups) {
 }
 
 Tensor on_gpu::grouped_mm(const Tensor& x_RK, const Tensor& w_EKN, const Tensor& offsets_E) {
-  static GpuKernel clear("clear_last_rows", kSource);
+  static GpuKernel clear("clear_last_rows", kMatmulSource);
   if (x_RK.size(0) == 0) return x_RK.new_empty({0, w_EKN.size(2)});
   const Tensor offsets = offsets_E.contiguous();
   Tensor y_RN = at::_grouped_mm(
@@ -53,7 +53,7 @@ Tensor on_gpu::grouped_mm(const Tensor& x_RK, const Tensor& w_EKN, const Tensor&
 
 // With the rows outermost in both operands, a group may have any number of them.
 Tensor on_gpu::grouped_outer(const Tensor& a_RM, const Tensor& b_RN, const Tensor& offsets_E) {
-  static GpuKernel clear("clear_empty_groups", kSource);
+  static GpuKernel clear("clear_empty_groups", kMatmulSource);
   const int64_t groups = offsets_E.numel();
   if (a_RM.size(0) == 0) return a_RM.new_zeros({groups, a_RM.size(1), b_RN.size(1)});
   const Tensor offsets = offsets_E.contiguous();

@@ -5,7 +5,7 @@ namespace {
 
 static_assert(sizeof(simd::AdamWStep) == 8 * sizeof(float), "the kernel's Step repeats it");
 
-constexpr const char* kSource = R"cpp(
+constexpr const char* kOptimizerSource = R"cpp(
   struct Step {
     float decay, beta1, one_minus_beta1, beta2, one_minus_beta2, step_size, variance_unbias, eps;
   };
@@ -50,13 +50,13 @@ constexpr const char* kSource = R"cpp(
 
 void on_gpu::adamw(const simd::AdamWStep& step, const Tensor& weight, const Tensor& gradient,
                    const Tensor& mean, const Tensor& variance, const Tensor& gradient_scale) {
-  static GpuKernel kernel("adamw", kSource);
+  static GpuKernel kernel("adamw", kOptimizerSource);
   kernel(weight, blocks_for_packs(weight), step, weight, gradient, mean, variance, gradient_scale,
          weight.numel());
 }
 
 Tensor on_gpu::sum_of_squares(const Tensor& x) {
-  static GpuKernel kernel("sum_squares", kSource);
+  static GpuKernel kernel("sum_squares", kOptimizerSource);
   constexpr int64_t kMostBlocks = 2048;  // Enough to fill any card, and the same on all.
   const int64_t blocks = std::min(kMostBlocks, (blocks_for_packs(x) + 7) / 8);
   const Tensor sums = at::empty({blocks}, x.options().dtype(at::kDouble));

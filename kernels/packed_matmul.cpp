@@ -11,7 +11,7 @@ namespace {
 
 using simd::kPanel;
 
-constexpr int64_t kWorkPerThread = 1 << 18;  // Multiply-adds.
+constexpr int64_t kPackedWorkPerThread = 1 << 18;  // Multiply-adds.
 
 int64_t divide_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
 
@@ -39,7 +39,7 @@ simd::Panels panels_of(const PackedMatrix& w) {
           .outputs = w.outputs};
 }
 
-void check(const PackedProduct& product) {
+void check_product(const PackedProduct& product) {
   const auto& [x, w, y] = product;
   TORCH_CHECK(x.dim() == 2 && x.size(1) == w->inputs && y.sizes().equals({x.size(0), w->outputs}) &&
                   y.is_contiguous() && x.dtype() == y.dtype() && x.device() == y.device() &&
@@ -73,7 +73,8 @@ void split(const Task& whole, int64_t limit, std::vector<Task>& tasks) {
 void run_all(const std::vector<Task>& wholes) {
   int64_t total = 0;
   for (const Task& whole : wholes) total += whole.work();
-  const int64_t threads = std::clamp<int64_t>(total / kWorkPerThread, 1, at::get_num_threads());
+  const int64_t threads =
+      std::clamp<int64_t>(total / kPackedWorkPerThread, 1, at::get_num_threads());
 
   std::vector<Task> tasks;
   for (const Task& whole : wholes)
@@ -137,7 +138,7 @@ void multiply_packed(std::span<const PackedProduct> products) {
       reference::multiply_packed({&product, 1});
       continue;
     }
-    check(product);
+    check_product(product);
     if (x.size(0) == 0) continue;
     tasks.push_back({inputs.emplace_back(x.contiguous()).const_data_ptr<float>(), x.size(0),
                      panels_of(*w), y.data_ptr<float>(), w->outputs});
@@ -151,16 +152,17 @@ Tensor expand_packed(const PackedMatrix& w) {
   const Tensor w_KN = at::empty({w.inputs, count * kPanel}, at::kFloat);
   const simd::Panels panels = panels_of(w);
   auto* to = w_KN.data_ptr<float>();
-  at::parallel_for(0, count, kWorkPerThread / kPanel / w.inputs, [&](int64_t first, int64_t end) {
-    simd::expand_packed(panels.part(first * kPanel, (end - first) * kPanel), to + first * kPanel,
-                        count * kPanel);
-  });
+  at::parallel_for(0, count, kPackedWorkPerThread / kPanel / w.inputs,
+                   [&](int64_t first, int64_t end) {
+                     simd::expand_packed(panels.part(first * kPanel, (end - first) * kPanel),
+                                         to + first * kPanel, count * kPanel);
+                   });
   return w_KN.t().narrow(0, 0, w.outputs);
 }
 
 void reference::multiply_packed(std::span<const PackedProduct> products) {
   for (const PackedProduct& product : products) {
-    check(product);
+    check_product(product);
     const auto& [x, w, y] = product;
     y.copy_(at::mm(x, reference::expand_packed(*w).to(x.scalar_type()).t()));
   }

@@ -6,6 +6,7 @@
 #include <torch/library.h>
 
 #include "kernels/on_gpu.h"
+#include "kernels/products.h"
 #include "kernels/registry.h"
 
 namespace switchyard::kernels {
@@ -24,16 +25,6 @@ Tensor sum_rows_result(const Tensor& x, const Tensor& index, c10::SymInt count) 
   TORCH_CHECK(x.dim() == 2 && index.dim() == 1 && x.sym_size(0) == index.sym_size(0),
               "sum_rows needs one index per row of ", x.sym_sizes(), ", not ", index.sym_sizes());
   return at::empty_symint({std::move(count), x.sym_size(1)}, x.options());
-}
-
-std::vector<int64_t> checked_rows(const Tensor& index, int64_t limit) {
-  const Tensor dense = index.contiguous();
-  std::vector<int64_t> rows(dense.const_data_ptr<int64_t>(),
-                            dense.const_data_ptr<int64_t>() + dense.numel());
-  for (const int64_t row : rows) {
-    TORCH_CHECK_INDEX(row >= 0 && row < limit, "row ", row, " is not among the ", limit, " rows");
-  }
-  return rows;
 }
 
 int64_t rows_per_thread(int64_t width) { return 1 + (1 << 15) / std::max<int64_t>(width, 1); }

@@ -3,7 +3,7 @@
 namespace switchyard::kernels {
 namespace {
 
-constexpr const char* kSource = R"cpp(
+constexpr const char* kPermuteSource = R"cpp(
   KERNEL gather_rows(Stored* out, const Stored* x, const i64* index, i64 rows, i64 width,
                      i64 limit) {
     const bool packs = aligned(out, x) && width % kFullPack<Stored> == 0;
@@ -40,14 +40,14 @@ constexpr const char* kSource = R"cpp(
 }  // namespace
 
 void on_gpu::gather_rows(const Tensor& out_RD, const Tensor& x_TD, const Tensor& index_R) {
-  static GpuKernel kernel("gather_rows", kSource);
+  static GpuKernel kernel("gather_rows", kPermuteSource);
   kernel(out_RD, blocks_for_packs(out_RD), out_RD, x_TD, index_R, out_RD.size(0), out_RD.size(1),
          x_TD.size(0));
 }
 
 // Each element has one thread, which adds in order: atomic adds would not repeat their bits.
 void on_gpu::sum_rows(const Tensor& out_TD, const Tensor& x_RD, const Tensor& index_R) {
-  static GpuKernel kernel("sum_rows", kSource);
+  static GpuKernel kernel("sum_rows", kPermuteSource);
   const int64_t count = out_TD.size(0);
   TORCH_CHECK(std::max(count, x_RD.size(0)) <= INT32_MAX, "sum_rows counts rows in 32 bits");
   if (x_RD.numel() == 0) {

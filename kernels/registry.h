@@ -9,8 +9,8 @@ inline constexpr at::Tag kPure = at::Tag::pt2_compliant_tag;
 
 // A typed handle to one of our operators, for calls that go through the dispatcher.
 template <typename Signature>
-c10::TypedOperatorHandle<Signature> find_operator(const char* name) {
-  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();
+c10::TypedOperatorHandle<Signature> find_operator(const char* name, const char* overload = "") {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(name, overload).typed<Signature>();
 }
 
 }  // namespace switchyard::kernels

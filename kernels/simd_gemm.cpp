@@ -1,6 +1,5 @@
 // A blocked matrix product after Goto and van de Geijn: a slab of b is packed to stay in L2, and
-// a few rows of a stay in L1 while they meet every panel of that slab.
-#include <algorithm>
+// a few rows of a meet every panel of that slab. Rows are gathered and summed on the way.
 #include <cstring>
 
 #include "kernels/simd.h"
@@ -11,158 +10,170 @@
 #include <hwy/foreach_target.h>
 
 #include <hwy/aligned_allocator.h>
-#include <hwy/highway.h>
+
+#include "kernels/simd_tile-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace switchyard::kernels::simd::HWY_NAMESPACE {
 namespace {
 
-namespace hn = hwy::HWY_NAMESPACE;
-using Tag = hn::ScalableTag<float>;
-using Vector = hn::Vec<Tag>;
-
-constexpr int64_t kLanes = hn::MaxLanes(Tag());
-// 6 rows by 2 vectors: 12 sums, 2 operands and a broadcast fit AVX2's 16 registers.
-constexpr int64_t kTileRows = 6;
-constexpr int64_t kTileColumns = 2 * kLanes;
 constexpr int64_t kSlabDepth = 256;
 constexpr int64_t kSlabColumns = 256;
 constexpr int64_t kSlabRows = 16 * kTileRows;
+constexpr int64_t kLine = 16;  // The floats in a cache line.
 
-template <int64_t Rows>
-HWY_NOINLINE void multiply_tile(Matrix a, const float* HWY_RESTRICT panel, int64_t depth,
-                                float* HWY_RESTRICT c, int64_t c_stride, int64_t columns,
-                                bool accumulate) {
+// Asks for a block that is needed later, a few runs between one tile and the next. An expert's
+// weights come from memory, and serve too few rows for the wait not to show.
+class Lookahead {
+ public:
+  Lookahead() = default;
+  Lookahead(const Matrix& block, int64_t rows, int64_t columns, int64_t tiles)
+      : block_(block.has_dense_rows() ? block : block.t()),
+        runs_(block.has_dense_rows() ? rows : columns),
+        length_(block.has_dense_rows() ? columns : rows),
+        per_tile_((runs_ + tiles - 1) / tiles) {
+    if (!block_.has_dense_rows()) runs_ = 0;
+  }
+
+  HWY_INLINE void advance() {
+    for (const int64_t end = std::min(run_ + per_tile_, runs_); run_ < end; ++run_) {
+      const float* start = block_.at(run_, 0);
+      for (int64_t i = 0; i < length_; i += kLine) __builtin_prefetch(start + i, 0, 2);
+    }
+  }
+
+ private:
+  Matrix block_{};
+  int64_t runs_ = 0;
+  int64_t length_ = 0;
+  int64_t per_tile_ = 0;
+  int64_t run_ = 0;
+};
+
+// Lays b[depth, columns] out as panels of [depth, kTileColumns], the last vector padded with zeros.
+void pack_panels(const Matrix b, int64_t depth, int64_t columns, float* HWY_RESTRICT panels) {
   const Tag tag;
-  Vector left[Rows];
-  Vector right[Rows];
-#pragma GCC unroll 6
-  for (int64_t i = 0; i < Rows; ++i) {
-    left[i] = right[i] = hn::Zero(tag);
-    __builtin_prefetch(c + i * c_stride, 1);
-  }
-#pragma GCC unroll 4
-  for (int64_t p = 0; p < depth; ++p, a.data += a.column_stride, panel += kTileColumns) {
-    const Vector b_left = hn::Load(tag, panel);
-    const Vector b_right = hn::Load(tag, panel + kLanes);
-#pragma GCC unroll 6
-    for (int64_t i = 0; i < Rows; ++i) {
-      const Vector factor = hn::Set(tag, a.data[i * a.row_stride]);
-      left[i] = hn::MulAdd(factor, b_left, left[i]);
-      right[i] = hn::MulAdd(factor, b_right, right[i]);
-    }
-  }
-  const auto store = [&](Vector sum, float* to, int64_t count) HWY_ATTR {
-    if (count >= kLanes) {
-      hn::StoreU(accumulate ? hn::Add(sum, hn::LoadU(tag, to)) : sum, tag, to);
-    } else if (count > 0) {
-      hn::StoreN(accumulate ? hn::Add(sum, hn::LoadN(tag, to, count)) : sum, tag, to, count);
-    }
+  const auto place = [&](int64_t p, int64_t j) {
+    return panels + (j - j % kTileColumns) * depth + p * kTileColumns + j % kTileColumns;
   };
-#pragma GCC unroll 6
-  for (int64_t i = 0; i < Rows; ++i) {
-    store(left[i], c + i * c_stride, columns);
-    store(right[i], c + i * c_stride + kLanes, columns - kLanes);
-  }
-}
-
-// Four columns of b, each contiguous in memory, become four lanes of four panel rows.
-HWY_INLINE void transpose_4x4(const float* from, int64_t stride, float* to) {
-#if HWY_TARGET == HWY_SCALAR
-  for (int i = 0; i < 16; ++i) to[i / 4 * kTileColumns + i % 4] = from[i % 4 * stride + i / 4];
-#else
-  const hn::FixedTag<float, 4> tag;
-  const auto v0 = hn::LoadU(tag, from);
-  const auto v1 = hn::LoadU(tag, from + stride);
-  const auto v2 = hn::LoadU(tag, from + 2 * stride);
-  const auto v3 = hn::LoadU(tag, from + 3 * stride);
-  const auto low01 = hn::InterleaveLower(tag, v0, v1);
-  const auto low23 = hn::InterleaveLower(tag, v2, v3);
-  const auto high01 = hn::InterleaveUpper(tag, v0, v1);
-  const auto high23 = hn::InterleaveUpper(tag, v2, v3);
-  hn::Store(hn::ConcatLowerLower(tag, low23, low01), tag, to);
-  hn::Store(hn::ConcatUpperUpper(tag, low23, low01), tag, to + kTileColumns);
-  hn::Store(hn::ConcatLowerLower(tag, high23, high01), tag, to + 2 * kTileColumns);
-  hn::Store(hn::ConcatUpperUpper(tag, high23, high01), tag, to + 3 * kTileColumns);
-#endif
-}
-
-// Lays b[depth, columns] out as panels of [depth, kTileColumns], the last padded with zeros.
-void pack_panels(Matrix b, int64_t depth, int64_t columns, float* HWY_RESTRICT panels) {
-  const int64_t whole = columns / kTileColumns * kTileColumns;
+  const int64_t whole = columns / kLanes * kLanes;
   int64_t packed_depth = 0;
-  if (b.column_stride == 1) {
+  if (b.has_dense_rows()) {
     packed_depth = depth;
     for (int64_t p = 0; p < depth; ++p) {
-      for (int64_t j = 0; j < whole; j += kTileColumns) {
-        std::memcpy(panels + j * depth + p * kTileColumns, b.from(p, j).data, 4 * kTileColumns);
+      const float* row = b.at(p, 0);
+      int64_t j = 0;
+      for (float* to = place(p, 0); j + kTileColumns <= whole; to += kTileColumns * depth) {
+#pragma GCC unroll 4
+        for (int64_t v = 0; v < kTileVectors; ++v, j += kLanes)
+          hn::Store(hn::LoadU(tag, row + j), tag, to + v * kLanes);
       }
+      for (; j < whole; j += kLanes) hn::Store(hn::LoadU(tag, row + j), tag, place(p, j));
     }
-  } else if (b.row_stride == 1 && kTileColumns % 4 == 0) {
-    packed_depth = depth / 4 * 4;
-    for (int64_t j = 0; j < whole; j += 4) {
-      float* to = panels + j / kTileColumns * kTileColumns * depth + j % kTileColumns;
-      for (int64_t p = 0; p < packed_depth; p += 4) {
-        transpose_4x4(b.from(p, j).data, b.column_stride, to + p * kTileColumns);
+  } else if (b.t().has_dense_rows() && b.columns == nullptr) {
+    packed_depth = depth / kLanes * kLanes;
+    for (int64_t j = 0; j < whole; j += kLanes) {
+      for (int64_t p = 0; p < packed_depth; p += kLanes) {
+        const float* corner = b.at(p, j);
+        transpose_square([&](int64_t i) { return corner + i * b.column_stride; }, place(p, j),
+                         kTileColumns);
       }
     }
   }
-  for (int64_t j = 0; j < columns; j += kTileColumns) {
+  for (int64_t j = 0; j < columns; j += kLanes) {
     for (int64_t p = j < whole ? packed_depth : 0; p < depth; ++p) {
-      float* to = panels + j * depth + p * kTileColumns;
-      for (int64_t i = 0; i < kTileColumns; ++i)
-        to[i] = j + i < columns ? *b.from(p, j + i).data : 0;
+      float* to = place(p, j);
+      for (int64_t i = 0; i < kLanes; ++i) to[i] = j + i < columns ? *b.at(p, j + i) : 0;
     }
   }
 }
 
 // Walking down a transposed a touches a new cache line at every step, and those lines share a
 // few cache sets. So it is copied into strips of [depth, kTileRows] first.
-void pack_strips(Matrix a, int64_t rows, int64_t depth, float* HWY_RESTRICT strips) {
-  const int64_t whole = a.row_stride == 1 ? rows / kTileRows * kTileRows : 0;
+void pack_strips(const Matrix a, int64_t rows, int64_t depth, float* HWY_RESTRICT strips) {
+  const int64_t whole = a.t().has_dense_rows() ? rows / kTileRows * kTileRows : 0;
   for (int64_t p = 0; p < depth; ++p) {
-    for (int64_t i = 0; i < whole; i += kTileRows) {
-      std::memcpy(strips + i * depth + p * kTileRows, a.from(i, p).data, 4 * kTileRows);
+    const float* column = a.at(0, p);
+    for (int64_t i = 0; i < whole; i += kTileRows)
+      std::memcpy(strips + i * depth + p * kTileRows, column + i, 4 * kTileRows);
+    for (int64_t i = whole; i < rows; ++i)
+      strips[(i - i % kTileRows) * depth + p * kTileRows + i % kTileRows] = *a.at(i, p);
+  }
+}
+
+int64_t tiles_in(int64_t rows, int64_t columns) {
+  return (rows + kTileRows - 1) / kTileRows * ((columns + kTileColumns - 1) / kTileColumns);
+}
+
+// Up to kSlabRows rows, with b packed.
+void multiply_block(const Product& block, const float* panels, float* strips, Lookahead& next_a,
+                    Lookahead& next_b) {
+  const auto& [a, b, c, m, n, k, adds] = block;
+  const bool packed = !a.has_dense_rows();
+  if (packed) pack_strips(a, m, k, strips);
+  Tile tile{.a_step = packed ? kTileRows : 1, .b_step = kTileColumns, .depth = k, .adds = adds};
+  for (int64_t i = 0; i < m; i += kTileRows) {
+    const int64_t rows = std::min(kTileRows, m - i);
+    for (int64_t r = 0; r < rows; ++r) {
+      tile.a[r] = packed ? strips + i * k + r : a.at(i + r, 0);
+      tile.c[r] = c.at(i + r, 0);
     }
-    for (int64_t i = whole; i < rows; ++i) {
-      strips[(i - i % kTileRows) * depth + p * kTileRows + i % kTileRows] = *a.from(i, p).data;
+    for (int64_t j = 0; j < n; j += kTileColumns) {
+      const int64_t columns = std::min(kTileColumns, n - j);
+      for (int64_t r = 0; r < rows; ++r) {
+        for (int64_t v = 0; v < columns; v += kLine) __builtin_prefetch(tile.c[r] + j + v, 1);
+      }
+      next_a.advance();
+      next_b.advance();
+      multiply_tile(tile, rows, panels + j * k, j, columns);
     }
   }
 }
 
-void multiply_slab(Matrix a, int64_t rows, const float* panels, int64_t depth, int64_t columns,
-                   float* c, int64_t c_stride, bool accumulate, float* strips) {
-  static constexpr decltype(&multiply_tile<1>) kTiles[] = {multiply_tile<1>, multiply_tile<2>,
-                                                           multiply_tile<3>, multiply_tile<4>,
-                                                           multiply_tile<5>, multiply_tile<6>};
-  const bool packed = a.column_stride != 1;
-  if (packed) pack_strips(a, rows, depth, strips);
-  for (int64_t i = 0; i < rows; i += kTileRows) {
-    const Matrix strip = packed ? Matrix{strips + i * depth, 1, kTileRows} : a.from(i, 0);
-    const auto tile = kTiles[std::min(kTileRows, rows - i) - 1];
-    for (int64_t j = 0; j < columns; j += kTileColumns) {
-      tile(strip, panels + j * depth, depth, c + i * c_stride + j, c_stride, columns - j,
-           accumulate);
-    }
+// The part of a product that the slab at (p, j) of b takes part in.
+Product slab_of(const Product& whole, int64_t p, int64_t j) {
+  return {whole.a.from(0, p),
+          whole.b.from(p, j),
+          whole.c.from(0, j),
+          whole.m,
+          std::min(kSlabColumns, whole.n - j),
+          std::min(kSlabDepth, whole.k - p),
+          whole.adds || p > 0};
+}
+
+void multiply_slab(const Product& slab, const Product& next) {
+  thread_local const auto panels = hwy::AllocateAligned<float>(kSlabDepth * kSlabColumns);
+  thread_local const auto strips = hwy::AllocateAligned<float>(kSlabDepth * kSlabRows);
+  const auto& [a, b, c, m, n, k, adds] = slab;
+  pack_panels(b, k, n, panels.get());
+  Lookahead next_b;
+  for (int64_t i = 0; i < m; i += kSlabRows) {
+    const int64_t rows = std::min(kSlabRows, m - i);
+    const int64_t left = m - i - rows;
+    // Any earlier, and the rows in between would push it out of the cache again.
+    if (i == std::max<int64_t>((m - 1) / kSlabRows - 2, 0) * kSlabRows)
+      next_b = {next.b, next.k, next.n, tiles_in(m - i, n)};
+    Lookahead next_a =
+        left > 0 ? Lookahead(a.from(i + rows, 0), std::min(kSlabRows, left), k, tiles_in(rows, n))
+                 : Lookahead(next.a, std::min(kSlabRows, next.m), next.k, tiles_in(rows, n));
+    multiply_block({a.from(i, 0), b, c.from(i, 0), rows, n, k, adds}, panels.get(), strips.get(),
+                   next_a, next_b);
   }
 }
 
 }  // namespace
 
-void multiply(const Product& product) {
-  const auto& [a, b, c, c_stride, m, n, k] = product;
-  thread_local const auto panels = hwy::AllocateAligned<float>(kSlabDepth * kSlabColumns);
-  thread_local const auto strips = hwy::AllocateAligned<float>(kSlabDepth * kSlabRows);
-  for (int64_t i = 0; k == 0 && i < m; ++i) std::fill_n(c + i * c_stride, n, 0.0F);
-  for (int64_t j = 0; j < n; j += kSlabColumns) {
-    const int64_t columns = std::min(kSlabColumns, n - j);
+void multiply(const Product& product, const Product* next) {
+  const auto& [a, b, c, m, n, k, adds] = product;
+  for (int64_t i = 0; k == 0 && !adds && i < m; ++i) std::fill_n(c.at(i, 0), n, 0.0F);
+  for (int64_t j = 0; j < n && m > 0; j += kSlabColumns) {
     for (int64_t p = 0; p < k; p += kSlabDepth) {
-      const int64_t depth = std::min(kSlabDepth, k - p);
-      pack_panels(b.from(p, j), depth, columns, panels.get());
-      for (int64_t i = 0; i < m; i += kSlabRows) {
-        multiply_slab(a.from(i, p), std::min(kSlabRows, m - i), panels.get(), depth, columns,
-                      c + i * c_stride + j, c_stride, p > 0, strips.get());
-      }
+      const auto following = [&] {
+        if (p + kSlabDepth < k) return slab_of(product, p + kSlabDepth, j);
+        if (j + kSlabColumns < n) return slab_of(product, 0, j + kSlabColumns);
+        return next != nullptr ? slab_of(*next, 0, 0) : Product{};
+      };
+      multiply_slab(slab_of(product, p, j), following());
     }
   }
 }
@@ -174,7 +185,9 @@ HWY_AFTER_NAMESPACE();
 namespace switchyard::kernels::simd {
 
 HWY_EXPORT(multiply);
-void multiply(const Product& product) { HWY_DYNAMIC_DISPATCH(multiply)(product); }
+void multiply(const Product& product, const Product* next) {
+  HWY_DYNAMIC_DISPATCH(multiply)(product, next);
+}
 
 }  // namespace switchyard::kernels::simd
 #endif

@@ -196,8 +196,12 @@ void multiply_by_tiles(const float* x, int64_t rows, const Panels& w, float* y, 
   for (int64_t j = 0; j < w.outputs; j += width) {
     const Panels part = w.part(j, width);
     HWY_NAMESPACE::expand_packed(part, tile.data(), width);
-    simd::multiply(
-        {{x, w.inputs, 1}, {tile.data(), width, 1}, y + j, y_stride, rows, part.outputs, w.inputs});
+    simd::multiply({{x, w.inputs, 1},
+                    {tile.data(), width, 1},
+                    {y + j, y_stride, 1},
+                    rows,
+                    part.outputs,
+                    w.inputs});
   }
 }
 

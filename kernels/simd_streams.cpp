@@ -9,17 +9,11 @@
 #define HWY_TARGET_INCLUDE "kernels/simd_streams.cpp"
 #include <hwy/foreach_target.h>
 
-#include <hwy/contrib/math/math-inl.h>
-#include <hwy/highway.h>
+#include "kernels/simd_tile-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace switchyard::kernels::simd::HWY_NAMESPACE {
 namespace {
-
-namespace hn = hwy::HWY_NAMESPACE;
-using Tag = hn::ScalableTag<float>;
-using Vector = hn::Vec<Tag>;
-constexpr int64_t kLanes = hn::MaxLanes(Tag());
 
 // Calls body(load, store) once per vector. The tail goes through the same arithmetic.
 template <typename Body>
@@ -73,7 +67,7 @@ void add_into(float* sum, const float* values, int64_t count) {
       count, [&](auto load, auto store) HWY_ATTR { store(hn::Add(load(sum), load(values)), sum); });
 }
 
-float log_sum(const float* values, int64_t count) {
+float to_softmax(float* values, int64_t count) {
   constexpr int64_t kRun = 1024;  // Short runs in float, their total in double.
   const Tag tag;
   const int64_t packed = count / kLanes * kLanes;
@@ -85,22 +79,31 @@ float log_sum(const float* values, int64_t count) {
   double total = 0;
   for (int64_t start = 0; start < packed; start += kRun) {
     Vector sum = hn::Zero(tag);
-    for (int64_t i = start; i < std::min(start + kRun, packed); i += kLanes) {
+#pragma GCC unroll 2
+    for (int64_t i = start, end = std::min(start + kRun, packed); i < end; i += kLanes) {
       const Vector x = hn::Sub(hn::LoadU(tag, values + i), hn::Set(tag, peak));
-      sum = hn::Add(sum, hn::MulAdd(x, hn::Zero(tag), hn::Exp(tag, x)));  // Exp alone hides a NaN.
+      const Vector weight = exp2(hn::Mul(x, hn::Set(tag, kLog2E)));
+      hn::StoreU(weight, tag, values + i);
+      sum = hn::Add(sum, hn::MulAdd(x, hn::Zero(tag), weight));  // An infinity makes it NaN.
     }
     total += hn::ReduceSum(tag, sum);
   }
-  for (int64_t i = packed; i < count; ++i) total += std::exp(values[i] - peak) + values[i] * 0;
+  for (int64_t i = packed; i < count; ++i) {
+    const float x = values[i] - peak;
+    values[i] = x < -60 ? 0 : std::exp(x);
+    total += values[i] + x * 0;
+  }
+  const auto share = static_cast<float>(1 / total);
+  for_each_vector(count, [&](auto load, auto store) HWY_ATTR {
+    store(hn::Mul(load(values), hn::Set(Tag(), share)), values);
+  });
   return static_cast<float>(peak + std::log(total));
 }
 
 void exp_less(float* values, int64_t count, float shift) {
-  constexpr float kLowest = -60;  // Far above the subnormals, which would slow the products after.
   for_each_vector(count, [&](auto load, auto store) HWY_ATTR {
     const Vector x = hn::Sub(load(values), hn::Set(Tag(), shift));
-    const Vector lowest = hn::Set(Tag(), kLowest);
-    store(hn::IfThenZeroElse(hn::Lt(x, lowest), hn::Exp(Tag(), hn::Max(x, lowest))), values);
+    store(exp2(hn::Mul(x, hn::Set(Tag(), kLog2E))), values);
   });
 }
 
@@ -129,7 +132,7 @@ namespace switchyard::kernels::simd {
 HWY_EXPORT(adamw);
 HWY_EXPORT(sum_of_squares);
 HWY_EXPORT(add_into);
-HWY_EXPORT(log_sum);
+HWY_EXPORT(to_softmax);
 HWY_EXPORT(exp_less);
 HWY_EXPORT(burn_flops);
 HWY_EXPORT(instruction_set);
@@ -144,8 +147,8 @@ double sum_of_squares(const float* values, int64_t count) {
 void add_into(float* sum, const float* values, int64_t count) {
   HWY_DYNAMIC_DISPATCH(add_into)(sum, values, count);
 }
-float log_sum(const float* values, int64_t count) {
-  return HWY_DYNAMIC_DISPATCH(log_sum)(values, count);
+float to_softmax(float* values, int64_t count) {
+  return HWY_DYNAMIC_DISPATCH(to_softmax)(values, count);
 }
 void exp_less(float* values, int64_t count, float shift) {
   HWY_DYNAMIC_DISPATCH(exp_less)(values, count, shift);

@@ -27,23 +27,37 @@ void FlatBuffer::make_trainable() const {
 
 void FlatBuffer::allocate_gradients() {
   make_trainable();
-  gradients_ = at::zeros_like(values_, at::kFloat);
-  for (size_t i = 0; i < parameters_.size(); ++i)
-    (*parameters_[i].slot)->mutable_grad() = part(gradients_, i);
+  open_gradients();
+  forget_gradients();
+  settle_gradients();
 }
 
-Tensor FlatBuffer::take_gradients() const {
-  Tensor flat = at::empty(values_.sizes(), values_.options().dtype(at::kFloat));
-  int64_t filled = 0;
+void FlatBuffer::open_gradients() {
+  if (gradients_.defined()) return;
+  gradients_ = at::empty(values_.sizes(), values_.options().dtype(at::kFloat));
   for (size_t i = 0; i < parameters_.size(); ++i) {
-    const Tensor gradient = std::exchange((*parameters_[i].slot)->mutable_grad(), Tensor());
-    if (!gradient.defined()) continue;
-    flat.slice(0, filled, offsets_[i]).zero_();
-    part(flat, i).copy_(gradient);
-    filled = offsets_[i] + gradient.numel();
+    const Tensor& parameter = **parameters_[i].slot;
+    const int64_t end = offsets_[i] + parameter.numel();
+    const int64_t next = i + 1 < offsets_.size() ? offsets_[i + 1] : gradients_.numel();
+    if (end < next) gradients_.slice(0, end, next).zero_();
+    homes_.push_back(std::make_shared<GradientHome>(parameter, part(gradients_, i)));
   }
-  flat.slice(0, filled).zero_();
-  return flat;
+}
+
+void FlatBuffer::settle_gradients() const {
+  for (const auto& home : homes_) home->settle();
+}
+
+void FlatBuffer::forget_gradients() const {
+  for (const auto& [name, slot] : parameters_) (*slot)->mutable_grad().reset();
+}
+
+Tensor FlatBuffer::take_gradients() {
+  open_gradients();
+  settle_gradients();
+  forget_gradients();
+  homes_.clear();
+  return std::exchange(gradients_, Tensor());
 }
 
 Tensor FlatBuffer::part(const Tensor& flat, size_t index) const {

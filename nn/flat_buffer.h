@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "nn/gradient_home.h"
 #include "nn/module.h"
 
 namespace switchyard::nn {
@@ -16,10 +17,15 @@ class FlatBuffer {
 
   // Makes the parameters trainable. Their gradients are float32, whatever they are.
   void make_trainable() const;
-  // Backward passes then add into gradients().
+  // Backward passes then add into gradients(), which start at zero.
   void allocate_gradients();
-  // Or else this moves the gradients that the parameters have into a new buffer.
-  Tensor take_gradients() const;
+  // The same without the zeros: gradients() are only complete after settle_gradients(). It does
+  // nothing if they have memory already.
+  void open_gradients();
+  void settle_gradients() const;
+  void forget_gradients() const;  // The next backward starts anew, in the same memory.
+  // Settles them, and gives up their memory.
+  Tensor take_gradients();
 
   const std::vector<NamedParameter>& parameters() const { return parameters_; }
   int64_t offset(size_t index) const { return offsets_[index]; }
@@ -33,6 +39,7 @@ class FlatBuffer {
   std::vector<int64_t> offsets_;
   Tensor values_;
   Tensor gradients_;
+  std::vector<std::shared_ptr<const GradientHome>> homes_;
 };
 
 // A run of one parameter's elements: what a rank initialises, updates and saves of it.

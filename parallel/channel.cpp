@@ -49,6 +49,7 @@ Pending Channel::start(const char* name, int64_t peer, const Tensor& x,
   return [self = shared_from_this(), name, awaited, work, limit] {
     const WorkPtr mine = std::move(*work);  // So that the tensors go when the wait returns.
     TORCH_CHECK(mine, name, " was waited for twice");
+    RECORD_USER_SCOPE(std::string(name) + ", waiting");
     self->watch(name, awaited, [&] { mine->wait(limit); });
   };
 }

@@ -103,6 +103,10 @@ class ShardedWeights::Bucket {
     if (is_sharded() || outdated) is_gathered_ = false;
   }
 
+  void clear_gradients() { is_sharded() ? void(gradients_.zero_()) : whole_.forget_gradients(); }
+  void open_gradients() { whole_.open_gradients(); }
+  void settle_gradients() const { whole_.settle_gradients(); }
+
   void start_scatter(bool then_sum_replicas) {
     if (is_sharded())
       scattering_ = shards_.start_add_scattered(gradients_, whole_.take_gradients());
@@ -222,6 +226,7 @@ void ShardedWeights::begin_backward(const std::vector<size_t>& units) {
   if (turn > 0 && !units_[turn - 1].is_lookup && units_[turn - 1].has_backward) fetch(turn - 1);
   for (const size_t unit : units) {
     units_[unit].in_backward = true;
+    for (Bucket* bucket : units_[unit].trained) bucket->open_gradients();
     await(unit);
   }
 }
@@ -233,6 +238,7 @@ void ShardedWeights::end_backward() {
     UnitState& state = units_[unit];
     if (!std::exchange(state.in_backward, false)) continue;
     release(unit);
+    for (const Bucket* bucket : state.trained) bucket->settle_gradients();
     if (!reshard_ && !is_last_backward_) continue;
     for (Bucket* bucket : state.trained) {
       // A tied unit's gradient is not complete until the step ends.
@@ -249,7 +255,7 @@ void ShardedWeights::finish_scatters() {
 
 void ShardedWeights::begin_step() {
   for (const UnitState& unit : units_) {
-    for (Bucket* bucket : unit.trained) bucket->gradients().zero_();
+    for (Bucket* bucket : unit.trained) bucket->clear_gradients();
   }
 }
 
@@ -278,6 +284,7 @@ void ShardedWeights::finish_step() {
   finish_scatters();
   for (const UnitState& unit : units_) {
     for (Bucket* bucket : unit.trained) {
+      bucket->settle_gradients();  // If no backward came by.
       if (unit.is_tied) bucket->start_sum();
       bucket->finish_sum();
     }

@@ -12,12 +12,12 @@ namespace {
 using compile::mark_dynamic;
 using compile::ShapePolicy;
 
-Tensors doubled(const Tensors& in) { return {in[0] * 2}; }
+Tensors twice(const Tensors& in) { return {in[0] * 2}; }
 
 // The recompiles that these shapes cause.
-std::vector<std::string> recompiles(const Function& function, ShapePolicy policy,
-                                    const std::vector<std::vector<int64_t>>& shapes,
-                                    const std::function<void(const Tensor&)>& mark = nullptr) {
+std::vector<std::string> recompiles_of(const Function& function, ShapePolicy policy,
+                                       const std::vector<std::vector<int64_t>>& shapes,
+                                       const std::function<void(const Tensor&)>& mark = nullptr) {
   Region region("r", function, {.shapes = policy});
   for (const std::vector<int64_t>& shape : shapes) {
     const Tensor x = leaf(shape);
@@ -30,30 +30,30 @@ std::vector<std::string> recompiles(const Function& function, ShapePolicy policy
 
 TEST(Shapes, EachPolicyOpensItsOwnDimensions) {
   const std::vector<std::vector<int64_t>> shapes{{2, 3}, {5, 3}, {0, 3}, {1, 3}, {9, 4}, {2, 7}};
-  EXPECT_EQ(recompiles(doubled, ShapePolicy::kStatic, shapes).size(), 5);
-  EXPECT_THAT(recompiles(doubled, ShapePolicy::kAutomatic, shapes),
+  EXPECT_EQ(recompiles_of(twice, ShapePolicy::kStatic, shapes).size(), 5);
+  EXPECT_THAT(recompiles_of(twice, ShapePolicy::kAutomatic, shapes),
               ElementsAre(HasSubstr("dimension 0 of argument 0 changed from 2 to 5; mark_dynamic"),
                           HasSubstr("dimension 1 of argument 0 changed from 3 to 4")));
-  EXPECT_THAT(recompiles(doubled, ShapePolicy::kDynamic, shapes), ElementsAre());
+  EXPECT_THAT(recompiles_of(twice, ShapePolicy::kDynamic, shapes), ElementsAre());
 }
 
 TEST(Shapes, AMarkOutranksThePolicy) {
   const std::vector<std::vector<int64_t>> shapes{{2}, {5}, {7}};
-  EXPECT_THAT(recompiles(doubled, ShapePolicy::kStatic, shapes,
-                         [](const Tensor& x) { mark_dynamic(x, 0); }),
+  EXPECT_THAT(recompiles_of(twice, ShapePolicy::kStatic, shapes,
+                            [](const Tensor& x) { mark_dynamic(x, 0); }),
               ElementsAre());
-  EXPECT_THAT(recompiles(doubled, ShapePolicy::kDynamic, shapes,
-                         [](const Tensor& x) { compile::mark_static(x, -1); }),
+  EXPECT_THAT(recompiles_of(twice, ShapePolicy::kDynamic, shapes,
+                            [](const Tensor& x) { compile::mark_static(x, -1); }),
               ElementsAre(HasSubstr("marked static"), HasSubstr("marked static")));
 }
 
 TEST(Shapes, AnUnmarkedSizeThatAnOperatorNeedsTurnsStaticAndTheReasonNamesIt) {
   const Function median = [](const Tensors& in) { return Tensors{std::get<0>(in[0].median(0))}; };
-  EXPECT_THAT(recompiles(median, ShapePolicy::kDynamic, {{3, 2}, {3, 2}, {5, 2}}),
+  EXPECT_THAT(recompiles_of(median, ShapePolicy::kDynamic, {{3, 2}, {3, 2}, {5, 2}}),
               ElementsAre(HasSubstr(
                   "from 3 to 5; it cannot be dynamic: in aten::median, the lack of a shape rule")));
   const Function mean = [](const Tensors& in) { return Tensors{in[0].sum(1) / in[0].size(1)}; };
-  EXPECT_THAT(recompiles(mean, ShapePolicy::kDynamic, {{3, 2}, {4, 2}, {4, 3}}),
+  EXPECT_THAT(recompiles_of(mean, ShapePolicy::kDynamic, {{3, 2}, {4, 2}, {4, 3}}),
               ElementsAre(HasSubstr("size(), in place of sym_size()")));
 }
 
@@ -72,8 +72,8 @@ TEST(Shapes, ABranchOnADynamicSizeIsGuardedUnlessBoundsDecideIt) {
     return Tensors{in[0].sym_size(0) > 4 ? in[0] * 2 : in[0] * 3};
   };
   EXPECT_THAT(
-      recompiles(branch, ShapePolicy::kStatic, {{5}, {99}, {4}, {0}, {6}},
-                 [](const Tensor& x) { mark_dynamic(x, 0); }),
+      recompiles_of(branch, ShapePolicy::kStatic, {{5}, {99}, {4}, {0}, {6}},
+                    [](const Tensor& x) { mark_dynamic(x, 0); }),
       ElementsAre(
           "4 < s0 no longer holds (s0 is dimension 0 of argument 0, and went from 5 to 4)"));
 
@@ -120,7 +120,7 @@ TEST(Shapes, SymbolsDivideAsPlainSizesDo) {
     const c10::SymInt n = in[0].sym_size(0) - 5;
     return Tensors{in[0] * at::Scalar(n / 2) + at::Scalar(n % 4)};
   };
-  EXPECT_THAT(recompiles(function, ShapePolicy::kDynamic, {{8}, {2}, {3}, {12}}),
+  EXPECT_THAT(recompiles_of(function, ShapePolicy::kDynamic, {{8}, {2}, {3}, {12}}),
               ::testing::SizeIs(1));
 }
 

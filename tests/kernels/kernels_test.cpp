@@ -9,20 +9,14 @@
 #include "kernels/matmul.h"
 #include "kernels/optimizer.h"
 #include "kernels/permute.h"
+#include "tests/kernels/variety.h"
 #include "tests/support.h"
-
-#include <hwy/targets.h>
 
 namespace switchyard::test {
 namespace {
 
 namespace plain = kernels::reference;
 using torch::autograd::grad;
-
-// What a kernel leaves unwritten then shows up as NaN.
-void poison_free_memory() {
-  for (const int64_t size : {64, 512, 2048, 1 << 22}) at::full({size}, NAN);
-}
 
 Tensor offsets_of(const std::vector<int64_t>& counts) {
   return at::tensor(counts, at::kLong).cumsum(0).to(at::kInt);
@@ -37,8 +31,7 @@ Tensor random_matrix(int64_t rows, int64_t columns, uint32_t layout) {
 
 TEST(Mm, MatchesFloat64OnOddSizesAndLayoutsWithEveryInstructionSet) {
   const int64_t sizes[] = {0, 1, 2, 5, 6, 7, 15, 16, 17, 33, 97, 257, 300, 530};
-  for (int64_t targets = hwy::SupportedTargets(); targets != 0; targets &= targets - 1) {
-    hwy::SetSupportedTargetsForTest(targets);
+  on_every_processor([&] {
     std::mt19937 random(1);
     for (int trial = 0; trial < 60; ++trial) {
       const auto size = [&] { return sizes[random() % std::size(sizes)]; };
@@ -51,8 +44,7 @@ TEST(Mm, MatchesFloat64OnOddSizesAndLayoutsWithEveryInstructionSet) {
       const Tensor bound = a.abs().mm(b.abs()) * (static_cast<double>(k + 1) * 0x1p-24);
       ASSERT_TRUE((error <= bound).all().item<bool>()) << m << " x " << k << " x " << n;
     }
-  }
-  hwy::SetSupportedTargetsForTest(0);
+  });
 }
 
 TEST(Mm, ARowsResultDoesNotDependOnThreadsOrOnOtherRows) {
@@ -163,30 +155,32 @@ TEST(Attention, LateQueriesMatchAnExplicitMaskForwardAndBackward) {
 }
 
 TEST(LossHead, MatchesWholeLogitsInAnyChunksAndOnPartsOfTheVocabulary) {
-  for (const auto& [tokens, vocabulary] : {std::pair(0, 5), {1, 2}, {37, 301}, {9, 4100}}) {
-    const Tensors inputs{leaf({tokens, 12}), leaf({vocabulary, 12})};
-    const Tensor labels =
-        at::randint(vocabulary, {tokens}, at::kLong).masked_fill(at::arange(tokens) % 4 == 3, -100);
-    const Tensor want = plain::head_loss(inputs[0], inputs[1], labels, -100);
-    const Tensors want_grads = grad({want / 7}, inputs);
-    for (const int64_t chunk : {0, 1, 8}) {
-      poison_free_memory();
-      const Tensor whole =
-          kernels::head_loss(inputs[0], inputs[1], labels, {.ignored = -100, .chunk = chunk});
-      const Tensors halves = inputs[1].tensor_split(2);
-      const Tensor log_sums = at::logaddexp(kernels::head_log_sums(inputs[0], halves[0]),
-                                            kernels::head_log_sums(inputs[0], halves[1]));
-      const Tensor split =
-          kernels::head_loss(inputs[0], halves[0], labels, {-100, 0, log_sums, 2, chunk}) +
-          kernels::head_loss(inputs[0], halves[1], labels,
-                             {-100, halves[0].size(0), log_sums, 2, chunk});
-      for (const Tensor& got : {whole, split}) {
-        EXPECT_TRUE(close(got, want, 2e-6));
-        const Tensors got_grads = grad({got / 7}, inputs);
-        for (size_t i = 0; i < 2; ++i) EXPECT_TRUE(close(got_grads[i], want_grads[i], 1e-5));
+  with_every_instruction_set([] {
+    for (const auto& [tokens, vocabulary] : {std::pair(0, 5), {1, 2}, {37, 301}, {9, 4100}}) {
+      const Tensors inputs{leaf({tokens, 12}), leaf({vocabulary, 12})};
+      const Tensor labels = at::randint(vocabulary, {tokens}, at::kLong)
+                                .masked_fill(at::arange(tokens) % 4 == 3, -100);
+      const Tensor want = plain::head_loss(inputs[0], inputs[1], labels, -100);
+      const Tensors want_grads = grad({want / 7}, inputs);
+      for (const int64_t chunk : {0, 1, 8}) {
+        poison_free_memory();
+        const Tensor whole =
+            kernels::head_loss(inputs[0], inputs[1], labels, {.ignored = -100, .chunk = chunk});
+        const Tensors halves = inputs[1].tensor_split(2);
+        const Tensor log_sums = at::logaddexp(kernels::head_log_sums(inputs[0], halves[0]),
+                                              kernels::head_log_sums(inputs[0], halves[1]));
+        const Tensor split =
+            kernels::head_loss(inputs[0], halves[0], labels, {-100, 0, log_sums, 2, chunk}) +
+            kernels::head_loss(inputs[0], halves[1], labels,
+                               {-100, halves[0].size(0), log_sums, 2, chunk});
+        for (const Tensor& got : {whole, split}) {
+          EXPECT_TRUE(close(got, want, 2e-6));
+          const Tensors got_grads = grad({got / 7}, inputs);
+          for (size_t i = 0; i < 2; ++i) EXPECT_TRUE(close(got_grads[i], want_grads[i], 1e-5));
+        }
       }
     }
-  }
+  });
 }
 
 TEST(LossHead, ShowsALogitThatIsNotFiniteAndRefusesALabelOutsideTheVocabulary) {
@@ -215,18 +209,20 @@ TEST(LossHead, HoldsOneChunkOfLogits) {
 }
 
 TEST(OptimizerKernels, MatchTheirReferences) {
-  for (const int64_t size : {1, 13, 100'003}) {
-    const Tensors got = at::rand({4, size}).unbind();
-    const Tensors want = at::stack(got).unbind();
-    kernels::adamw(got[0], got[1], got[2], got[3], 3, 0.1, 0.9, 0.999, 1e-3, 0.2,
+  with_every_instruction_set([] {
+    for (const int64_t size : {1, 13, 100'003}) {
+      const Tensors got = at::rand({4, size}).unbind();
+      const Tensors want = at::stack(got).unbind();
+      kernels::adamw(got[0], got[1], got[2], got[3], 3, 0.1, 0.9, 0.999, 1e-3, 0.2,
+                     at::scalar_tensor(0.5));
+      plain::adamw(want[0], want[1], want[2], want[3], 3, 0.1, 0.9, 0.999, 1e-3, 0.2,
                    at::scalar_tensor(0.5));
-    plain::adamw(want[0], want[1], want[2], want[3], 3, 0.1, 0.9, 0.999, 1e-3, 0.2,
-                 at::scalar_tensor(0.5));
-    kernels::adamw(got[0], got[1], got[2], got[3], 4, 0.1, 0.9, 0.999, 1e-3, 0.2,
-                   at::scalar_tensor(NAN));
-    for (size_t i = 0; i < 4; ++i) EXPECT_TRUE(close(got[i], want[i], 1e-6));
-    EXPECT_TRUE(close(kernels::sum_of_squares(got[0]), plain::sum_of_squares(got[0]), 2e-7));
-  }
+      kernels::adamw(got[0], got[1], got[2], got[3], 4, 0.1, 0.9, 0.999, 1e-3, 0.2,
+                     at::scalar_tensor(NAN));
+      for (size_t i = 0; i < 4; ++i) EXPECT_TRUE(close(got[i], want[i], 1e-6));
+      EXPECT_TRUE(close(kernels::sum_of_squares(got[0]), plain::sum_of_squares(got[0]), 2e-7));
+    }
+  });
 }
 
 TEST(Allocator, BlocksNeverOverlapAndAllMemoryComesBack) {

@@ -41,7 +41,7 @@ TEST(FlatBuffer, TakenGradientsHaveZerosInTheGapsAndWhereThereWasNone) {
   nn::Module root;
   root.add_child<Scale>("unused");
   const auto& used = root.add_child<Scale>("used");
-  const nn::FlatBuffer buffer(root.named_parameters(), at::kBFloat16, /*parts=*/3);
+  nn::FlatBuffer buffer(root.named_parameters(), at::kBFloat16, /*parts=*/3);
   buffer.make_trainable();
   used(at::ones({3}, at::kBFloat16)).sum().backward();
   const Tensor want = at::zeros({3 * 64});

@@ -20,8 +20,8 @@ Flags all_split_experts(const std::string& more = "") {
 }
 
 // Calls `observe` with each operator and collective that this thread starts during `action`.
-void watch(const std::function<void(const at::RecordFunction&)>& observe,
-           const std::function<void()>& action) {
+void watch_operators(const std::function<void(const at::RecordFunction&)>& observe,
+                     const std::function<void()>& action) {
   static const std::function<void(const at::RecordFunction&)>* observer = nullptr;
   observer = &observe;
   const auto handle = at::addThreadLocalCallback(at::RecordFunctionCallback(
@@ -113,8 +113,9 @@ TEST(Ranks, OnlyAWholeBlocksCheckpointRepeatsAnExchange) {
   const auto exchanges = [](const char* compile, const char* mode) {
     Training training(kOnAllRanks, all_split_experts(compile) + Flags{mode});
     int count = 0;
-    watch([&](const auto& call) { count += std::string_view(call.name()) == "all-to-all"; },
-          [&] { training.trainer.step(); });
+    watch_operators(
+        [&](const auto& call) { count += std::string_view(call.name()) == "all-to-all"; },
+        [&] { training.trainer.step(); });
     return count;
   };
   for (const char* compile : {"--compile.enable=false", "--compile.enable=true"}) {
@@ -133,7 +134,7 @@ TEST(Ranks, AllIssueCollectivesInOneOrderWhenTheyDriftAndOneRunsEagerly) {
                                        world().rank() != 1)));
   std::mt19937 random(world().rank());
   std::string order;
-  watch(
+  watch_operators(
       [&](const at::RecordFunction& call) {
         if (call.scope() != at::RecordScope::USER_SCOPE) return;
         order += call.name();
@@ -240,11 +241,11 @@ TEST(Ranks, ExpertsWorkOnOneChunkWhileTheOtherTravelsForwardAndBackward) {
   Training training(kOnAllRanks, all_split_experts("chunks=2 --model.config.num_hidden_layers=1"));
   training.trainer.step();  // Traces.
   std::string order;
-  watch(
+  watch_operators(
       [&](const at::RecordFunction& call) {
         const std::string_view name = call.name();
         if (name == "all-to-all") order += '>';
-        if (name == "switchyard::grouped_mm" && !order.ends_with('E')) order += 'E';
+        if (name == "switchyard::combined_mm" && !order.ends_with('E')) order += 'E';
       },
       [&] { training.trainer.step(); });
   EXPECT_EQ(order,

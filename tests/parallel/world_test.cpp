@@ -18,7 +18,7 @@ constexpr at::ScalarType kMovable[] = {at::kFloat, at::kDouble, at::kLong, at::k
                                        at::kShort};
 
 // Whole numbers that every type holds exactly, and that differ with the rank and the position.
-Tensor rows_of(int64_t rank, int64_t rows, at::ScalarType dtype = at::kFloat) {
+Tensor rows_of_rank(int64_t rank, int64_t rows, at::ScalarType dtype = at::kFloat) {
   return ((at::arange(rows * 3) * 7 + rank * 13) % 251).view({rows, 3}).to(dtype);
 }
 
@@ -58,15 +58,15 @@ TEST(Ranks, GroupsKeepTheOrderOfTheirRanks) {
 TEST(Ranks, GroupsSum) {
   for_each_case(kSummable, [](const Group& group, int64_t rows, at::ScalarType dtype) {
     const Tensor want = at::zeros({rows, 3}, dtype);
-    for (int64_t r = 0; r < group.size(); ++r) want.add_(rows_of(r, rows, dtype));
-    EXPECT_TRUE(group.all_sum(rows_of(group.rank(), rows, dtype)).equal(want));
+    for (int64_t r = 0; r < group.size(); ++r) want.add_(rows_of_rank(r, rows, dtype));
+    EXPECT_TRUE(group.all_sum(rows_of_rank(group.rank(), rows, dtype)).equal(want));
   });
 }
 
 TEST(Ranks, GroupsBroadcastAndGatherAlsoInPlace) {
   for_each_case(kMovable, [](const Group& group, int64_t rows, at::ScalarType dtype) {
     Tensors parts;
-    for (int64_t r = 0; r < group.size(); ++r) parts.push_back(rows_of(r, rows, dtype));
+    for (int64_t r = 0; r < group.size(); ++r) parts.push_back(rows_of_rank(r, rows, dtype));
     const Tensor want = at::cat(parts);
     const Tensor out = at::zeros_like(want);
     const auto version = out._version();
@@ -86,8 +86,10 @@ TEST(Ranks, GroupsBroadcastAndGatherAlsoInPlace) {
 TEST(Ranks, GroupsAddScatteredPartsInOrderOfRank) {
   for_each_case(kMovable, [](const Group& group, int64_t rows, at::ScalarType dtype) {
     // Thirds are rounded, so another order would give other bits.
-    const auto input = [&](int64_t r) { return (rows_of(r, rows * group.size()) / 3).to(dtype); };
-    const Tensor out = rows_of(9, rows, dtype == at::kBFloat16 ? at::kFloat : dtype);
+    const auto input = [&](int64_t r) {
+      return (rows_of_rank(r, rows * group.size()) / 3).to(dtype);
+    };
+    const Tensor out = rows_of_rank(9, rows, dtype == at::kBFloat16 ? at::kFloat : dtype);
     const Tensor want = out.clone();
     for (int64_t r = 0; r < group.size(); ++r) {
       want.add_(input(r).narrow(0, group.rank() * rows, rows));
@@ -101,7 +103,7 @@ TEST(Ranks, GroupsExchangeUnevenRows) {
   for_each_case(kMovable, [](const Group& group, int64_t rows, at::ScalarType dtype) {
     // Rank 1 gets nothing.
     const auto part = [&](int64_t from, int64_t to) {
-      return rows_of(from * 5 + to, to == 1 ? 0 : rows * (1 + (from + to) % 2), dtype);
+      return rows_of_rank(from * 5 + to, to == 1 ? 0 : rows * (1 + (from + to) % 2), dtype);
     };
     Tensors sent;
     Tensors want;
@@ -126,10 +128,11 @@ TEST(Ranks, GroupsDeliverMessagesInOrder) {
     const Tensor got = at::zeros({4, rows, 3}, dtype);
     std::vector<Pending> waits{group.start_receive(got[0], previous)};
     for (int i = 0; i < 4; ++i)
-      waits.push_back(group.start_send(rows_of(group.rank() * 4 + i, rows, dtype), next));
+      waits.push_back(group.start_send(rows_of_rank(group.rank() * 4 + i, rows, dtype), next));
     for (int i = 1; i < 4; ++i) waits.push_back(group.start_receive(got[i], previous));
     for (; !waits.empty(); waits.pop_back()) waits.back()();
-    for (int i = 0; i < 4; ++i) EXPECT_TRUE(got[i].equal(rows_of(previous * 4 + i, rows, dtype)));
+    for (int i = 0; i < 4; ++i)
+      EXPECT_TRUE(got[i].equal(rows_of_rank(previous * 4 + i, rows, dtype)));
   });
 }
 
