@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(switchyard VERSION 0.1.0 LANGUAGES CXX)
 
 option(SWITCHYARD_WERROR "Treat warnings as errors" OFF)
+option(SWITCHYARD_UNITY "Compile several files at a time" ON)
 option(SWITCHYARD_DEVELOP "Offer the tests and benchmarks as targets" ${PROJECT_IS_TOP_LEVEL})
 
 if(PROJECT_IS_TOP_LEVEL)
@@ -18,6 +19,7 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 
 include(cmake/Dependencies.cmake)
+include(cmake/Parquet.cmake)
 include(cmake/Layers.cmake)
 message(STATUS "LibTorch ${SWITCHYARD_TORCH_VERSION} in ${torch_root}; CUDA ${SWITCHYARD_WITH_CUDA}; "
   "MPI ${SWITCHYARD_WITH_MPI}; NVRTC ${SWITCHYARD_NVRTC}")
@@ -34,8 +36,8 @@ foreach(library LIBCURL LIBCRYPTO)
   endif()
 endforeach()
 
-set_source_files_properties(kernels/simd_gemm.cpp kernels/simd_packed.cpp kernels/simd_streams.cpp
-  PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -O3)
+set_source_files_properties(kernels/simd_attention.cpp kernels/simd_gemm.cpp kernels/simd_packed.cpp
+  kernels/simd_streams.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -O3)
 if(SWITCHYARD_NVRTC)
   set_source_files_properties(kernels/nvrtc.cpp PROPERTIES
     COMPILE_DEFINITIONS SWITCHYARD_NVRTC_PATH="${SWITCHYARD_NVRTC}")
@@ -54,8 +56,7 @@ target_sources(switchyard_models PRIVATE ${family_sources})
 switchyard_layer(quantize USES models)
 switchyard_layer(trainer USES quantize)
 switchyard_layer(launch USES trainer LINKS external::pmix)
-set_source_files_properties(launch/program.cpp PROPERTIES
-  COMPILE_DEFINITIONS SWITCHYARD_VERSION="${PROJECT_VERSION}")
+include(cmake/Version.cmake)
 
 add_executable(switchyard launch/main.cpp)
 target_link_libraries(switchyard PRIVATE switchyard::launch)
@@ -63,6 +64,7 @@ switchyard_warnings(switchyard)
 
 if(PROJECT_IS_TOP_LEVEL)
   include(cmake/Corpus.cmake)
+  include(cmake/Install.cmake)
 endif()
 if(SWITCHYARD_DEVELOP)
   # What a build without MPI uses, for the tests to keep it compiling.

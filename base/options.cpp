@@ -3,12 +3,15 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/process.h"
 #include "base/text.h"
 
 namespace switchyard {
 namespace {
 
 using Kind = YamlNode::Kind;
+
+constexpr size_t kLongestKey = 1000;  // Which also bounds the depth that its dots make.
 
 bool contains(const std::vector<std::string>& words, const std::string& word) {
   return std::ranges::find(words, word) != words.end();
@@ -37,6 +40,10 @@ bool looks_like_yaml(const std::string& text) {
   return text == "null" || text.starts_with('"') || text.starts_with('\'') ||
          (text.starts_with('[') && text.ends_with(']')) ||
          (text.starts_with('{') && text.ends_with('}') && text.find(':') != std::string::npos);
+}
+
+std::string with_home(const std::string& text) {
+  return text.starts_with("~/") ? environment("HOME").value_or("~") + text.substr(1) : text;
 }
 
 // A Json target that starts as an array is a list. An entry is text, or else a section in which the
@@ -78,11 +85,6 @@ Option& Option::one_of(std::vector<std::string> choices, std::vector<std::string
   return *this;
 }
 
-Option& Option::only_default() {
-  only_default_ = true;
-  return *this;
-}
-
 Option& Option::with_keys(std::vector<std::string> keys) { return one_of(std::move(keys)); }
 
 Option& Option::verbatim() {
@@ -112,7 +114,7 @@ bool Option::is_text() const {
 
 void Option::set(const YamlNode& node) {
   const auto read_entry = [&](const YamlNode& item) -> Json {
-    if (item.kind == Kind::kScalar) return item.text;
+    if (item.kind == Kind::kScalar) return with_home(item.text);
     if (item.kind != Kind::kMap) expected(item, "a list of paths");
     Json entry = Json::object();
     for (const YamlNode& child : item.children) {
@@ -140,24 +142,17 @@ void Option::set(const YamlNode& node) {
   }
   std::visit(
       [&]<typename T>(T target) {
-        if constexpr (std::is_same_v<T, std::monostate>) {
-          require(node.kind == Kind::kNull, "{}: {} is not supported yet; remove it", node.where,
-                  key_);
-        } else if constexpr (std::is_same_v<T, Json*>) {
+        if constexpr (std::is_same_v<T, Json*>) {
           if (node.kind != Kind::kMap && node.kind != Kind::kNull) expected(node, "a section");
           for (const YamlNode& child : node.children) set_entry(child.key, child);
         } else if constexpr (requires { target->has_value(); }) {
           target->reset();
           if (node.kind != Kind::kNull) store(node, target->emplace());
-        } else {
+        } else if constexpr (std::is_pointer_v<T>) {
           store(node, *target);
         }
       },
       target_);
-  if (only_default_ && value() != default_) {
-    reject("{}: {} = {} is not supported yet; only {} is", node.where, key_, value().dump(),
-           default_.dump());
-  }
 }
 
 void Option::set_entry(const std::string& path, const YamlNode& node) {
@@ -169,7 +164,8 @@ void Option::set_entry(const std::string& path, const YamlNode& node) {
   require(contains(choices_, head), "{}: unknown key '{}.{}'; the nearest is '{}.{}'", node.where,
           key_, head, key_, nearest(head, choices_));
   try {
-    (*std::get<Json*>(target_))[pointer_to(path)] = node.to_json();
+    (*std::get<Json*>(target_))[pointer_to(path)] =
+        path == "file" && node.kind == Kind::kScalar ? Json(with_home(node.text)) : node.to_json();
   } catch (const Json::exception&) {
     reject("{}: {}.{} is not inside a section", node.where, key_, path);
   }
@@ -206,7 +202,7 @@ void Option::store(const YamlNode& node, std::string& out) const {
   if (!choices_.empty() && !contains(choices_, node.text)) {
     expected(node, fmt::format("{}", fmt::join(choices_, " or ")));
   }
-  out = node.text;
+  out = verbatim_ ? node.text : with_home(node.text);
 }
 
 void Option::store(const YamlNode& node, std::vector<std::string>& out) const {
@@ -233,16 +229,14 @@ void Option::expected(const YamlNode& node, std::string_view what) const {
   reject("{}: {} must be {}, not {}", node.where, key_, what, node.describe());
 }
 
-void Options::unbuilt(std::initializer_list<const char*> keys) {
-  for (const char* key : keys) options_.emplace_back(prefix_ + key, std::monostate(), "");
-}
-
 Option* Options::find(const std::string& key) {
   const auto found = std::ranges::find(options_, key, &Option::key_);
   return found == options_.end() ? nullptr : &*found;
 }
 
 void Options::assign(const std::string& key, const YamlNode& node) {
+  require(key.size() <= kLongestKey, "{}: a key has more than {} characters", node.where,
+          kLongestKey);
   require(!contains(assigned_, key), "{}: repeated key '{}'", node.where, key);
   assigned_.push_back(key);
   if (Option* option = find(key)) return option->set(node);
@@ -290,7 +284,7 @@ void Options::read_flags(std::span<const std::string> arguments) {
       text = argument.substr(equals + 1);
     } else if (i + 1 < arguments.size() && !arguments[i + 1].starts_with("--")) {
       text = arguments[++i];
-    } else if (option != nullptr && !option->help_.empty()) {
+    } else if (option != nullptr) {
       require(std::holds_alternative<bool*>(option->target_) || contains(option->choices_, "true"),
               "--{} needs a value", key);
     }
@@ -303,25 +297,20 @@ void Options::read_flags(std::span<const std::string> arguments) {
 
 Json Options::values() const {
   Json all = Json::object();
-  for (const Option& option : options_) {
-    if (!option.help_.empty()) all[pointer_to(option.key_)] = option.value();
-  }
+  for (const Option& option : options_) all[pointer_to(option.key_)] = option.value();
   return all;
 }
 
 std::string Options::help() const {
   std::string text;
   for (const Option& option : options_) {
-    if (option.help_.empty()) continue;
     const Json& initial = option.default_;
     text += fmt::format("  --{}", option.key_);
     if (option.is_text() && !is_list(option.target_) && !option.choices_.empty()) {
       text += fmt::format(" {}", fmt::join(option.choices_, "|"));
     }
     const std::string shown = initial.is_string() ? initial.get<std::string>() : initial.dump();
-    if (!initial.empty() && !shown.empty()) {
-      text += fmt::format("  ({} {})", option.only_default_ ? "only" : "default", shown);
-    }
+    if (!initial.empty() && !shown.empty()) text += fmt::format("  (default {})", shown);
     text += fmt::format("\n      {}\n", option.help_);
   }
   return text;

@@ -28,11 +28,9 @@ class Option {
   Option& below(double high);
   // `unbuilt` are valid names that this version refuses.
   Option& one_of(std::vector<std::string> choices, std::vector<std::string> unbuilt = {});
-  // This version implements the default and refuses any other value.
-  Option& only_default();
   // For a Json target: the keys that it may hold.
   Option& with_keys(std::vector<std::string> keys);
-  // A flag's text is taken as typed, quotes and all.
+  // A flag's text is taken as typed, quotes and all. Other text that starts with ~/ is a path.
   Option& verbatim();
 
  private:
@@ -63,7 +61,6 @@ class Option {
   Bound high_{std::numeric_limits<double>::infinity(), true};
   std::vector<std::string> choices_;
   std::vector<std::string> unbuilt_choices_;
-  bool only_default_ = false;
   bool verbatim_ = false;
 };
 
@@ -76,8 +73,6 @@ class Options {
   Option& add(const std::string& key, T& variable, std::string help) {
     return options_.emplace_back(prefix_ + key, &variable, std::move(help));
   }
-  // Keys that the interface reserves and this version refuses.
-  void unbuilt(std::initializer_list<const char*> keys);
 
   void read(const YamlNode& root);
   // Applies `--key value` and `--key=value`. Rejects any other argument.

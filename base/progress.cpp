@@ -7,13 +7,12 @@
 #include <cmath>
 #include <cstdio>
 
-#include "base/process.h"
+#include "base/terminal.h"
 
 namespace switchyard {
 namespace {
 
 constexpr int64_t kRoomForFigures = 48;
-constexpr const char* kEraseLine = "\033[K";
 constexpr const char* kLineUp = "\033[A";  // Undoes the newline that ends a line of the log.
 
 std::string as_size(double bytes) {
@@ -33,11 +32,11 @@ Progress::Progress(std::string label, int64_t total, std::string unit)
     : label_(std::move(label)),
       unit_(std::move(unit)),
       total_(std::max<int64_t>(total, 1)),
-      on_terminal_(isatty(STDERR_FILENO) != 0 && environment("TERM") != "dumb"),
+      on_terminal_(terminal::is_attached()),
       next_time_(on_terminal_ ? 0.3 : 2) {}
 
 Progress::~Progress() {
-  if (has_bar_) std::fputs(kEraseLine, stderr);
+  if (has_bar_) std::fputs(terminal::kEraseLine, stderr);
 }
 
 std::string Progress::as_amount(double amount) const {
@@ -56,8 +55,8 @@ void Progress::set(int64_t done) {
   std::string state = fmt::format("{:.0f}% of {}", 100 * fraction, as_amount(total_));
   if (done > first_done_) {
     const double rate = static_cast<double>(done - first_done_) / (now - first_time_);
-    state += fmt::format("  {}/s  left: {}", as_amount(rate),
-                         log::as_clock((1 - fraction) * total_ / rate));
+    if (rate >= 10) state += fmt::format("  {}/s", as_amount(rate));
+    state += "  left: " + log::as_clock((1 - fraction) * total_ / rate);
   }
   shown_ = true;
   if (!on_terminal_) return log::info("{}: {}", label_, state);
@@ -66,13 +65,13 @@ void Progress::set(int64_t done) {
       columns - std::ssize(label_) - 2 * std::ssize(unit_) - kRoomForFigures, 5, 40);
   const std::string filled(static_cast<size_t>(fraction * width), '#');
   const std::string line = fmt::format("{} [{:{}}] {}", label_, filled, width, state);
-  log::info("{}{}{}", line.substr(0, columns), kEraseLine, kLineUp);
+  log::info("{}{}", line.substr(0, columns), kLineUp);
   has_bar_ = true;
 }
 
 void Progress::finish() {
-  log::info("{}{}: {} in {}", std::exchange(has_bar_, false) ? kEraseLine : "", label_,
-            as_amount(total_), log::as_clock(watch_.seconds()));
+  has_bar_ = false;
+  log::info("{}: {} in {}", label_, as_amount(total_), log::as_clock(watch_.seconds()));
 }
 
 }  // namespace switchyard

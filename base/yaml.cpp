@@ -1,11 +1,15 @@
 #include "base/yaml.h"
 
+#include <yaml-cpp/depthguard.h>
+#include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/yaml.h>
 
 #include <algorithm>
 #include <charconv>
 #include <cmath>
 #include <set>
+#include <span>
+#include <sstream>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -16,6 +20,7 @@ namespace {
 // Aliases multiply, so a small file can stand for a huge or endless tree.
 constexpr int kMaxDepth = 32;
 constexpr int kMaxNodes = 200'000;
+constexpr uintmax_t kMaxMebibytes = 4;
 
 // Text that is pasted from a web page has these, and to YAML they are letters.
 constexpr const char* kNoBreakSpace = "\u00A0";
@@ -33,6 +38,36 @@ const char* hint_for(const std::string& text) {
   return text.find(kNoBreakSpace) != std::string::npos ? " (the file has no-break spaces)" : "";
 }
 
+// yaml-cpp never gets past a comma between documents: it finds empty ones there for ever.
+class StrayComma : YAML::EventHandler {
+ public:
+  static void refuse(const std::string& text) {
+    std::istringstream stream(text);
+    YAML::Parser parser(stream);
+    for (StrayComma handler; parser.HandleNextDocument(handler);) {
+    }
+  }
+
+ private:
+  using Mark = const YAML::Mark&;
+  using Text = const std::string&;
+
+  void OnDocumentStart(Mark mark) override {
+    if (std::exchange(last_start_, mark.pos) == mark.pos)
+      throw YAML::ParserException(mark, "a comma outside a list");
+  }
+  void OnDocumentEnd() override {}
+  void OnNull(Mark, YAML::anchor_t) override {}
+  void OnAlias(Mark, YAML::anchor_t) override {}
+  void OnScalar(Mark, Text, YAML::anchor_t, Text) override {}
+  void OnSequenceStart(Mark, Text, YAML::anchor_t, YAML::EmitterStyle::value) override {}
+  void OnSequenceEnd() override {}
+  void OnMapStart(Mark, Text, YAML::anchor_t, YAML::EmitterStyle::value) override {}
+  void OnMapEnd() override {}
+
+  int last_start_ = -1;
+};
+
 class Converter {
  public:
   // `file` is empty for a flag's value.
@@ -40,11 +75,14 @@ class Converter {
 
   YamlNode parse(const std::string& text) {
     try {
+      StrayComma::refuse(text);
       std::vector<YAML::Node> documents = YAML::LoadAll(text);
       std::erase_if(documents, [](const YAML::Node& document) { return document.IsNull(); });
       if (documents.empty()) return convert(YAML::Node(), 0);
       if (documents.size() > 1) reject("{}: a second YAML document", where(documents[1].Mark()));
       return convert(documents[0], 0);
+    } catch (const YAML::DeepRecursion& error) {
+      reject("{}: nested more than {} deep", where(error.mark), kMaxDepth);
     } catch (const YAML::Exception& error) {
       reject("{}: invalid YAML: {}{}", where(error.mark), error.msg, hint_for(text));
     }
@@ -61,6 +99,28 @@ class Converter {
             "{}: '{}' has a no-break space (U+00A0); type an ordinary one", where, word);
   }
 
+  std::string counted_text(const YAML::Node& scalar) {
+    bytes_ += scalar.Scalar().size();
+    require(bytes_ <= kMaxMebibytes << 20, "{}: aliases make the job larger than {} MiB",
+            where(scalar.Mark()), kMaxMebibytes);
+    return scalar.Scalar();
+  }
+
+  // `<<: *anchor` supplies the keys that a section lacks. Of a list, the first wins.
+  static void merge(YamlNode& section, std::set<std::string>& seen) {
+    const auto place = std::ranges::find(section.children, "<<", &YamlNode::key);
+    YamlNode given = std::move(*place);
+    section.children.erase(place);
+    const bool is_list = given.kind == YamlNode::Kind::kList;
+    for (YamlNode& source : is_list ? std::span(given.children) : std::span(&given, 1)) {
+      require(source.kind == YamlNode::Kind::kMap, "{}: << takes a section, as in `<<: *anchor`",
+              given.where);
+      for (YamlNode& child : source.children) {
+        if (seen.insert(child.key).second) section.children.push_back(std::move(child));
+      }
+    }
+  }
+
   YamlNode convert(const YAML::Node& node, int depth) {
     YamlNode out;
     out.where = where(node.Mark());
@@ -68,7 +128,7 @@ class Converter {
     require(++nodes_ <= kMaxNodes, "{}: more than {} values", out.where, kMaxNodes);
     if (node.IsScalar()) {
       out.kind = YamlNode::Kind::kScalar;
-      out.text = node.Scalar();
+      out.text = counted_text(node);
       out.quoted = node.Tag() == "!";
       if (!out.quoted) require_plain_spaces(out.text, out.where);
     } else if (node.IsSequence()) {
@@ -81,18 +141,20 @@ class Converter {
         YamlNode child = convert(entry.second, depth + 1);
         child.where = where(entry.first.Mark());
         require(entry.first.IsScalar(), "{}: a key must be a word", child.where);
-        child.key = entry.first.Scalar();
+        child.key = counted_text(entry.first);
         require_plain_spaces(child.key, child.where);
         require(seen.insert(child.key).second, "{}: repeated key '{}'; merge the two", child.where,
                 child.key);
         out.children.push_back(std::move(child));
       }
+      if (seen.contains("<<")) merge(out, seen);
     }
     return out;
   }
 
   std::string file_;
   int nodes_ = 0;
+  size_t bytes_ = 0;
 };
 
 template <typename T>
@@ -173,6 +235,9 @@ std::string YamlNode::describe() const {
 }
 
 YamlNode read_yaml(const fs::path& path) {
+  std::error_code unknown;
+  require(fs::file_size(path, unknown) <= kMaxMebibytes << 20 || unknown,
+          "{} is too large: a job may have at most {} MiB", path.string(), kMaxMebibytes);
   return Converter(path.string()).parse(with_line_feeds(read_text(path)));
 }
 

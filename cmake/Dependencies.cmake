@@ -1,4 +1,5 @@
-# The libraries that Switchyard links, each as an imported target.
+# The libraries that Switchyard links, each as an imported target. The installed package reads this
+# file too.
 
 find_package(hwy REQUIRED)
 find_package(nlohmann_json REQUIRED)
@@ -35,10 +36,9 @@ switchyard_find_library(simdjson simdjson.h simdjson)
 find_library(SWITCHYARD_LIBCURL NAMES libcurl.so.4)
 find_library(SWITCHYARD_LIBCRYPTO NAMES libcrypto.so.3)
 
-include(cmake/Parquet.cmake)
-include(cmake/Mpi.cmake)
-include(cmake/LibTorch.cmake)
-include(cmake/Cuda.cmake)
+include("${CMAKE_CURRENT_LIST_DIR}/Mpi.cmake")
+include("${CMAKE_CURRENT_LIST_DIR}/LibTorch.cmake")
+include("${CMAKE_CURRENT_LIST_DIR}/Cuda.cmake")
 
 # A wheel has fmt's headers among its own, and they would be mixed with those of another version.
 # Without a library of the same version they serve alone, which compiles more slowly.

@@ -1,5 +1,6 @@
 add_library(switchyard_options INTERFACE)
-target_include_directories(switchyard_options INTERFACE "${PROJECT_SOURCE_DIR}")
+target_include_directories(switchyard_options INTERFACE
+  "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>" $<INSTALL_INTERFACE:include/switchyard>)
 target_compile_features(switchyard_options INTERFACE cxx_std_20)
 target_link_libraries(switchyard_options INTERFACE fmt::fmt nlohmann_json::nlohmann_json)
 
@@ -17,7 +18,11 @@ target_precompile_headers(switchyard_pch PRIVATE
   <ATen/ATen.h> <torch/library.h> <torch/csrc/autograd/custom_function.h>
   <filesystem> <fmt/format.h> <fmt/ranges.h> <nlohmann/json.hpp>)
 
+# GCC instantiates that header's templates anew for every file, which takes longer than most files
+# do. So files are compiled in batches, and a layer's private names must differ from file to file.
 function(switchyard_use_torch target)
+  set_target_properties(${target} PROPERTIES
+    UNITY_BUILD ${SWITCHYARD_UNITY} UNITY_BUILD_BATCH_SIZE 8)
   target_link_libraries(${target} PUBLIC external::torch)
   target_precompile_headers(${target} REUSE_FROM switchyard_pch)
 endfunction()
@@ -53,6 +58,7 @@ function(switchyard_layer name)
   list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")
   add_library(switchyard_${name} STATIC ${sources})
   add_library(switchyard::${name} ALIAS switchyard_${name})
+  set_property(GLOBAL APPEND PROPERTY SWITCHYARD_LAYERS ${name})
   list(TRANSFORM arg_USES PREPEND switchyard::)
   target_link_libraries(switchyard_${name} PUBLIC switchyard_options ${arg_USES} ${arg_LINKS})
   switchyard_warnings(switchyard_${name})

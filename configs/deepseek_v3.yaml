@@ -49,7 +49,6 @@ training:
   steps: 100
   seq_len: 4096
   global_batch_size: 2048
-  local_batch_size: 32
 
 optimizer:
   lr: 1e-5

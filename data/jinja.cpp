@@ -11,7 +11,7 @@ namespace {
 
 using enum Node::Kind;
 
-constexpr int kMaxDepth = 256;  // Macros can call each other.
+constexpr int kMaxCallDepth = 256;  // Macros can call each other.
 
 // A template's top level, a macro's body and each pass of a loop have their own names.
 struct Scope {
@@ -51,7 +51,7 @@ class Interpreter {
   Value evaluate(const Node& node, Scope& scope) {
     const int outer_line = std::exchange(line_, node.line);
     budget_.spend(1);
-    require(++depth_ <= kMaxDepth, "macros call each other too deeply");
+    require(++depth_ <= kMaxCallDepth, "macros call each other too deeply");
     Value value = dispatch(node, scope);
     --depth_;
     line_ = outer_line;

@@ -13,7 +13,7 @@ namespace {
 using enum Node::Kind;
 using Words = std::initializer_list<std::string_view>;
 
-constexpr int kMaxDepth = 100;
+constexpr int kMaxSyntaxDepth = 100;
 
 class Parser {
  public:
@@ -60,7 +60,8 @@ class Parser {
     return next();
   }
   void check_depth(int depth) const {
-    require(depth <= kMaxDepth, "line {}: it is nested more than {} deep", peek().line, kMaxDepth);
+    require(depth <= kMaxSyntaxDepth, "line {}: it is nested more than {} deep", peek().line,
+            kMaxSyntaxDepth);
   }
 
   void add(Node& parent, Node child) const {

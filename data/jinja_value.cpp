@@ -10,7 +10,7 @@
 namespace switchyard::data::jinja {
 namespace {
 
-constexpr int kMaxDepth = 64;
+constexpr int kMaxValueDepth = 64;
 
 std::optional<double> number_of(const Value& value) {
   if (value.real()) return *value.real();
@@ -131,7 +131,7 @@ Value Value::new_namespace() {
 void Value::hold(const Value& item) {
   require(!item.attributes(), "a namespace within another value is not supported");
   depth_ = std::max(depth_, item.depth_ + 1);
-  require(depth_ <= kMaxDepth, "a value is nested more than {} deep", kMaxDepth);
+  require(depth_ <= kMaxValueDepth, "a value is nested more than {} deep", kMaxValueDepth);
 }
 
 bool Value::is_true() const {

@@ -13,7 +13,7 @@ namespace {
 
 PCRE2_SPTR units(std::string_view text) { return reinterpret_cast<PCRE2_SPTR>(text.data()); }
 
-std::string describe(int error) {
+std::string error_text(int error) {
   std::array<PCRE2_UCHAR, 256> buffer{};
   pcre2_get_error_message(error, buffer.data(), buffer.size());
   return reinterpret_cast<const char*>(buffer.data());
@@ -44,7 +44,7 @@ Matcher::Matcher(const std::string& pattern) {
   code_.reset(pcre2_compile(units(pattern), pattern.size(), PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE,
                             &error, &offset, nullptr),
               pcre2_code_free);
-  if (!code_) reject("{}", describe(error));
+  if (!code_) reject("{}", error_text(error));
   is_machine_code_ = pcre2_jit_compile(code_.get(), PCRE2_JIT_COMPLETE) == 0;
 }
 
@@ -58,7 +58,7 @@ std::optional<Matcher::Match> Matcher::find(std::string_view text, size_t from) 
       code_.get(), units(text), text.size(), from, PCRE2_NO_UTF_CHECK, workspace.data,
       workspace.context);
   if (result == PCRE2_ERROR_NOMATCH) return std::nullopt;
-  if (result < 0) reject("the tokeniser's pattern fails on this text: {}", describe(result));
+  if (result < 0) reject("the tokeniser's pattern fails on this text: {}", error_text(result));
   const PCRE2_SIZE* bounds = pcre2_get_ovector_pointer(workspace.data);
   return Match{bounds[0], bounds[1]};
 }

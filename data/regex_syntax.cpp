@@ -10,7 +10,7 @@
 namespace switchyard::data {
 namespace {
 
-constexpr int kMaxDepth = 16;
+constexpr int kMaxGroupDepth = 16;
 // PCRE2's own \s also has U+180E.
 constexpr std::string_view kSpaces =
     R"(\t-\r \x{85}\x{A0}\x{1680}\x{2000}-\x{200A}\x{2028}\x{2029}\x{202F}\x{205F}\x{3000})";
@@ -63,7 +63,7 @@ class Parser {
   }
 
   Part alternatives(int depth) {
-    support(depth <= kMaxDepth, fmt::format("nesting more than {} deep", kMaxDepth));
+    support(depth <= kMaxGroupDepth, fmt::format("nesting more than {} deep", kMaxGroupDepth));
     Part all = sequence(depth);
     while (take("|")) {
       const Part next = sequence(depth);

@@ -12,7 +12,7 @@ using nlohmann::json;
 
 constexpr int64_t kSmallFile = 1 << 18;
 constexpr uint64_t kUsualGroup = 256;
-constexpr const char* kKinds[] = {"documents", "examples"};
+constexpr const char* kKindNames[] = {"documents", "examples"};
 
 // The chat template is part of an entry's name only if the files hold chat, so that changing it
 // does not cost a corpus of plain text. This is thrown on meeting the first chat record.
@@ -131,7 +131,8 @@ bool TextEntry::load() {
   const json note = cache_.read_note(entry);
   if (!note.contains("complete")) return false;
   documents_ = examples_ = {};
-  for (const auto& [kind, stream] : {std::pair(kKinds[0], &documents_), {kKinds[1], &examples_}}) {
+  for (const auto& [kind, stream] :
+       {std::pair(kKindNames[0], &documents_), {kKindNames[1], &examples_}}) {
     const Digest digest = note.at(kind).at("digest");
     if (digest.count == 0) continue;
     auto file = cache_.open_words(fmt::format("{}.{}", entry, kind), digest.count);
@@ -152,7 +153,7 @@ void TextEntry::make(const Cache::Report& report) {
   } catch (const HoldsChat&) {
     stamp_.require_unchanged();
     cache_.write_note(plain, {{"holds_chat", true}});
-    for (const char* kind : kKinds) fs::remove(cache_.path(fmt::format("{}.{}", plain, kind)));
+    for (const char* kind : kKindNames) fs::remove(cache_.path(fmt::format("{}.{}", plain, kind)));
     if (load()) return;
     tokenize(name(true), vocabulary_, report);
   }
@@ -168,8 +169,8 @@ void TextEntry::tokenize(const std::string& name, const Vocabulary& vocabulary,
   const auto output = [&](const char* kind) {
     return Output(cache_.path(fmt::format("{}.{}", name, kind)), note.value(kind, json::object()));
   };
-  Output documents = output(kKinds[0]);
-  Output examples = output(kKinds[1]);
+  Output documents = output(kKindNames[0]);
+  Output examples = output(kKindNames[1]);
   const auto save = [&](const json& state) {
     stamp_.require_unchanged();
     cache_.write_note(name, state);
@@ -185,11 +186,13 @@ void TextEntry::tokenize(const std::string& name, const Vocabulary& vocabulary,
     if (since_saving.seconds() < save_seconds_) return;
     save({{"chunks", chunks},
           {"chunk_bytes", how.chunk_bytes},
-          {kKinds[0], documents.save()},
-          {kKinds[1], examples.save()}});
+          {kKindNames[0], documents.save()},
+          {kKindNames[1], examples.save()}});
     since_saving = {};
   });
-  save({{"complete", true}, {kKinds[0], documents.finish()}, {kKinds[1], examples.finish()}});
+  save({{"complete", true},
+        {kKindNames[0], documents.finish()},
+        {kKindNames[1], examples.finish()}});
 }
 
 // An empty object, unless there is sound work to go on from.
@@ -200,7 +203,7 @@ json TextEntry::saved_work(const std::string& name) const {
               files_[0].path.string());
   }
   if (!note.contains("chunks") || note["chunk_bytes"] != how_.chunk_bytes) return json::object();
-  for (const char* kind : kKinds) {
+  for (const char* kind : kKindNames) {
     const int64_t written = note[kind]["written"];
     const auto file = WordFile::open(cache_.path(fmt::format("{}.{}", name, kind)), written);
     if (written > 0 && !(file && file->is_intact())) return json::object();

@@ -17,8 +17,8 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little);
 
-constexpr int64_t kBlockBytes = 4096;
-constexpr int64_t kPayloadBytes = kBlockBytes - sizeof(uint64_t);
+constexpr int64_t kPageBytes = 4096;
+constexpr int64_t kPayloadBytes = kPageBytes - sizeof(uint64_t);
 constexpr int64_t kBlockWords = kPayloadBytes / sizeof(uint32_t);
 constexpr int64_t kBlocksPerWrite = 64;
 
@@ -34,7 +34,7 @@ uint64_t seed_of(const fs::path& path) { return hash_bytes(path.filename().strin
 std::shared_ptr<const WordFile> WordFile::open(const fs::path& path, int64_t count) {
   std::error_code error;
   const auto bytes = static_cast<int64_t>(fs::file_size(path, error));
-  if (error || bytes / kBlockBytes < blocks_for(count)) return nullptr;
+  if (error || bytes / kPageBytes < blocks_for(count)) return nullptr;
   return std::make_shared<WordFile>(path, count);
 }
 
@@ -42,8 +42,8 @@ WordFile::WordFile(const fs::path& path, int64_t count)
     : path_(path), file_(path), count_(count), seed_(seed_of(path)) {}
 
 const char* WordFile::checked_block(int64_t block) const {
-  if ((block + 1) * kBlockBytes > std::ssize(file_.bytes())) return nullptr;
-  const char* bytes = file_.bytes().data() + block * kBlockBytes;
+  if ((block + 1) * kPageBytes > std::ssize(file_.bytes())) return nullptr;
+  const char* bytes = file_.bytes().data() + block * kPageBytes;
   const uint64_t checksum = hash_bytes({bytes, kPayloadBytes}, seed_ + block);
   return std::memcmp(bytes + kPayloadBytes, &checksum, sizeof checksum) == 0 ? bytes : nullptr;
 }
@@ -63,7 +63,7 @@ void WordFile::read(int64_t first, std::span<uint32_t> words) const {
     std::memcpy(&words[done], bytes + offset * sizeof(uint32_t), count * sizeof(uint32_t));
     done += count;
   }
-  release_pages(file_, first / kBlockWords * kBlockBytes, blocks_for(words.size()) * kBlockBytes);
+  release_pages(file_, first / kBlockWords * kPageBytes, blocks_for(words.size()) * kPageBytes);
 }
 
 bool WordFile::is_intact() const {
@@ -72,7 +72,7 @@ bool WordFile::is_intact() const {
     for (int64_t i = first; i < std::min(first + kBlocksAtOnce, blocks_for(count_)); ++i) {
       if (checked_block(i) == nullptr) return false;
     }
-    release_pages(file_, first * kBlockBytes, kBlocksAtOnce * kBlockBytes);
+    release_pages(file_, first * kPageBytes, kBlocksAtOnce * kPageBytes);
   }
   return true;
 }
@@ -105,9 +105,9 @@ void WordWriter::write_whole_blocks() {
   if (count == 0) return;
   const int64_t first = state_.written / kBlockWords;
   const uint64_t seed = seed_of(path_) + first;
-  std::string bytes(count * kBlockBytes, '\0');
+  std::string bytes(count * kPageBytes, '\0');
   for (int64_t i = 0; i < count; ++i) {
-    char* block = &bytes[i * kBlockBytes];
+    char* block = &bytes[i * kPageBytes];
     std::memcpy(block, &state_.rest[i * kBlockWords], kPayloadBytes);
     const uint64_t checksum = hash_bytes({block, kPayloadBytes}, seed + i);
     std::memcpy(block + kPayloadBytes, &checksum, sizeof checksum);
@@ -116,7 +116,7 @@ void WordWriter::write_whole_blocks() {
   if (descriptor_ < 0) fail_to_write(path_);
   for (int64_t done = 0; done < std::ssize(bytes);) {
     const ssize_t written =
-        pwrite(descriptor_, &bytes[done], bytes.size() - done, first * kBlockBytes + done);
+        pwrite(descriptor_, &bytes[done], bytes.size() - done, first * kPageBytes + done);
     if (written < 0 && errno != EINTR) fail_to_write(path_);
     done += std::max<ssize_t>(written, 0);
   }

@@ -12,10 +12,10 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little);
 
-constexpr std::string_view kMagic = "GGUF";
+constexpr std::string_view kGgufMagic = "GGUF";
 constexpr uint32_t kVersion = 3;
 constexpr size_t kAlignment = 32;
-constexpr uint32_t kMaxDimensions = 4;
+constexpr uint32_t kMaxGgufDimensions = 4;
 
 // The tags of metadata, and the bytes that a value of each takes. Strings and arrays vary.
 enum Tag : uint8_t { kUint32 = 4, kInt32 = 5, kFloat32 = 6, kBool = 7, kString = 8, kArray = 9 };
@@ -56,7 +56,7 @@ class Parser {
       : file_(file), rest_(file), name_(std::move(name)) {}
 
   std::vector<GgufEntry> parse() {
-    expect(take(kMagic.size()) == kMagic, "it does not start as one");
+    expect(take(kGgufMagic.size()) == kGgufMagic, "it does not start as one");
     expect(number<uint32_t>() == kVersion, "its version is not 3");
     const auto num_tensors = number<uint64_t>();
     for (auto left = number<uint64_t>(); left > 0; --left) {
@@ -119,7 +119,7 @@ class Parser {
   GgufEntry entry() {
     GgufEntry result{.name = std::string(text())};
     const auto dimensions = number<uint32_t>();
-    expect(dimensions >= 1 && dimensions <= kMaxDimensions, "a tensor needs 1 to 4 dimensions");
+    expect(dimensions >= 1 && dimensions <= kMaxGgufDimensions, "a tensor needs 1 to 4 dimensions");
     result.sizes.resize(dimensions);
     uint64_t room = 2 * file_.size();  // No type takes less than half a byte for a weight.
     for (int64_t& size : result.sizes | std::views::reverse) {
@@ -149,7 +149,7 @@ int64_t GgufEntry::bytes() const {
 }
 
 std::string gguf_header(const GgufMetadata& metadata, const std::vector<GgufEntry>& entries) {
-  std::string out(kMagic);
+  std::string out(kGgufMagic);
   put(out, kVersion);
   put<uint64_t>(out, entries.size());
   put<uint64_t>(out, metadata.size());

@@ -27,7 +27,7 @@ Tensor unpack_awq(const Tensor& words) {
   return unpack_bits(words, 4, 8 * words.size(1)).unflatten(1, {-1, 2, 4}).mT().flatten(1);
 }
 
-Tensor unpack_codes(const PackedLayer& layer, const Tensor& qweight, Range rows) {
+Tensor unpack_qweight(const PackedLayer& layer, const Tensor& qweight, Range rows) {
   if (layer.packing != kAwq)
     return unpack_bits(rows.of(qweight.t(), 0), layer.scheme.weights.bits, layer.inputs);
   const Tensor codes_KN = unpack_awq(qweight.slice(1, rows.first / 8, (rows.end() + 7) / 8));
@@ -93,7 +93,7 @@ void check_gptq(const PackedLayer& layer, const Parts& parts, const std::string&
 
 QuantizedWeight unpack_gptq(const PackedLayer& layer, const Parts& parts, Range rows) {
   QuantizedWeight weight{.scheme = layer.scheme,
-                         .codes = unpack_codes(layer, parts.at("qweight"), rows),
+                         .codes = unpack_qweight(layer, parts.at("qweight"), rows),
                          .scales = parts.at("scales").t().contiguous()};
   // Loaders use the stored zero points, whatever the config says of symmetry.
   const Tensor zeros_CN = unpack_zeros(layer, parts.at("qzeros"));

@@ -6,15 +6,15 @@
 namespace switchyard::formats {
 namespace {
 
-constexpr at::ScalarType kTypes[] = {at::kByte, at::kChar,   at::kShort, at::kUInt16,
-                                     at::kInt,  at::kUInt32, at::kLong,  at::kUInt64};
+constexpr at::ScalarType kNpyTypes[] = {at::kByte, at::kChar,   at::kShort, at::kUInt16,
+                                        at::kInt,  at::kUInt32, at::kLong,  at::kUInt64};
 
 }  // namespace
 
 at::Tensor read_npy(const fs::path& path) {
   const auto file = std::make_shared<MappedFile>(path);
   const NpyLayout layout = parse_npy(file->bytes(), path.string());
-  const at::ScalarType dtype = *std::ranges::find_if(kTypes, [&](at::ScalarType type) {
+  const at::ScalarType dtype = *std::ranges::find_if(kNpyTypes, [&](at::ScalarType type) {
     return std::cmp_equal(at::elementSize(type), layout.width) &&
            at::isSignedType(type) == layout.is_signed;
   });
@@ -22,7 +22,7 @@ at::Tensor read_npy(const fs::path& path) {
 }
 
 void write_npy(const fs::path& path, const at::Tensor& values) {
-  TORCH_CHECK(std::ranges::count(kTypes, values.scalar_type()) > 0 && values.dim() == 1,
+  TORCH_CHECK(std::ranges::count(kNpyTypes, values.scalar_type()) > 0 && values.dim() == 1,
               "write_npy takes 1-D integers, not ", values.dtype(), values.sizes());
   std::string bytes = npy_header({values.element_size(), values.is_signed(), values.numel()});
   bytes += bytes_of(values.cpu().contiguous());

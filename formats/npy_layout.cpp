@@ -15,8 +15,8 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little);
 
-constexpr std::string_view kMagic = "\x93NUMPY";
-constexpr size_t kMaxHeaderBytes = 10'000;  // numpy.load's own limit.
+constexpr std::string_view kNpyMagic = "\x93NUMPY";
+constexpr size_t kMaxNpyHeaderBytes = 10'000;  // numpy.load's own limit.
 
 // The header is a Python dictionary. Returns the text between `open` and `close` after `key`.
 std::string_view field(std::string_view header, std::string_view key, std::string_view open,
@@ -37,15 +37,15 @@ NpyLayout parse_npy(std::string_view bytes, const std::string& name) {
   require(!bytes.empty(), "{} is empty", name);
   require(!bytes.starts_with("version https:"), "{} is a Git LFS pointer; run `git lfs pull`",
           name);
-  require(bytes.size() >= 12 && bytes.starts_with(kMagic) && bytes[6] >= 1 && bytes[6] <= 3,
+  require(bytes.size() >= 12 && bytes.starts_with(kNpyMagic) && bytes[6] >= 1 && bytes[6] <= 3,
           "{} is not a NumPy array file; write it with numpy.save", name);
   const size_t length_bytes = bytes[6] == 1 ? 2 : 4;
   size_t length = 0;
   std::memcpy(&length, bytes.data() + 8, length_bytes);
   const size_t start = 8 + length_bytes + length;
   require(start <= bytes.size(), "{} is truncated inside its header", name);
-  require(length <= kMaxHeaderBytes, "{} has a header of {} bytes; the limit is {}", name, length,
-          kMaxHeaderBytes);
+  require(length <= kMaxNpyHeaderBytes, "{} has a header of {} bytes; the limit is {}", name,
+          length, kMaxNpyHeaderBytes);
   const std::string_view header = bytes.substr(8 + length_bytes, length);
 
   const std::string_view type = field(header, "descr", "'\"", "'\"", name);
@@ -73,7 +73,7 @@ std::string npy_header(const NpyLayout& layout) {
   const std::string dictionary = fmt::format(
       "{{'descr': '{}{}{}', 'fortran_order': False, 'shape': ({},), }}",
       layout.width == 1 ? '|' : '<', layout.is_signed ? 'i' : 'u', layout.width, layout.count);
-  std::string bytes(kMagic);
+  std::string bytes(kNpyMagic);
   bytes += {'\1', '\0', static_cast<char>(kLength), '\0'};
   return bytes + fmt::format("{:{}}\n", dictionary, kLength - 1);
 }

@@ -13,19 +13,19 @@ struct TypeName {
   std::string_view name;
   at::ScalarType dtype;
 };
-constexpr TypeName kTypes[] = {{"F64", at::kDouble},
-                               {"F32", at::kFloat},
-                               {"F16", at::kHalf},
-                               {"BF16", at::kBFloat16},
-                               {"I64", at::kLong},
-                               {"I32", at::kInt},
-                               {"I16", at::kShort},
-                               {"I8", at::kChar},
-                               {"U8", at::kByte},
-                               {"BOOL", at::kBool},
-                               {"F8_E4M3", at::kFloat8_e4m3fn},
-                               {"F8_E5M2", at::kFloat8_e5m2},
-                               {"F8_E8M0", at::kFloat8_e8m0fnu}};
+constexpr TypeName kTypeNames[] = {{"F64", at::kDouble},
+                                   {"F32", at::kFloat},
+                                   {"F16", at::kHalf},
+                                   {"BF16", at::kBFloat16},
+                                   {"I64", at::kLong},
+                                   {"I32", at::kInt},
+                                   {"I16", at::kShort},
+                                   {"I8", at::kChar},
+                                   {"U8", at::kByte},
+                                   {"BOOL", at::kBool},
+                                   {"F8_E4M3", at::kFloat8_e4m3fn},
+                                   {"F8_E5M2", at::kFloat8_e5m2},
+                                   {"F8_E8M0", at::kFloat8_e8m0fnu}};
 
 }  // namespace
 
@@ -33,7 +33,7 @@ std::map<std::string, Tensor> read_safetensors(const fs::path& path) {
   const auto file = std::make_shared<MappedFile>(path);
   std::map<std::string, Tensor> tensors;
   for (const StoredTensor& stored : parse_safetensors(file->bytes(), path.string())) {
-    const at::ScalarType dtype = std::ranges::find(kTypes, stored.type, &TypeName::name)->dtype;
+    const at::ScalarType dtype = std::ranges::find(kTypeNames, stored.type, &TypeName::name)->dtype;
     tensors[stored.name] = mapped_tensor(file, stored.offset, stored.shape, dtype);
   }
   return tensors;
@@ -44,8 +44,8 @@ SafetensorsWriter::SafetensorsWriter(const fs::path& path, std::vector<TensorEnt
   nlohmann::json header = {{"__metadata__", {{"format", "pt"}}}};
   uint64_t offset = 0;
   for (const auto& [name, dtype, shape] : entries_) {
-    const auto* type = std::ranges::find(kTypes, dtype, &TypeName::dtype);
-    TORCH_CHECK(type != std::end(kTypes), "safetensors cannot hold ", name, " as ", dtype);
+    const auto* type = std::ranges::find(kTypeNames, dtype, &TypeName::dtype);
+    TORCH_CHECK(type != std::end(kTypeNames), "safetensors cannot hold ", name, " as ", dtype);
     const uint64_t end = offset + c10::multiply_integers(shape) * at::elementSize(dtype);
     header[name] = {{"dtype", type->name}, {"shape", shape}, {"data_offsets", {offset, end}}};
     offset = end;

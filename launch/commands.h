@@ -5,8 +5,15 @@
 #include <string>
 #include <vector>
 
+namespace switchyard {
+class Options;
+}
 namespace switchyard::parallel {
 class World;
+}
+
+namespace switchyard::trainer {
+struct Job;
 }
 
 namespace switchyard::launch {
@@ -21,6 +28,14 @@ void generate(Arguments arguments, parallel::World& world);
 void tokenize(Arguments arguments, parallel::World& world);
 void prepare(Arguments arguments, parallel::World& world);
 void export_checkpoint(Arguments arguments, parallel::World& world);
+void plan(Arguments arguments, parallel::World& world);
+void report(Arguments arguments, parallel::World& world);
+
+// Reads the flags that `options` declares, and returns the other arguments.
+std::vector<std::string> take_own_flags(Arguments arguments, Options options);
+// From JOB.yaml [--section.key VALUE]...
+trainer::Job job_of(const char* command, Arguments arguments);
+std::string version();
 
 // This one is no rank: it starts them. Returns the status to exit with.
 int launch(Arguments arguments);
@@ -37,6 +52,8 @@ std::string generate_options();
 std::string tokenize_options();
 std::string prepare_options();
 std::string export_options();
+std::string plan_options();
+std::string report_options();
 std::string launch_options();
 
 }  // namespace switchyard::launch

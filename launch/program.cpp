@@ -1,12 +1,11 @@
 #include "launch/program.h"
 
-#include <torch/version.h>
-
 #include "base/error.h"
 #include "base/log.h"
 #include "base/process.h"
 #include "base/stderr.h"
 #include "base/stop_signals.h"
+#include "base/terminal.h"
 #include "base/text.h"
 #include "kernels/allocator.h"
 #include "launch/commands.h"
@@ -44,8 +43,11 @@ constexpr Command kCommands[] = {
      "Tokenize a job's data ahead of time, and show what is scored.", prepare, prepare_options},
     {"export", "CHECKPOINT --output_dir DIR [--dtype TYPE]",
      "Turn a checkpoint into a Hugging Face folder.", export_checkpoint, export_options},
+    {"plan", "JOB.yaml --world-size N [--json] [--section.key VALUE]...",
+     "Predict a job's memory and traffic, and list the layouts that fit.", plan, plan_options},
+    {"report", "RUN_FOLDER... [--output FILE.html]", "Chart some runs on one HTML page.", report,
+     report_options},
 };
-constexpr std::string_view kUnbuiltCommands[] = {"plan", "report"};
 
 std::string overview() {
   std::string text = "Switchyard trains and quantizes mixture-of-experts language models.\n\n";
@@ -59,9 +61,6 @@ std::string overview() {
 }
 
 [[noreturn]] void reject_command(const std::string& name) {
-  if (std::ranges::count(kUnbuiltCommands, name) > 0) {
-    throw JobError(fmt::format("the command {} is not supported yet", name), kBadInputStatus);
-  }
   std::vector<std::string> names;
   for (const Command& command : kCommands) names.emplace_back(command.name);
   throw JobError(
@@ -77,8 +76,7 @@ void dispatch(Arguments arguments, parallel::World& world) {
   };
   if (arguments.empty()) throw JobError("no command given\n\n" + overview(), kBadInputStatus);
   if (is_help(arguments[0]) || arguments[0] == "help") return show(overview());
-  if (arguments[0] == "--version")
-    return show("switchyard " SWITCHYARD_VERSION ", LibTorch " TORCH_VERSION "\n");
+  if (arguments[0] == "--version") return show(version());
 
   const auto* command = std::ranges::find(kCommands, arguments[0], &Command::name);
   if (command == std::end(kCommands)) reject_command(arguments[0]);
@@ -109,8 +107,9 @@ int run(Arguments arguments) {
     if (std::fflush(stdout) != 0) throw std::runtime_error("cannot write to standard output");
     return 0;
   } catch (const JobError& error) {
+    const std::string label = terminal::paint(terminal::Color::kRed, "error: ");
     if (place.speaks)
-      print_to_stderr("{}{}\n", error.status() == kSavedStatus ? "" : "error: ", error.what());
+      print_to_stderr("{}{}\n", error.status() == kSavedStatus ? "" : label, error.what());
     return error.status();
   } catch (const std::exception& error) {
     const std::string who = world.size() > 1 ? fmt::format(" on rank {}", world.rank()) : "";

@@ -6,7 +6,7 @@
 namespace switchyard::models {
 namespace {
 
-constexpr double kTiny = 1e-20;
+constexpr double kTinySum = 1e-20;
 
 Tensor steered(const Tensor& score_TE, const Tensor& bias_E) {
   return bias_E.defined() ? score_TE.detach() + bias_E : score_TE.detach();
@@ -98,7 +98,7 @@ Routed Router::forward(const Tensor& x_BSD, const Tensor& bias_E, const Tensor& 
   const Tensor p_TE = routing.probability_TE.detach();
   std::vector<Tensor> sums{
       aux_loss.view(1), counted(log_sum_exp(routing.logit_TE).square()).sum(0),
-      counted(-(p_TE * p_TE.clamp_min(kTiny).log()).sum(1, true)).sum(0),
+      counted(-(p_TE * p_TE.clamp_min(kTinySum).log()).sum(1, true)).sum(0),
       routing.loss_T.defined() ? counted(routing.loss_T).sum(0) : at::zeros({1}, p_TE.options()),
       probability_BE.sum(0)};
   for (const Tensor& measure : routing.measures)
@@ -135,7 +135,7 @@ Routing TopKRouter::route(const Tensor& x_TD, const Tensor& bias_E) const {
   Tensor logit_TE = kernels::linear(x_TD, *weight_);
   if (bias_) logit_TE = logit_TE + **bias_;
   const Tensor score_TE = *is_sigmoid_ ? logit_TE.sigmoid() : logit_TE.softmax(1);
-  const auto normalized = [](const Tensor& x) { return x / (x.sum(1, true) + kTiny); };
+  const auto normalized = [](const Tensor& x) { return x / (x.sum(1, true) + kTinySum); };
 
   const Tensor choice_TK = choose(with_group_limit(score_TE, bias_E), bias_E, *top_k_);
   const Tensor gate_TK = score_TE.gather(1, choice_TK);

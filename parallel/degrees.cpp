@@ -100,25 +100,16 @@ std::vector<std::string> remedies(const Degrees& asked, const Extents& extents, 
                                   const Degrees::Filter& accepts) {
   constexpr size_t kShown = 3;
   std::vector<std::pair<double, std::string>> found;
-  const auto consider = [&](Degrees d) {
-    if (!misfit(d, extents, ranks).empty() || !accepts(d, ranks)) return;
+  for (Degrees d : asked.alternatives(ranks, extents)) {
+    if (!accepts(d, ranks)) continue;
     if (d.data(ranks) == d.replicate * asked.shard) d.shard = asked.shard;
     double distance = 0;
-    std::vector<std::string> flags;
     for (const auto& [key, name, degree, help] : kDimensions) {
       if (d.*degree == asked.*degree) continue;
       distance += 2 + std::abs(std::log2(std::abs(static_cast<double>(d.*degree) / asked.*degree)));
-      flags.push_back(fmt::format("--parallelism.{}={}", key, d.*degree));
     }
-    found.emplace_back(distance, fmt::format("`{}`", fmt::join(flags, " ")));
-  };
-  Degrees start = asked;
-  start.shard = -1;
-  constexpr std::array kOuter{&Degrees::replicate, &Degrees::pipeline, &Degrees::context,
-                              &Degrees::tensor};
-  each_layout(start, ranks, kOuter, [&](const Degrees& d) {
-    each_layout(d, std::gcd(ranks, extents.experts), std::array{&Degrees::expert}, consider);
-  });
+    found.emplace_back(distance, fmt::format("`{}`", d.as_flags(asked)));
+  }
   std::ranges::sort(found);
   std::vector<std::string> nearest;
   for (size_t i = 0; i < std::min(found.size(), kShown); ++i) nearest.push_back(found[i].second);
@@ -169,6 +160,31 @@ void Degrees::check(int64_t ranks, const Extents& extents, const Filter& accepts
                           fewest_ranks());
   }
   reject("{}; {}", why, advice);
+}
+
+std::vector<Degrees> Degrees::alternatives(int64_t ranks, const Extents& extents) const {
+  constexpr std::array kOuter{&Degrees::replicate, &Degrees::pipeline, &Degrees::context,
+                              &Degrees::tensor};
+  std::vector<Degrees> all;
+  Degrees start = *this;
+  start.shard = -1;
+  start.expert = 1;
+  each_layout(start, ranks, kOuter, [&](const Degrees& outer) {
+    if (!misfit(outer, extents, ranks).empty()) return;
+    const int64_t lenders = ranks / (outer.replicate * outer.pipeline);
+    each_layout(outer, extents.experts == 0 ? 1 : std::gcd(lenders, extents.experts),
+                std::array{&Degrees::expert}, [&](const Degrees& d) { all.push_back(d); });
+  });
+  return all;
+}
+
+std::string Degrees::as_flags(const Degrees& other) const {
+  std::vector<std::string> flags;
+  for (const auto& [key, name, degree, help] : kDimensions) {
+    if (this->*degree != other.*degree)
+      flags.push_back(fmt::format("--parallelism.{}={}", key, this->*degree));
+  }
+  return fmt::format("{}", fmt::join(flags, " "));
 }
 
 int64_t Degrees::fewest_ranks() const {

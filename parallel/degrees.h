@@ -35,6 +35,10 @@ struct Degrees {
   // `accepts`.
   using Filter = std::function<bool(const Degrees&, int64_t ranks)>;
   void check(int64_t ranks, const Extents& extents, const Filter& accepts) const;
+  // These settings with every choice of degrees that fits.
+  std::vector<Degrees> alternatives(int64_t ranks, const Extents& extents) const;
+  // The flags that turn the degrees of `other` into these.
+  std::string as_flags(const Degrees& other) const;
 
   int64_t fewest_ranks() const;
   // How many ways `ranks` split the batch.

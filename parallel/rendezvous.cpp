@@ -45,7 +45,7 @@ std::string host(const Store& store, int64_t size, Deadline& deadline) {
   return prefix;
 }
 
-std::string attend(const Store& store, const Placement& place, Deadline& deadline) {
+std::string attend_meeting(const Store& store, const Placement& place, Deadline& deadline) {
   const std::string word = random_key();
   store.set(greeting_key(place.rank), word);
   deadline.await("rank 0 to join");
@@ -72,7 +72,7 @@ Rendezvous meet(const Placement& place, Deadline& deadline) {
   deadline.await(fmt::format("rank 0's node at {}:{}", place.master_addr, place.master_port));
   const Store store = Store::connect(place.master_addr, place.master_port, pause);
   const std::string prefix =
-      place.rank == 0 ? host(store, place.size, deadline) : attend(store, place, deadline);
+      place.rank == 0 ? host(store, place.size, deadline) : attend_meeting(store, place, deadline);
 
   // On the master itself, its name often leads to loopback, which other machines cannot use.
   std::string address = place.one_node ? "127.0.0.1" : store.own_address();

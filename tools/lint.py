@@ -109,6 +109,9 @@ def cuda_halves(files: list[tuple[str, list[str]]], build: Path) -> Iterator[tup
 def tidy_all(build: Path, verdicts: Path, only: list[str]) -> bool:
     entries = json.loads((build / "compile_commands.json").read_text())
     commands = {Path(entry["file"]).resolve(): entry["command"] for entry in entries}
+    for batch in [path for path in commands if path.parent.name == "Unity"]:
+        members = PROJECT_INCLUDE.findall(batch.read_text())
+        commands |= {Path(member).resolve(): commands[batch] for member in members}
     sources = only or find(".cpp")
     if unbuilt := [path for path in sources if ROOT / path not in commands]:
         print("no target builds", *unbuilt)

@@ -12,31 +12,6 @@
 namespace switchyard::trainer {
 namespace {
 
-// A multiple of a pipeline's microbatch that divides a rank's share of the batch.
-int64_t choose_local_batch_size(const Job& job, const parallel::Degrees& layout,
-                                int64_t all_ranks) {
-  const auto& training = job.training;
-  const int64_t unit = layout.pipeline > 1 ? layout.pipeline_microbatch_size : 1;
-  const int64_t ranks = layout.data(all_ranks);
-  const int64_t share = training.global_batch_size / ranks;
-  const auto require_divisor = [&](const char* key, int64_t size) {
-    require(share % size == 0,
-            "{} = {} does not divide the {} sequences that each of {} data-parallel ranks takes of "
-            "training.global_batch_size = {}",
-            key, size, share, ranks, training.global_batch_size);
-  };
-  require_divisor("parallelism.pipeline_parallel_microbatch_size", unit);
-  int64_t size = std::max<int64_t>(8 / unit, 1) * unit;
-  while (share % size != 0) size -= unit;
-  size = training.local_batch_size.value_or(size);
-  require_divisor("training.local_batch_size", size);
-  require(size % unit == 0,
-          "parallelism.pipeline_parallel_microbatch_size = {} does not divide "
-          "training.local_batch_size = {}",
-          unit, size);
-  return size;
-}
-
 void check_row_cap(const Job& job, const parallel::Degrees& layout,
                    const models::ModelConfig& config) {
   const int64_t least = layout.expert * config.top_k;
@@ -44,23 +19,6 @@ void check_row_cap(const Job& job, const parallel::Degrees& layout,
           "moe.max_rows_per_round must be at least {}, the rows of one token from each "
           "expert-parallel rank",
           least);
-}
-
-void check_layout(const Job& job, const models::ModelConfig& config, int64_t ranks) {
-  const auto fits_the_rest = [&](const parallel::Degrees& layout, int64_t on_ranks) {
-    try {
-      choose_local_batch_size(job, layout, on_ranks);
-      check_row_cap(job, layout, config);
-      return true;
-    } catch (const InputError&) {
-      return false;
-    }
-  };
-  job.parallelism.check(ranks,
-                        {config.num_experts, config.num_kv_heads, config.num_layers,
-                         config.vocab_size, job.training.seq_len, job.training.global_batch_size},
-                        fits_the_rest);
-  check_row_cap(job, job.parallelism, config);
 }
 
 // With no weight anywhere, the entries are one source.
@@ -283,6 +241,58 @@ void warn_of_likely_mistakes(const Inputs& inputs) {
 }
 
 }  // namespace
+
+models::ModelConfig describe_model_alone(Job job) {
+  if (job.model.path || job.model.config.contains("vocab_size")) job.data.train = Json::array();
+  job.data.validation.clear();
+  job.quantize_enable = false;
+  job.model.init = "random";
+  models::Companions companions;
+  return describe_model(job, find_model(job), companions);
+}
+
+parallel::Extents extents_of(const Job& job, const models::ModelConfig& config) {
+  return {config.num_experts, config.num_kv_heads,  config.num_layers,
+          config.vocab_size,  job.training.seq_len, job.training.global_batch_size};
+}
+
+int64_t choose_local_batch_size(const Job& job, const parallel::Degrees& layout,
+                                int64_t all_ranks) {
+  const auto& training = job.training;
+  const int64_t unit = layout.pipeline > 1 ? layout.pipeline_microbatch_size : 1;
+  const int64_t ranks = layout.data(all_ranks);
+  const int64_t share = training.global_batch_size / ranks;
+  const auto require_divisor = [&](const char* key, int64_t size) {
+    require(share % size == 0,
+            "{} = {} does not divide the {} sequences that each of {} data-parallel ranks takes of "
+            "training.global_batch_size = {}",
+            key, size, share, ranks, training.global_batch_size);
+  };
+  require_divisor("parallelism.pipeline_parallel_microbatch_size", unit);
+  int64_t size = std::max<int64_t>(8 / unit, 1) * unit;
+  while (share % size != 0) size -= unit;
+  size = training.local_batch_size.value_or(size);
+  require_divisor("training.local_batch_size", size);
+  require(size % unit == 0,
+          "parallelism.pipeline_parallel_microbatch_size = {} does not divide "
+          "training.local_batch_size = {}",
+          unit, size);
+  return size;
+}
+
+void check_layout(const Job& job, const models::ModelConfig& config, int64_t ranks) {
+  const auto fits_the_rest = [&](const parallel::Degrees& layout, int64_t on_ranks) {
+    try {
+      choose_local_batch_size(job, layout, on_ranks);
+      check_row_cap(job, layout, config);
+      return true;
+    } catch (const InputError&) {
+      return false;
+    }
+  };
+  job.parallelism.check(ranks, extents_of(job, config), fits_the_rest);
+  check_row_cap(job, job.parallelism, config);
+}
 
 Inputs::Inputs(Job given, int64_t ranks, int64_t ranks_here, at::Device on)
     : job(std::move(given)),

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "models/config.h"
 #include "models/upcycle.h"
+#include "trainer/torchtitan_keys.h"
 
 namespace switchyard::trainer {
 namespace {
@@ -168,12 +169,13 @@ void declare_outputs(Job& job, Options& options) {
   options
       .add("log_freq", job.metrics.log_freq, "Log every so many steps, and the first and the last.")
       .at_least(1);
-  options
-      .add("enable_tensorboard", job.metrics.enable_tensorboard, "Write TensorBoard event files.")
-      .only_default();
+  options.add("enable_tensorboard", job.metrics.enable_tensorboard,
+              "Write TensorBoard event files.");
+  options.add("save_tb_folder", job.metrics.save_tb_folder,
+              "Where they go, within job.dump_folder.");
 
   options.section("profiling");
-  options.unbuilt({"enable_profiling"});
+  job.profiling.declare(options);
 
   options.section("quantize");
   options.add("enable", job.quantize_enable, "Run AutoRound on the final model, into quantized/.");
@@ -194,6 +196,11 @@ void read_length_once(Job& job, const std::string& where, const std::function<vo
   if (!has_steps) training.steps = steps;
 }
 
+void require_subfolder(const char* key, const fs::path& folder) {
+  require(folder.is_relative() && std::ranges::find(folder, "..") == folder.end(),
+          "{} must lie within job.dump_folder, and {} does not", key, folder.string());
+}
+
 }  // namespace
 
 Options Job::options() {
@@ -210,7 +217,10 @@ Json Job::values() const { return Job(*this).options().values(); }
 Job read_job(const fs::path& file, std::span<const std::string> overrides) {
   Job job;
   Options options = job.options();
-  read_length_once(job, file, [&] { options.read(read_yaml(file)); });
+  refuse_toml(file);
+  const YamlNode root = read_yaml(file);
+  refuse_torchtitan_keys(root, overrides);
+  read_length_once(job, file, [&] { options.read(root); });
   // A flag overrides the file even where the two spell a model's key differently.
   const Json from_file = std::exchange(job.model.config, Json::object());
   read_length_once(job, "command line", [&] { options.read_flags(overrides); });
@@ -223,6 +233,8 @@ Job read_job(const fs::path& file, std::span<const std::string> overrides) {
           "must be auto");
   require(!job.data.train.empty(), "the job has no data: set data.train");
   require(job.validation.steps != 0, "validation.steps must be -1 or at least 1, not 0");
+  require_subfolder("metrics.save_tb_folder", job.metrics.save_tb_folder);
+  require_subfolder("profiling.save_traces_folder", job.profiling.save_traces_folder);
   job.activation_checkpoint.check();
   job.checkpoint.skipped();
   return job;

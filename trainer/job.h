@@ -5,6 +5,7 @@
 #include "quantize/settings.h"
 #include "trainer/compile_settings.h"
 #include "trainer/optimizer_settings.h"
+#include "trainer/profiling_settings.h"
 #include "trainer/saving_settings.h"
 #include "trainer/schedule.h"
 
@@ -61,7 +62,9 @@ struct Job {
   struct {
     int64_t log_freq = 10;
     bool enable_tensorboard = false;
+    std::string save_tb_folder = "tb";
   } metrics;
+  ProfilingSettings profiling;
   struct {
     double init_timeout_seconds = 300;
     double train_timeout_seconds = 100;

@@ -5,6 +5,7 @@
 #include "base/process.h"
 #include "kernels/gpu.h"
 #include "parallel/device_fabric.h"
+#include "trainer/estimate.h"
 
 namespace switchyard::trainer {
 namespace {
@@ -30,6 +31,17 @@ void check_memory(const Inputs& inputs, int64_t ranks, int64_t ranks_here) {
           "for each; {}",
           log::with_commas(parameters), needed / 0x1p30, gpu ? gpu->info.name : "machine",
           static_cast<double>(present) / 0x1p30, state_advice(inputs));
+
+  const Job& job = inputs.job;
+  const double peak =
+      Estimator(job, inputs.config, ranks, gpu != nullptr, inputs.compute_dtype)
+          .memory({job.parallelism, job.activation_checkpoint, inputs.local_batch_size})
+          .total();
+  if (peak <= static_cast<double>(present)) return;
+  log::warn(
+      "a step will probably not fit: it takes about {:.1f} GiB per rank, of {:.1f}. `switchyard "
+      "plan` lists the layouts that do; or {}",
+      peak / 0x1p30, static_cast<double>(present) / 0x1p30, step_advice(inputs));
 }
 
 // A block's floats, offsets and rounded weights, their best so far, and two gradients.

@@ -5,7 +5,8 @@
 
 namespace switchyard::trainer {
 
-// Rejects a model whose training state alone is too large. At least `ranks_here` share the machine.
+// Rejects a model whose training state alone is too large, and warns if a step seems to be. At
+// least `ranks_here` share the machine.
 void check_memory(const Inputs& inputs, int64_t ranks, int64_t ranks_here);
 
 // Asked first, since the peak comes after all the tuning.

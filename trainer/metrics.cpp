@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "base/process.h"
+#include "base/terminal.h"
 #include "kernels/matmul.h"
 #include "trainer/device.h"
 
@@ -32,6 +33,8 @@ Metrics::Metrics(const Inputs& inputs, const RunFolder* folder, parallel::Group 
   steps_file_.emplace(folder->metrics());
   if (inputs.config.num_experts > 0) routing_.emplace(inputs.config);
   if (inputs.validation) validation_file_.emplace(folder->validation());
+  if (job_.metrics.enable_tensorboard) board_.emplace(*folder, job_);
+  if (terminal::is_attached()) bar_.emplace("training", job_.training.steps, "steps");
 }
 
 double Metrics::sum_over_ranks(double value) const {
@@ -42,7 +45,8 @@ bool Metrics::logs(int64_t step) const {
   return step == 1 || step == job_.training.steps || step % job_.metrics.log_freq == 0;
 }
 
-void Metrics::count_step(double seconds) {
+void Metrics::count_step(int64_t step, double seconds) {
+  if (bar_) bar_->set(step);
   ++steps_since_log_;
   seconds_since_log_ += seconds;
 }
@@ -67,8 +71,10 @@ void Metrics::record_step(const StepStats& stats) {
               {"lr", stats.lr},
               {"step_seconds", step_seconds},
               {"tokens_per_second", tokens_per_second},
+              {"tflops", tokens_per_second * flops_per_token_ / 1e12},
               {"mfu", mfu},
-              {"peak_rss_mb", memory_mb}};
+              {"peak_rss_mb", memory_mb},
+              {"ranks", ranks_.size()}};
   if (stats.batch != stats.step) row["batch"] = stats.batch;
   if (gpu_) row["peak_gpu_mb"] = gpu_mb;
   std::string routing;
@@ -82,23 +88,30 @@ void Metrics::record_step(const StepStats& stats) {
     routing += fmt::format("  dropped: {:.1f}%", 100 * stats.dropped);
   }
   steps_file_->append(row);
+  if (board_) board_->add_step(row);
 
   // The first step compiles, so it says nothing about the rest.
   const std::string left =
       stats.step == 1 && last > 1
           ? "?"
           : log::as_clock(step_seconds * static_cast<double>(last - stats.step));
+  using terminal::Color;
   log::info(
-      "step: {:>{}}/{}  loss: {:7.4f}  grad_norm: {:7.4f}  lr: {:.2e}  memory: {:.2f}GiB  tps: "
-      "{:>6}  mfu: {}{}  left: {}",
-      stats.step, std::to_string(last).size(), last, stats.loss, stats.grad_norm, stats.lr,
-      (gpu_ ? gpu_mb : memory_mb) / 1024, log::with_commas(std::llround(tokens_per_second)),
+      "step: {:>{}}/{}  {}  grad_norm: {:7.4f}  lr: {:.2e}  memory: {:.2f}GiB  {}  mfu: {}{}  "
+      "left: {}",
+      stats.step, std::to_string(last).size(), last,
+      terminal::paint(Color::kGreen, fmt::format("loss: {:7.4f}", stats.loss)), stats.grad_norm,
+      stats.lr, (gpu_ ? gpu_mb : memory_mb) / 1024,
+      terminal::paint(Color::kCyan,
+                      fmt::format("tps: {:>6}", log::with_commas(std::llround(tokens_per_second)))),
       std::isnan(mfu) ? "unknown" : fmt::format("{:4.1f}%", 100 * mfu), routing, left);
 }
 
 void Metrics::record_validation(int64_t step, double loss) {
   if (!validation_file_) return;
-  validation_file_->append({{"step", step}, {"loss", loss}, {"perplexity", std::exp(loss)}});
+  const Json row = {{"step", step}, {"loss", loss}, {"perplexity", std::exp(loss)}};
+  validation_file_->append(row);
+  if (board_) board_->add_validation(row);
   log::info("validation at step {}  loss: {:.4f}  perplexity: {:.3f}", step, loss, std::exp(loss));
 }
 

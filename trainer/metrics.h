@@ -1,22 +1,24 @@
 #pragma once
 
+#include "base/progress.h"
 #include "kernels/gpu.h"
 #include "trainer/routing_log.h"
 #include "trainer/run_folder.h"
 #include "trainer/step_log.h"
+#include "trainer/tensorboard.h"
 #include "trainer/trainer.h"
 
 namespace switchyard::trainer {
 
-// The log lines, metrics.jsonl and validation.jsonl. Every rank calls it; the one that is given the
-// folder writes.
+// The log lines, metrics.jsonl, validation.jsonl and TensorBoard. Every rank calls it; the one that
+// is given the folder writes.
 class Metrics {
  public:
   Metrics(const Inputs& inputs, const RunFolder* folder, parallel::Group ranks);
 
   bool logs(int64_t step) const;
   // The times of the steps since the last log must include the wait for the device.
-  void count_step(double seconds);
+  void count_step(int64_t step, double seconds);
   void record_step(const StepStats& stats);
   void record_validation(int64_t step, double loss);
   void sync();  // Before a checkpoint, which a resume expects these rows with.
@@ -32,6 +34,8 @@ class Metrics {
   std::optional<RoutingLog> routing_;
   std::optional<StepLog> steps_file_;
   std::optional<StepLog> validation_file_;
+  std::optional<TensorBoard> board_;
+  std::optional<switchyard::Progress> bar_;
   int64_t steps_since_log_ = 0;
   double seconds_since_log_ = 0;
 };

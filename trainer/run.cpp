@@ -12,6 +12,7 @@
 #include "trainer/device.h"
 #include "trainer/memory.h"
 #include "trainer/metrics.h"
+#include "trainer/profiler.h"
 #include "trainer/resume.h"
 #include "trainer/saver.h"
 #include "trainer/stop_quantizing.h"
@@ -67,16 +68,17 @@ void run_steps(Trainer& trainer, Saver& saver, const Inputs& inputs, const RunFo
                parallel::World& world) {
   const Job& job = inputs.job;
   Metrics metrics(inputs, folder, world.all());
+  Profiler profiler(inputs, world.rank());
   for (int64_t step = trainer.progress().step + 1; step <= job.training.steps; ++step) {
     const bool validates =
         inputs.validation && (step % job.validation.freq == 0 || step == job.training.steps);
     const log::Stopwatch watch;
-    trainer.start_step();
+    profiler.run_step(step, [&] { trainer.start_step(); });
     const auto [saves, stops] = saver.poll();
     // Asking a GPU for its numbers would leave it idle until the next step was queued.
     const bool waits = metrics.logs(step) || validates || saves || inputs.device.is_cpu();
     const StepStats stats = waits ? trainer.finish_step() : StepStats();
-    metrics.count_step(watch.seconds());
+    metrics.count_step(step, watch.seconds());
     if (metrics.logs(step)) metrics.record_step(stats);
     world.set_timeout(job.comm.train_timeout_seconds);
     if (validates) metrics.record_validation(step, trainer.validation_loss());
@@ -87,6 +89,7 @@ void run_steps(Trainer& trainer, Saver& saver, const Inputs& inputs, const RunFo
     saver.finish();
     stop_if_signalled(world, step);
   }
+  if (folder != nullptr) fmt::print("{}", profiler.table());
 }
 
 void run_and_save_steps(Trainer& trainer, const Inputs& inputs, const RunFolder* folder,

@@ -5,6 +5,8 @@
 #include <fstream>
 #include <optional>
 
+#include "base/error.h"
+
 namespace switchyard::trainer {
 namespace {
 
@@ -19,7 +21,7 @@ std::string next_line(std::istream& file) {
 }
 
 // Another program may have spaced the row out, quoted the number or made it a float.
-std::optional<double> step_of(const std::string& row) {
+std::optional<double> step_in_row(const std::string& row) {
   constexpr std::string_view kKey = "\"step\"";
   const size_t key = row.find(kKey);
   if (key == std::string::npos) return std::nullopt;
@@ -48,6 +50,19 @@ void StepLog::check(bool ok) const {
     throw std::system_error(errno, std::generic_category(), "cannot write " + path_.string());
 }
 
+void StepLog::read(const fs::path& path, const std::function<void(const nlohmann::json&)>& visit) {
+  std::ifstream lines(path, std::ios::binary);
+  for (std::string line = next_line(lines); !line.empty(); line = next_line(lines)) {
+    nlohmann::json row;
+    try {
+      row = parse_json_object(line, path);
+    } catch (const InputError&) {  // The run may be in the middle of writing it.
+      continue;
+    }
+    if (row.contains("step") && row["step"].is_number()) visit(row);
+  }
+}
+
 void StepLog::keep_until(const fs::path& path, int64_t step) {
   if (!fs::exists(path)) return;
   std::ifstream lines(path, std::ios::binary);
@@ -58,7 +73,7 @@ void StepLog::keep_until(const fs::path& path, int64_t step) {
   for (std::string line = next_line(lines); !line.empty(); line = next_line(lines)) {
     const bool is_ended = line.ends_with('\n') || line.ends_with('\r');
     read += line.size() + (is_ended ? 0 : 1);
-    const std::optional<double> own = step_of(line);
+    const std::optional<double> own = step_in_row(line);
     if (!own) continue;
     if (*own > static_cast<double>(step)) break;
     if (is_ended || Json::accept(line)) kept = read;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdio>
+#include <functional>
 #include <memory>
 
 #include "base/json.h"
@@ -17,6 +18,8 @@ class StepLog {
 
   // Drops the rows after that of `step`, and one that a crash tore. The others keep their bytes.
   static void keep_until(const fs::path& path, int64_t step);
+  // Visits the rows that are objects with a step. A missing file has none.
+  static void read(const fs::path& path, const std::function<void(const nlohmann::json&)>& visit);
 
  private:
   void check(bool ok) const;

@@ -15,7 +15,6 @@ struct Example {
   std::string mode = "a";
   std::optional<std::string> path;
   std::vector<std::string> files;
-  int64_t degree = 1;
   Json free = Json::object();
 
   Options options() {
@@ -28,9 +27,7 @@ struct Example {
     options.section("io");
     options.add("path", path, "Where.");
     options.add("files", files, "Which.");
-    options.add("degree", degree, "Later.").only_default();
     options.add("free", free, "Anything.").with_keys({"width", "nested"});
-    options.unbuilt({"cache"});
     return options;
   }
 };
@@ -59,8 +56,23 @@ TEST(Options, ReadsFilesAsPeopleTypeThem) {
   EXPECT_THAT(from_yaml("io: {files: one.txt}").files, ElementsAre("one.txt"));
 }
 
+TEST(Options, AnchorsMergeAndATildeIsHome) {
+  const Example example = from_yaml(
+      "io:\n  free: {nested: &base {max_steps: 4, rate: 0.1}}\n  files: [~/a, b~/c]\n"
+      "run:\n  <<: *base\n  rate: 0.2");
+  EXPECT_EQ(example.steps, 4);
+  EXPECT_EQ(example.rate, 0.2);
+  EXPECT_THAT(example.files, ElementsAre(environment("HOME").value_or("~") + "/a", "b~/c"));
+}
+
+TEST(Options, FilesThatNoJobNeedsAreRefused) {
+  const auto refusal = [](const std::string& text) { return rejection([&] { from_yaml(text); }); };
+  EXPECT_THAT(refusal(std::string(5 << 20, '#')), HasSubstr("at most 4 MiB"));
+  EXPECT_THAT(refusal("io: " + std::string(100'000, '[')), HasSubstr("nested more than"));
+}
+
 TEST(Options, AMistakeNamesItsFileLineAndKey) {
-  const std::pair<const char*, const char*> cases[] = {
+  const std::pair<std::string, const char*> cases[] = {
       {"run:\n  max_step: 3",
        "job.yaml:2: unknown key 'run.max_step'; the nearest is 'run.max_steps'"},
       {"rate: 0.1", "job.yaml:1: unknown key 'rate'; the nearest is 'run.rate'"},
@@ -77,14 +89,18 @@ TEST(Options, AMistakeNamesItsFileLineAndKey) {
       {"run: {mode: z}", "run.mode must be a or b, not 'z'"},
       {"run: {mode: c}", "run.mode = c is not supported yet"},
       {"run: 3", "run must be a section"},
-      {"io: {degree: 2}", "io.degree = 2 is not supported yet"},
-      {"io: {cache: x}", "io.cache is not supported yet"},
+      {"io:\n  <<: 3", "job.yaml:2: << takes a section"},
+      {"io: {path: *nowhere}", "job.yaml:1: invalid YAML"},
       {"io:\n  free:\n    widht: 3",
        "job.yaml:3: unknown key 'io.free.widht'; the nearest is 'io.free.width'"},
       {"run:\n\tfast: true", "indent with spaces"},
       {"run:\n  fast:\u00A0true", "job.yaml:2: 'fast:\u00A0true' has a no-break space"},
       {"run:\n\u00A0\u00A0fast: true", "job.yaml:2: '\u00A0\u00A0fast' has a no-break space"},
       {"run: {}\n---\nio: {}", "a second YAML document"},
+      {"{run: {}\n},", "job.yaml:2: invalid YAML: a comma outside a list"},
+      {",", "a comma outside a list"},
+      {"[&a " + std::string(1 << 21, 'x') + ", *a, *a]", "aliases make the job larger"},
+      {std::string(1001, '.') + ": 1", "more than 1000 characters"},
       {"io: &a {free: *a}", "nested more than"},
       {"", "the file is empty"}};
   for (const auto& [text, message] : cases) {

@@ -15,16 +15,16 @@
 namespace switchyard::test {
 namespace {
 
-using Ids = std::vector<int32_t>;
+using Tokens = std::vector<int32_t>;
 using Merges = std::vector<std::pair<std::string, std::string>>;
 
-constexpr int32_t kEnd = 256;
+constexpr int32_t kEndToken = 256;
 
 // The byte tokeniser with its end token, then a token for each merge, and then `patch`.
 std::string file_with(const Merges& merges, const char* patch = "{}") {
   auto file = nlohmann::json::parse(data::byte_tokenizer_json(true));
   auto& vocabulary = file["model"]["vocab"];
-  vocabulary[data::kEndOfText] = kEnd;
+  vocabulary[data::kEndOfText] = kEndToken;
   for (const auto& [left, right] : merges) {
     vocabulary.emplace(left + right, vocabulary.size());
     file["model"]["merges"].push_back(nlohmann::json::array({left, right}));
@@ -37,7 +37,7 @@ data::Tokenizer tokenizer_with(const Merges& merges, const char* patch = "{}") {
   return {file_with(merges, patch), "tokenizer.json"};
 }
 
-std::vector<std::string> pieces(const data::Tokenizer& tokenizer, const Ids& ids) {
+std::vector<std::string> pieces(const data::Tokenizer& tokenizer, const Tokens& ids) {
   std::vector<std::string> all;
   for (const int32_t id : ids) all.push_back(tokenizer.decode({&id, 1}));
   return all;
@@ -45,8 +45,8 @@ std::vector<std::string> pieces(const data::Tokenizer& tokenizer, const Ids& ids
 
 TEST(Tokenizer, BytesAreTheirOwnIds) {
   const data::Tokenizer bytes(data::byte_tokenizer_json(true), "bytes");
-  const Ids ids = bytes.encode("aé<|endoftext|>\n<|");
-  EXPECT_THAT(ids, ElementsAre('a', 0xC3, 0xA9, kEnd, '\n', '<', '|'));
+  const Tokens ids = bytes.encode("aé<|endoftext|>\n<|");
+  EXPECT_THAT(ids, ElementsAre('a', 0xC3, 0xA9, kEndToken, '\n', '<', '|'));
   EXPECT_EQ(bytes.decode(ids), "aé<|endoftext|>\n<|");
   EXPECT_EQ(bytes.size(), 257);
 }
@@ -140,7 +140,7 @@ TEST(Tokenizer, ATextCutWhereItAllowsKeepsItsIds) {
     std::string whole;
     while (whole.size() < 20'000) whole += parts[random() % parts.size()];
     data::Encoder encoder(tokenizer);
-    Ids ids;
+    Tokens ids;
     int cuts = 0;
     std::string_view text = whole;
     for (size_t seen = 1; seen < text.size(); ++seen) {
@@ -199,18 +199,19 @@ std::string with_template(const char* single) {
 }
 
 TEST(Vocabulary, EachDocumentGetsEachMarkerOnceWhenBeginAndEndAreOneToken) {
-  const std::pair<const char*, Ids> cases[] = {
-      {"{end}, {text}", {kEnd, 'a', kEnd, kEnd, 'b', kEnd}},
-      {"{end}, {text}, {end}", {kEnd, 'a', kEnd, kEnd, 'b', kEnd}},
-      {"{text}", {'a', kEnd, 'b', kEnd}}};
+  const std::pair<const char*, Tokens> cases[] = {
+      {"{end}, {text}", {kEndToken, 'a', kEndToken, kEndToken, 'b', kEndToken}},
+      {"{end}, {text}, {end}", {kEndToken, 'a', kEndToken, kEndToken, 'b', kEndToken}},
+      {"{text}", {'a', kEndToken, 'b', kEndToken}}};
   const Scratch scratch;
   scratch.write("1.txt", "a");
   scratch.write("2.txt", "b");
   for (const auto& [single, expected] : cases) {
     const data::Tokenizer tokenizer = tokenizer_with({}, with_template(single).c_str());
-    const data::Corpus corpus({scratch / "*.txt"},
-                              {257, kEnd, [&]() -> const data::Tokenizer& { return tokenizer; }},
-                              std::ssize(expected) - 1, "data.train");
+    const data::Corpus corpus(
+        {scratch / "*.txt"},
+        {257, kEndToken, [&]() -> const data::Tokenizer& { return tokenizer; }},
+        std::ssize(expected) - 1, "data.train");
     EXPECT_EQ(corpus.num_tokens(), expected.size()) << single;
     const data::Batch batch = corpus.batch(std::vector<int64_t>{0});
     EXPECT_EQ(batch.inputs_BS[0][0].item<int>(), expected[0]) << single;
@@ -231,13 +232,13 @@ class Examples : public ::testing::Test {
   std::string shown(Encode encode, const char* declared = "{}") const {
     models::Companions companions(scratch / "");
     companions.use_chat_template(Json::parse(declared));
-    const data::Vocabulary vocabulary = companions.vocabulary(300, kEnd);
+    const data::Vocabulary vocabulary = companions.vocabulary(300, kEndToken);
     data::ExampleEncoder encoder(vocabulary, vocabulary.frame());
     const auto [ids, scored] = encode(encoder);
     std::string text;
     for (size_t i = 0; i < ids.size(); ++i) {
       if (scored[i] && (i == 0 || !scored[i - 1])) text += '[';
-      text += ids[i] == kEnd ? "$" : vocabulary.tokenizer().decode({&ids[i], 1});
+      text += ids[i] == kEndToken ? "$" : vocabulary.tokenizer().decode({&ids[i], 1});
       if (scored[i] && (i + 1 == ids.size() || !scored[i + 1])) text += ']';
     }
     return text;
@@ -345,7 +346,7 @@ TEST_F(Examples, TrainingDataHasAFixedDateAndAPromptHasTodays) {
 TEST_F(Examples, BareIdsOfRecordsHaveOnlyTheGivenFrameAndDrawOneWarning) {
   const models::Companions companions(scratch / "");
   const std::string file = scratch.write("a.jsonl", R"({"prompt": "Q", "completion": "b"})");
-  Ids ids;
+  Tokens ids;
   ::testing::internal::CaptureStderr();
   data::tokenize_files(
       {file, file}, companions.vocabulary(300, std::nullopt), {}, "text",
@@ -444,7 +445,7 @@ TEST(Companions, ATokeniserThatDoesNotFitTheModelIsRefused) {
     return companions;
   };
   const models::Companions own = with({{"a", "b"}});
-  EXPECT_THAT(rejection([&] { own.vocabulary(257, kEnd).tokenizer(); }),
+  EXPECT_THAT(rejection([&] { own.vocabulary(257, kEndToken).tokenizer(); }),
               HasSubstr("258 tokens, more than the model's vocab_size = 257"));
   EXPECT_THAT(rejection([&] { with({{"b", "a"}}).require_fit_with_weights(own, {}); }),
               HasSubstr("its token 257 is \"ba\""));

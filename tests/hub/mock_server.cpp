@@ -26,7 +26,7 @@ MockServer::MockServer(std::function<Reply(const Request&)> answer)
       const int connection = accept4(listener_, nullptr, nullptr, SOCK_CLOEXEC);
       if (connection < 0) return;
       serve(connection);
-      close(connection);
+      ::close(connection);
     }
   });
 }
@@ -34,7 +34,7 @@ MockServer::MockServer(std::function<Reply(const Request&)> answer)
 MockServer::~MockServer() {
   shutdown(listener_, SHUT_RDWR);
   thread_.join();
-  close(listener_);
+  ::close(listener_);
 }
 
 std::string MockServer::url() const { return fmt::format("http://127.0.0.1:{}", port_); }

@@ -262,5 +262,11 @@ TEST_F(Command, HelpListsOptionsWithTheirDefaults) {
   EXPECT_THAT(switchyard({"--help"}).output, HasSubstr("switchyard generate"));
 }
 
+TEST(Version, NamesWhatABugReportNeeds) {
+  EXPECT_THAT(run_process({program(), "--version"}).output,
+              AllOf(HasSubstr("commit"), HasSubstr("LibTorch 2."), HasSubstr("back ends: Gloo"),
+                    HasSubstr("instruction set")));
+}
+
 }  // namespace
 }  // namespace switchyard::test

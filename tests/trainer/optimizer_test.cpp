@@ -40,7 +40,8 @@ Named change_in_two_steps(Training& training) {
   return changes(before, training.weights());
 }
 
-std::vector<std::string> on_these_ranks(std::map<int64_t, std::vector<std::string>> layouts) {
+std::vector<std::string> layouts_for_these_ranks(
+    std::map<int64_t, std::vector<std::string>> layouts) {
   return layouts[world().size()];
 }
 
@@ -108,7 +109,7 @@ TEST(Layouts, FrozenWeightsStayAndTheOthersGetTheSameGradients) {
   const std::string routers = kAllButRouters;
   const std::string first = kFirstBlock;
   std::map<bool, Training> full;  // By whether it is tied.
-  for (const std::string& words : on_these_ranks(
+  for (const std::string& words : layouts_for_these_ranks(
            {{2,
              {"shard=2 --training.local_batch_size=2 " + first, "pipeline=2 microbatch=4 " + first,
               "pipeline=2 microbatch=4 --optimizer.freeze=[layers.1.,model.norm,lm_head]",
@@ -218,12 +219,12 @@ TEST(Layouts, MuonGivesTheSameBitsOnEachWithSmallRoundsOrLarge) {
   Training alone(kAlone, job);
   const Named want = update(alone, 1 << 20);
   int64_t round_elements = 1;
-  for (const std::string& words :
-       on_these_ranks({{2, {"shard=2", "replicate=2", "tensor=2", "expert=2", "pipeline=2"}},
-                       {4,
-                        {"shard=4", "tensor=2 expert=2", "replicate=2 tensor=2", "expert=4",
-                         "pipeline=2 shard=2", "replicate=4"}},
-                       {8, {"replicate=2 tensor=2 expert=2"}}})) {
+  for (const std::string& words : layouts_for_these_ranks(
+           {{2, {"shard=2", "replicate=2", "tensor=2", "expert=2", "pipeline=2"}},
+            {4,
+             {"shard=4", "tensor=2 expert=2", "replicate=2 tensor=2", "expert=4",
+              "pipeline=2 shard=2", "replicate=4"}},
+            {8, {"replicate=2 tensor=2 expert=2"}}})) {
     SCOPED_TRACE(words);
     Training together(kOnAllRanks, job + layout(words));
     expect_close(update(together, round_elements *= 12), want, 0);

@@ -1,0 +1,24 @@
+// `switchyard plan`: what a job would need, and the layouts that fit.
+#pragma once
+
+#include "trainer/job.h"
+
+namespace switchyard::trainer {
+
+// What is unset is this machine's for a job on CPUs, and an H100's for one on GPUs.
+struct Cluster {
+  int64_t world_size = 1;
+  std::optional<double> memory_gib;
+  int64_t ranks_per_node = 8;
+  std::optional<double> tflops;
+  std::optional<double> node_link;
+  std::optional<double> network;
+  int64_t top = 5;
+
+  void declare(Options& options);
+};
+
+Json plan_job(const Job& job, Cluster cluster);
+std::string describe_plan(const Json& plan);
+
+}  // namespace switchyard::trainer

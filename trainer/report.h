@@ -1,0 +1,12 @@
+#pragma once
+
+#include <span>
+
+#include "base/files.h"
+
+namespace switchyard::trainer {
+
+// One self-contained HTML page on some runs, finished or not, or on folders that `quantize` wrote.
+std::string report_page(std::span<const fs::path> folders);
+
+}  // namespace switchyard::trainer
