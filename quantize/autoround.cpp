@@ -38,7 +38,8 @@ std::optional<parallel::Group> choose_ranks(const parallel::World& world, bool s
 // What the finished blocks depend on.
 Json store_key(Json settings, const models::ModelConfig& config) {
   settings["recipe"] = settings["model_iters"] > 0 ? Store::kWithState : "blocks";
-  for (const char* key : {"model_iters", "eval_nsamples", "eval_hash"}) settings.erase(key);
+  for (const char* key : {"model_iters", "routing_weight", "eval_nsamples", "eval_hash"})
+    settings.erase(key);
   settings["config.json"] = fmt::format("{:016x}", hash_bytes(config.json.dump()));
   return settings;
 }
@@ -114,11 +115,11 @@ void tune_parts(Steps& steps, const Task* task, Json& report,
   if (tuner) regions = tuner->reports();
 }
 
-Json tune_whole_model(Steps& steps, const Task* task, const Calibration& data, double memory,
-                      std::vector<compile::RegionReport>& regions) {
+Json tune_whole_model(Steps& steps, const Task* task, const Calibration& data, const Plan& plan,
+                      double memory, std::vector<compile::RegionReport>& regions) {
   // It steps on whatever is not measured on.
-  const std::string name =
-      fmt::format("model-{}-{}", data.model_iters, data.measuring_windows.size());
+  const std::string name = fmt::format("model-{}-{}-{}", data.model_iters,
+                                       data.measuring_windows.size(), plan.routing_weight);
   if (const auto earlier = steps.find(name)) return *earlier;
   const double needed = task != nullptr ? bytes_to_tune_model(*task) : 0;
   if (steps.from_first_rank(needed > 0.8 * memory) != 0) {
@@ -265,7 +266,7 @@ Json run_autoround(const std::function<Subject()>& open, const Calibration& cali
   tune_parts(steps, task.get(), report, regions);
   const auto memory = static_cast<double>(kernels::memory_per_rank(device, world.local_size()));
   if (calibration.model_iters > 0 && steps.from_first_rank(!layout.schemes.empty()) != 0)
-    report["model"] = tune_whole_model(steps, task.get(), calibration, memory, regions);
+    report["model"] = tune_whole_model(steps, task.get(), calibration, plan, memory, regions);
   report["regions"] = compile::to_json(regions);
   world.together([&] {
     if (!lock || !subject) return;

@@ -12,7 +12,6 @@ namespace switchyard::quantize {
 namespace {
 
 constexpr double kRate = 0.0025;  // In steps of the grid.
-constexpr double kRoutingWeight = 2;
 constexpr int64_t kCheckedBatches = 4;
 constexpr double kMostActivationBytes = 4e9;  // Above this, blocks are recomputed.
 
@@ -73,7 +72,7 @@ class ModelTuner {
       nn::ScopedBinding binding;
       bind(binding);
       const auto [next_token, routing] = losses(windows);
-      (next_token + kRoutingWeight * routing).backward();
+      (next_token + task_.plan.routing_weight * routing).backward();
     }
     const at::NoGradGuard no_grad;
     const Tensor unscaled = at::ones({}, at::TensorOptions(at::kFloat).device(task_.device));

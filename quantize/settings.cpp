@@ -184,6 +184,10 @@ void Settings::declare(Options& options) {
   options.add("model_iters", model_iters, "Iterations on the whole model, over the recipe's.")
       .at_least(0)
       .at_most(1 << 20);
+  options
+      .add("routing_weight", routing_weight,
+           "In those, what the routers' KL counts beside the next token's.")
+      .at_least(0);
   options.add("nsamples", nsamples, "Calibration sequences for the blocks.").at_least(1);
   options
       .add("seqlen", seqlen,
@@ -217,6 +221,7 @@ Plan::Plan(const Settings& settings, int64_t default_seqlen, std::string key_pre
            bool has_fast_bfloat16)
     : prefix(std::move(key_prefix)),
       rounds_head(settings.quant_lm_head),
+      routing_weight(settings.routing_weight),
       nsamples(settings.nsamples),
       seqlen(settings.seqlen.value_or(std::min<int64_t>(default_seqlen, 2048))),
       batch_size(settings.batch_size),
@@ -262,6 +267,7 @@ Json Plan::to_json() const {
                {"lr", lr},
                {"searches_scales", searches},
                {"ignores_outliers", ignores_outliers},
+               {"routing_weight", routing_weight},
                {"seqlen", seqlen},
                {"seed", seed},
                {"amp", amp}};

@@ -25,6 +25,7 @@ struct Settings {
   std::optional<int64_t> iters;
   std::optional<double> lr;
   std::optional<int64_t> model_iters;
+  double routing_weight = 2;
   int64_t nsamples = 128;
   std::optional<int64_t> seqlen;
   int64_t batch_size = 8;
@@ -76,6 +77,7 @@ struct Plan {
   bool searches;                       // For each group's scale, before any tuning.
   bool ignores_outliers;               // Among a block's errors, as SignRoundV2 does.
   std::optional<int64_t> model_iters;  // Against the whole model's KL. Unset: as the data allows.
+  double routing_weight;               // Of the routers' KL in that stage.
   int64_t nsamples;
   int64_t seqlen;
   int64_t batch_size;

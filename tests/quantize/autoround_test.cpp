@@ -241,6 +241,12 @@ TEST_F(Interrupted, ItGoesOnAfterTheLastFinishedBlockToTheSameBits) {
               bytes_of(scratch / "whole/model.safetensors"));
   EXPECT_EQ(names_in(scratch / "cut"), names_in(scratch / "whole"));
 
+  fs::copy(scratch / "copy", scratch / "free", fs::copy_options::recursive);
+  settings.routing_weight = 0;
+  const json unsteered = quantize_into("free", settings);
+  EXPECT_EQ(unsteered["blocks"], whole["blocks"]);
+  EXPECT_NE(unsteered["model"]["kl"], whole["model"]["kl"]);
+
   settings.eval_nsamples = 3;  // The blocks do not depend on it, though the fresh windows do.
   EXPECT_EQ(quantize_into("copy", settings)["blocks"], whole["blocks"]);
 }
