@@ -10,11 +10,12 @@ double wall_time() {
   return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
 }
 
-// TensorBoard reads a folder's files in the order of their names.
+// TensorBoard reads a folder's files in the order of their names. Earlier ones are emptied, since a
+// running TensorBoard never gets past a file that was deleted.
 fs::path new_event_file(const fs::path& folder) {
   fs::create_directories(folder);
   for (const fs::path& file : fs::directory_iterator(folder)) {
-    if (file.extension() == ".switchyard") fs::remove(file);
+    if (file.extension() == ".switchyard") fs::resize_file(file, 0);
   }
   return folder / fmt::format("events.out.tfevents.{:.3f}.switchyard", wall_time());
 }

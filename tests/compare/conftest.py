@@ -1,5 +1,7 @@
+import importlib.util
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import parity
@@ -50,3 +52,10 @@ def case(tmp_path_factory):
     folder = tmp_path_factory.mktemp("case")
     parity.make_case(folder, "qwen3_moe", {}, seed=0)
     return folder
+
+
+@pytest.fixture(scope="session")
+def torchtitan():
+    """Makes its modules importable without running its __init__, which imports GPU kernels."""
+    spec = importlib.util.find_spec("torchtitan")
+    sys.modules["torchtitan"] = importlib.util.module_from_spec(spec)

@@ -1,24 +1,22 @@
 """What someone who comes from torchtitan relies on: its keys, and its TensorBoard tags."""
 
 import dataclasses
-import importlib.util
 import json
 import re
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-TORCHTITAN = Path(importlib.util.find_spec("torchtitan").origin).parent
 
-
+@pytest.mark.usefixtures("torchtitan")
 def test_each_of_its_keys_is_ours_or_on_the_page(switchyard):
-    spec = importlib.util.spec_from_file_location("job", TORCHTITAN / "config/job_config.py")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    from torchtitan.config import JobConfig
+
     page = (Path(__file__).parents[2] / "docs/torchtitan.md").read_text()
     ours = set(re.findall(r"^  --(\S+)", switchyard("train", "--help"), re.MULTILINE))
-    for section, keys in dataclasses.asdict(module.JobConfig()).items():
+    for section, keys in dataclasses.asdict(JobConfig()).items():
         for key in (f"{section}.{key}" for key in keys):
             assert key in ours or f"`{key}`" in page or f"`{section}`" in page, key
 
@@ -37,6 +35,7 @@ def test_tensorboard_reads_each_step_once_after_a_rollback(switchyard, case, tmp
         assert [event.step for event in losses] == [1, 2, 3, 4]
         assert [event.value for event in losses] == pytest.approx([row["loss"] for row in rows])
         assert [event.step for event in reader.Scalars("validation_metrics/loss")] == [2, 4]
-    source = "".join((TORCHTITAN / f).read_text() for f in ["components/metrics.py", "train.py"])
+    package = Path(find_spec("torchtitan").origin).parent
+    source = "".join((package / f).read_text() for f in ["components/metrics.py", "train.py"])
     for tag in reader.Tags()["scalars"]:
         assert tag.startswith("moe/") or f'"{tag}"' in source, tag

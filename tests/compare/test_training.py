@@ -1,8 +1,6 @@
 """Training against transformers and torch.optim, and the schedule against torchtitan."""
 
-import importlib.util
 import json
-import sys
 
 import numpy as np
 import parity
@@ -99,6 +97,7 @@ def test_muon_is_torchs(binary, tmp_path):
     ],
     ids=str,
 )
+@pytest.mark.usefixtures("torchtitan")
 def test_the_schedule_is_torchtitans(switchyard, case, tmp_path, settings):
     steps = 10
     flags = [f"--lr_scheduler.{k}={v}" for k, v in {"min_lr_factor": 0, **settings}.items()]
@@ -106,9 +105,6 @@ def test_the_schedule_is_torchtitans(switchyard, case, tmp_path, settings):
     switchyard("train", case / "job.yaml", *flags)
     rows = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
 
-    # Its __init__ imports GPU kernels, so the package is entered without running that.
-    package = importlib.util.module_from_spec(importlib.util.find_spec("torchtitan"))
-    sys.modules.setdefault("torchtitan", package)
     from torchtitan.components.lr_scheduler import build_lr_schedulers
     from torchtitan.config import LRScheduler
 
