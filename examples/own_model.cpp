@@ -16,7 +16,12 @@ ModelConfig read_geglu_moe(ConfigReader& file) {
   ModelConfig config =
       read_decoder(file, {.architecture = "GegluMoeForCausalLM", .hidden_act = "gelu"});
   read_heads(file, config);
-  read_experts(file, config, {.count_key = "num_experts", .count = 8, .top_k = 2, .size = 1024});
+  read_experts(file, config,
+               {.count_key = "num_experts",
+                .count = 8,
+                .top_k = 2,
+                .size_key = "moe_intermediate_size",
+                .size = 1024});
   config.shared_size = file.count("shared_expert_size", config.expert_size);
   config.activation = [](const Tensor& gate, const Tensor& up) { return at::gelu(gate) * up; };
   config.balance.aux_loss_coeff = 0.01;

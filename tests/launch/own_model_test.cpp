@@ -20,8 +20,8 @@ TEST(OwnModel, TrainsResumesOnAnotherLayoutAndIsExportedUnderItsOwnName) {
   const std::string example = fs::path(program()).replace_filename("own_model");
   const Words train{
       "train", write_tiny_job(scratch), "--lr_scheduler.total_steps=4",
-      "--model.config={model_type: geglu_moe, intermediate_size: 32, router: centred, "
-      "logit_penalty: 0.5, moe_intermediate_size: null, norm_topk_prob: null}"};
+      "--model.config={model_type: geglu_moe, moe_intermediate_size: 32, router: centred, "
+      "logit_penalty: 0.5, norm_topk_prob: null}"};
   const Words on_two{example, "launch", "--nproc-per-node=2"};
   const fs::path whole = scratch / "whole";
   for (const Words& command :

@@ -49,8 +49,9 @@ TEST(Planner, EachListedLayoutFitsAndItsFlagsGiveIt) {
 
 TEST(Planner, TheLargestStageMayBeInTheMiddle) {
   // Stages 0, 1 and 31 have at most one layer of 256 experts, and the others two.
-  const Json plan = plan_of_deepseek(
-      {"--parallelism.pipeline_parallel_degree=32", "--model.config.vocab_size=1024"});
+  const Json plan =
+      plan_of_deepseek({"--parallelism.pipeline_parallel_degree=32",
+                        "--model.config.vocab_size=1024", "--model.config.intermediate_size=2048"});
   EXPECT_GT(plan["memory_mb"]["weights"], 4 * 2 * 256 * 3 * 7168.0 * 2048 / 64 / 0x1p20);
 }
 
