@@ -4,6 +4,9 @@
 find_package(hwy REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(yaml-cpp REQUIRED)
+if(NOT TARGET yaml-cpp::yaml-cpp) # Before 0.8.
+  add_library(yaml-cpp::yaml-cpp ALIAS yaml-cpp)
+endif()
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 function(switchyard_find_library target header library)

@@ -133,12 +133,14 @@ class ChunkEncoder::Implementation {
       } else if (name == text_field_ && type == ondemand::json_type::string) {
         record.text = unwrap(value.get_string());
       } else if (json_field != nullptr) {
-        *json_field = unwrap(value.raw_json());
+        *json_field = unwrap(simdjson::to_json_string(value));
       } else {
-        reject("the field '{}' must be text, not {}", name, excerpt(unwrap(value.raw_json())));
+        reject("the field '{}' must be text, not {}", name,
+               excerpt(unwrap(simdjson::to_json_string(value))));
       }
     }
-    if (!document.at_end()) check(simdjson::TRAILING_CONTENT);
+    if (document.current_location().error() != simdjson::OUT_OF_BOUNDS)
+      check(simdjson::TRAILING_CONTENT);
     return record;
   }
 

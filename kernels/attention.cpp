@@ -134,7 +134,9 @@ Gradients differentiate(X grad, X q, X k, X v, X y, X log_sum, Optional position
 Tensor sinks_gradient(X grad, X y, X log_sum, X sinks) {
   const at::ScalarType wide = log_sum.scalar_type();
   const Tensor weight_BHS = (sinks.to(wide).unsqueeze(1) - log_sum).exp();
-  return -(weight_BHS * (grad.to(wide) * y).sum(-1)).sum({0, 2}).to(sinks.scalar_type());
+  return -(weight_BHS * (grad.to(wide) * y).sum(-1))
+              .sum(at::IntArrayRef{0, 2})
+              .to(sinks.scalar_type());
 }
 
 std::optional<Tensor> if_defined(X x) { return x.defined() ? std::optional(x) : std::nullopt; }

@@ -126,11 +126,10 @@ class Channels {
 
  private:
   HWY_INLINE void copy(const float* from, float factor, float* to) const {
-    const Tag tag;
     int64_t c = 0;
     for (; c + kLanes <= width_; c += kLanes) store(hn::Mul(load(from + c), all(factor)), to + c);
     if (const int64_t rest = width_ - c; rest > 0)
-      hn::StoreN(hn::Mul(hn::LoadN(tag, from + c, rest), all(factor)), tag, to + c, rest);
+      store_first(hn::Mul(load_first(from + c, rest), all(factor)), to + c, rest);
   }
 
   static void transpose(const float* from, int64_t rows, int64_t columns, int64_t from_stride,

@@ -25,8 +25,8 @@ HWY_INLINE void for_each_vector(int64_t count, const Body& body) {
          [&](Vector v, float* to) HWY_ATTR { hn::StoreU(v, tag, to + i); });
   }
   if (i == count) return;
-  body([&](const float* from) HWY_ATTR { return hn::LoadN(tag, from + i, count - i); },
-       [&](Vector v, float* to) HWY_ATTR { hn::StoreN(v, tag, to + i, count - i); });
+  body([&](const float* from) HWY_ATTR { return load_first(from + i, count - i); },
+       [&](Vector v, float* to) HWY_ATTR { store_first(v, to + i, count - i); });
 }
 
 }  // namespace
@@ -57,7 +57,7 @@ double sum_of_squares(const float* values, int64_t count) {
       const Vector value = load(values + start);
       sum = hn::MulAdd(value, value, sum);
     });
-    total += hn::ReduceSum(Tag(), sum);
+    total += sum_of_lanes(sum);
   }
   return total;
 }
@@ -86,7 +86,7 @@ float to_softmax(float* values, int64_t count) {
       hn::StoreU(weight, tag, values + i);
       sum = hn::Add(sum, hn::MulAdd(x, hn::Zero(tag), weight));  // An infinity makes it NaN.
     }
-    total += hn::ReduceSum(tag, sum);
+    total += sum_of_lanes(sum);
   }
   for (int64_t i = packed; i < count; ++i) {
     const float x = values[i] - peak;
@@ -117,7 +117,7 @@ double burn_flops(int64_t iterations) {
 #pragma GCC unroll 12
     for (Vector& chain : chains) chain = hn::MulAdd(chain, half, half);
   }
-  for (const Vector& chain : chains) opaque = hn::ReduceSum(Tag(), chain);
+  for (const Vector& chain : chains) opaque = sum_of_lanes(chain);
   return 2.0 * kChains * kLanes * static_cast<double>(iterations);
 }
 

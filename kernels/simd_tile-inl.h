@@ -32,6 +32,31 @@ inline constexpr int64_t whole_vectors(int64_t count) {
   return (count + kLanes - 1) / kLanes * kLanes;
 }
 
+// At most `count` lanes; the others load as zero. Debian 12's Highway has no operations for it.
+#if HWY_MAJOR > 1 || HWY_MINOR > 0
+HWY_INLINE Vector load_first(const float* from, int64_t count) {
+  return hn::LoadN(Tag(), from, count);
+}
+
+HWY_INLINE void store_first(Vector v, float* to, int64_t count) { hn::StoreN(v, Tag(), to, count); }
+#else
+HWY_INLINE Vector load_first(const float* from, int64_t count) {
+  if (count >= kLanes) return hn::LoadU(Tag(), from);
+  float lanes[kLanes] = {};
+  std::copy_n(from, count, lanes);
+  return hn::LoadU(Tag(), lanes);
+}
+
+HWY_INLINE void store_first(Vector v, float* to, int64_t count) {
+  if (count >= kLanes) return hn::StoreU(v, Tag(), to);
+  float lanes[kLanes];
+  hn::StoreU(v, Tag(), lanes);
+  std::copy_n(lanes, count, to);
+}
+#endif
+
+HWY_INLINE float sum_of_lanes(Vector v) { return hn::GetLane(hn::SumOfLanes(Tag(), v)); }
+
 // c[i][j] = the sum over p of a[i][p * a_step] * b[p * b_step + j]. It reads whole vectors of b.
 struct Tile {
   const float* a[kTileRows];
@@ -79,7 +104,7 @@ HWY_NOINLINE void multiply_tile(const Tile& tile, const float* HWY_RESTRICT b, i
       if (v + 1 < Vectors || last == kLanes) {
         hn::StoreU(adds ? hn::Add(sum, hn::LoadU(tag, c)) : sum, tag, c);
       } else {
-        hn::StoreN(adds ? hn::Add(sum, hn::LoadN(tag, c, last)) : sum, tag, c, last);
+        store_first(adds ? hn::Add(sum, load_first(c, last)) : sum, c, last);
       }
     }
   }
@@ -95,6 +120,7 @@ HWY_INLINE void multiply_tile(const Tile& tile, int64_t rows, const float* b, in
   }(std::make_integer_sequence<int64_t, kTileRows * kTileVectors>());
 }
 
+#if HWY_TARGET != HWY_SCALAR
 // Four floats from each of the rows `first`, first + 4, and so on.
 template <typename D, typename RowAt>
 HWY_INLINE hn::Vec<D> load_fours(D tag, const RowAt& row_at, int64_t first, int64_t column) {
@@ -107,6 +133,7 @@ HWY_INLINE hn::Vec<D> load_fours(D tag, const RowAt& row_at, int64_t first, int6
                        load_fours(half, row_at, first, column));
   }
 }
+#endif
 
 // Of a square of kLanes rows, each of which `row_at` points to. The loads do the moves between a
 // vector's 128-bit blocks, since shuffles across those are slow.

@@ -188,6 +188,10 @@ std::vector<Variables> Server::add_job(int64_t size) {
     variables["OMPI_COMM_WORLD_SIZE"] = variables["OMPI_COMM_WORLD_LOCAL_SIZE"] =
         std::to_string(size);
     variables["OMPI_MCA_btl_sm_backing_directory"] = folder;
+    // Open MPI 4 has another name for that, and starts alone under a launcher that it does not
+    // know.
+    variables["OMPI_MCA_btl_vader_backing_directory"] = folder;
+    variables["OMPI_MCA_schizo"] = "ompi";
     if (size > available_cores()) variables["OMPI_MCA_mpi_yield_when_idle"] = "1";
   }
   return all;

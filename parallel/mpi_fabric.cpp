@@ -11,7 +11,7 @@ namespace {
 void prefer_shared_memory() {
   if (environment("OMPI_MCA_pml") || environment("OMPI_MCA_btl")) return;
   setenv("OMPI_MCA_pml", "ob1", 0);
-  setenv("OMPI_MCA_btl", "self,sm", 0);
+  setenv("OMPI_MCA_btl", OMPI_MAJOR_VERSION < 5 ? "self,vader" : "self,sm", 0);
 }
 
 class MpiFabric final : public Fabric {

@@ -21,7 +21,14 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 UNTRACKED = {"build", "outputs"}
-SHELL_SCRIPTS = ["run", ".ci/run", "launch/slurm.sbatch", "bench/gpu-check", "fuzz/run"]
+SHELL_SCRIPTS = [
+    "run",
+    ".ci/run",
+    "launch/slurm.sbatch",
+    "bench/gpu-check",
+    "fuzz/run",
+    "tools/debian-setup",
+]
 PROJECT_INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
 PRECOMPILED = "cmake_pch.hxx"
 HAS_CUDA_HALF = re.compile(r"(cuda|nccl)[^/]*$")
