@@ -40,12 +40,17 @@ class Cutter {
   }
 
   // Repeats what fuses into the backward's kernels, and what the code checkpointed. A value that
-  // would not otherwise reach memory costs a write as well as a read.
+  // would not otherwise reach memory costs a write as well as a read. One that a product reads is
+  // written again only if it is larger than every argument, as an MLP's hidden layer is.
   std::vector<ValueId> fused() const {
-    const auto repeating = [&](const Node& node) {
-      const bool is_free = node.scalarized && node.scalarized->reduction == Reduction::kNone &&
-                           !needed_whole_[node.outputs[0]];
-      return is_free || node.checkpointed ? 0 : kNever;
+    int64_t largest = 0;
+    for (const ValueId id : inputs_) largest = std::max(largest, bytes(id));
+    const auto repeating = [&](const Node& node) -> int64_t {
+      if (node.checkpointed) return 0;
+      if (!node.scalarized || node.scalarized->reduction != Reduction::kNone) return kNever;
+      if (!needed_whole_[node.outputs[0]]) return 0;
+      const int64_t size = bytes(node.outputs[0]);
+      return size > largest ? size / 2 : kNever;
     };
     return cut(repeating, /*count_writes=*/true);
   }

@@ -35,17 +35,17 @@ void FlatBuffer::allocate_gradients() {
 void FlatBuffer::open_gradients() {
   if (gradients_.defined()) return;
   gradients_ = at::empty(values_.sizes(), values_.options().dtype(at::kFloat));
-  for (size_t i = 0; i < parameters_.size(); ++i) {
-    const Tensor& parameter = **parameters_[i].slot;
-    const int64_t end = offsets_[i] + parameter.numel();
-    const int64_t next = i + 1 < offsets_.size() ? offsets_[i + 1] : gradients_.numel();
-    if (end < next) gradients_.slice(0, end, next).zero_();
-    homes_.push_back(std::make_shared<GradientHome>(parameter, part(gradients_, i)));
-  }
+  for (size_t i = 0; i < parameters_.size(); ++i)
+    homes_.push_back(std::make_shared<GradientHome>(**parameters_[i].slot, part(gradients_, i)));
 }
 
 void FlatBuffer::settle_gradients() const {
-  for (const auto& home : homes_) home->settle();
+  for (size_t i = 0; i < homes_.size(); ++i) {
+    homes_[i]->settle();
+    const int64_t end = offsets_[i] + (*parameters_[i].slot)->numel();
+    const int64_t next = i + 1 < offsets_.size() ? offsets_[i + 1] : gradients_.numel();
+    if (end < next) gradients_.slice(0, end, next).zero_();
+  }
 }
 
 void FlatBuffer::forget_gradients() const {

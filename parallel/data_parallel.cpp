@@ -103,9 +103,22 @@ class ShardedWeights::Bucket {
     if (is_sharded() || outdated) is_gathered_ = false;
   }
 
-  void clear_gradients() { is_sharded() ? void(gradients_.zero_()) : whole_.forget_gradients(); }
-  void open_gradients() { whole_.open_gradients(); }
-  void settle_gradients() const { whole_.settle_gradients(); }
+  // Until its backward comes, an unsharded gradient's memory can hold activations.
+  void clear_gradients() {
+    if (is_sharded()) return void(gradients_.zero_());
+    whole_.forget_gradients();
+    kernels::free_storage(gradients_);
+  }
+
+  void open_gradients() {
+    regain_memory();
+    whole_.open_gradients();
+  }
+
+  void settle_gradients() const {
+    regain_memory();
+    whole_.settle_gradients();
+  }
 
   void start_scatter(bool then_sum_replicas) {
     if (is_sharded())
@@ -128,6 +141,10 @@ class ShardedWeights::Bucket {
 
  private:
   bool is_sharded() const { return shards_.communicates(); }
+
+  void regain_memory() const {
+    if (gradients_.storage().nbytes() == 0) kernels::allocate_storage(gradients_);
+  }
 
   Group shards_;
   Group replicas_;

@@ -73,7 +73,7 @@ void Estimator::count_activations(Part& block, const std::vector<nn::NamedParame
   const bool is_eager = !job_.compile.region_options("model").enable;
   const auto add_mlp = [&](Saved& saved, int64_t hidden) {
     saved.products += 2 * hidden;
-    saved.others += (is_eager ? 3 : 1) * hidden;
+    saved.others += is_eager ? 3 * hidden : (hidden > c.hidden_size ? 0 : hidden);
   };
   block.own.products += c.num_heads * c.value_dim;
   block.own.others =
@@ -181,6 +181,7 @@ Footprint Estimator::memory_of_stage(const Arrangement& arrangement, int64_t sta
 
   Arrangement unsaved = arrangement;
   unsaved.checkpointing.mode = "none";
+  double reused = 0;  // In a step of one pass, unsharded gradients take the place of activations.
   for (const Part* part : parts) {
     double temporary = 0;
     if (part == &embedding_ || part == &head_) {
@@ -192,6 +193,10 @@ Footprint Estimator::memory_of_stage(const Arrangement& arrangement, int64_t sta
     } else {
       const double saved = saved_per_token(*part, arrangement);
       memory.activations += bytes_ * tokens * in_flight * saved;
+      if (passes(arrangement) == 1 && part->trained > 0) {
+        const double gradients = 4 * (part->used(layout) - sharded(*part, layout));
+        reused += std::min(gradients, bytes_ * tokens * saved);
+      }
       temporary = bytes_ * tokens * (1.5 * saved_per_token(*part, unsaved) - saved);
       if (const double share = share_per_round(arrangement); share < 1)
         temporary += bytes_ * tokens * 1.5 * share * part->routed.all();
@@ -199,6 +204,7 @@ Footprint Estimator::memory_of_stage(const Arrangement& arrangement, int64_t sta
     }
     memory.temporary = std::max(memory.temporary, temporary);
   }
+  memory.activations -= reused * (1 - 1.0 / static_cast<double>(config_.num_layers));
   if (job_.checkpoint.enable && job_.checkpoint.async_mode != "disabled" && !on_gpus_)
     memory.temporary += memory.weights + memory.optimizer;
   return memory;

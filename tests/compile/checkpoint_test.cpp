@@ -280,6 +280,19 @@ TEST(Checkpoint, ASmallerBudgetKeepsLessAndRepeatsMore) {
   EXPECT_THAT(products, ElementsAre(8, 6, 4, 2, 0));
 }
 
+TEST(Checkpoint, AWideHiddenLayerIsComputedAgainFromItsTwoProducts) {
+  const Function mlp = [](const Tensors& in) {
+    return Tensors{(at::silu(in[0].mm(in[1])) * in[0].mm(in[2])).mm(in[3]).sum()};
+  };
+  const Tensors inputs{leaf({1024, 4}), leaf({4, 16}), leaf({4, 16}), leaf({16, 4})};
+  Region region("r", mlp);
+  EXPECT_TRUE(agree(std::ref(region), mlp, inputs, 1e-5));
+  const size_t before = kernels::allocated_bytes();
+  const Tensors outputs = region(inputs);
+  EXPECT_EQ((kernels::allocated_bytes() - before) / (1024 * 16 * 4), 2);
+  EXPECT_EQ(std::ranges::count(region.reports().at(0).backward, "aten::mm"), 6);
+}
+
 TEST(Checkpoint, InsideARegionItDropsWhatItCovers) {
   const Function two = [](const Tensors& in) {
     return Tensors{in[0].mm(in[1]).sin().mm(in[1]).sin()};
