@@ -135,6 +135,7 @@ class ShardedWeights::Bucket {
   void finish_sum() { wait(summing_); }
 
   const Tensor& gradients() const { return gradients_; }
+  bool has_memory() const { return gradients_.storage().nbytes() > 0; }
   bool is_trained() const { return gradients_.defined(); }
   bool scatters_in_background() const { return shards_.works_in_background(); }
   bool is_first_copy() const { return replicas_.rank() == 0; }
@@ -143,7 +144,7 @@ class ShardedWeights::Bucket {
   bool is_sharded() const { return shards_.communicates(); }
 
   void regain_memory() const {
-    if (gradients_.storage().nbytes() == 0) kernels::allocate_storage(gradients_);
+    if (!has_memory()) kernels::allocate_storage(gradients_);
   }
 
   Group shards_;
@@ -301,7 +302,8 @@ void ShardedWeights::finish_step() {
   finish_scatters();
   for (const UnitState& unit : units_) {
     for (Bucket* bucket : unit.trained) {
-      bucket->settle_gradients();  // If no backward came by.
+      // If no backward came by. Otherwise they may be on their way, and must not be written.
+      if (!bucket->has_memory()) bucket->settle_gradients();
       if (unit.is_tied) bucket->start_sum();
       bucket->finish_sum();
     }
