@@ -3,6 +3,7 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/alloc_cpu.h>
+#include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 
 #include <map>
@@ -16,7 +17,7 @@ constexpr size_t kPage = 4096;
 constexpr size_t kSmallestBlock = 16 << 10;  // malloc keeps smaller ones warm by itself.
 constexpr size_t kSegment = 256 << 20;
 
-// Best fit over large mapped segments.
+// Best fit over large mapped segments. The ASAN_ macros do nothing in an ordinary build.
 class Arena {
  public:
   void* take(size_t bytes) {
@@ -24,6 +25,8 @@ class Arena {
     const size_t size = (bytes + kPage - 1) / kPage * kPage;
     const std::scoped_lock lock(mutex_);
     auto fit = free_.lower_bound({size, nullptr});
+    // The end of the newest segment comes last: its pages may never have been touched.
+    if (fit != free_.end() && fit->second + fit->first == frontier_ && fit != --free_.end()) ++fit;
     if (fit == free_.end()) fit = map_segment(size);
     char* start = fit->second;
     free_.erase(fit);
@@ -36,6 +39,7 @@ class Arena {
     block.free = false;
     used_bytes_ += size;
     peak_bytes_ = std::max(peak_bytes_, used_bytes_);
+    ASAN_UNPOISON_MEMORY_REGION(start, bytes);
     return start;
   }
 
@@ -45,6 +49,7 @@ class Arena {
     auto block = blocks_.find(static_cast<char*>(data));
     if (block == blocks_.end()) return false;
     used_bytes_ -= block->second.size;
+    ASAN_POISON_MEMORY_REGION(data, block->second.size);
     const auto can_merge = [&](auto other) {
       return other->second.free && other->second.segment == block->second.segment;
     };
@@ -95,9 +100,11 @@ class Arena {
     TORCH_CHECK_WITH(OutOfMemoryError, data != MAP_FAILED, "out of memory: cannot allocate ",
                      needed >> 20, " MiB on top of ", used_bytes_ >> 20, " MiB in use");
     madvise(data, size, MADV_HUGEPAGE);
+    ASAN_POISON_MEMORY_REGION(data, size);
     char* start = static_cast<char*>(data);
     blocks_[start] = {.size = size, .segment = start, .free = true};
     segments_[start] = size;
+    if (size == kSegment) frontier_ = start + size;
     return free_.emplace(size, start).first;
   }
 
@@ -106,6 +113,7 @@ class Arena {
       const auto [start, size] = segment;
       if (free_.erase({size, start}) == 0) return false;
       blocks_.erase(start);
+      ASAN_UNPOISON_MEMORY_REGION(start, size);
       munmap(start, size);
       return true;
     });
@@ -115,6 +123,7 @@ class Arena {
   std::map<char*, Block> blocks_;
   std::map<char*, size_t> segments_;
   FreeList free_;
+  char* frontier_ = nullptr;
   size_t used_bytes_ = 0;
   size_t peak_bytes_ = 0;
 };

@@ -2,6 +2,7 @@
 #include <torch/csrc/autograd/autograd.h>
 
 #include <random>
+#include <set>
 
 #include "kernels/allocator.h"
 #include "kernels/attention.h"
@@ -247,6 +248,21 @@ TEST(Allocator, FreedNeighboursServeALargerRequest) {
   const void* start = halves[0].const_data_ptr();
   halves.clear();
   EXPECT_EQ(at::empty({200 << 20}, at::kByte).const_data_ptr(), start);
+}
+
+TEST(Allocator, AStepThatRepeatsGetsTheSamePages) {
+  const auto step = [] {
+    Tensors live(30);
+    std::set<const void*> places;
+    for (Tensor& each : live) {
+      each = at::empty({20 << 20}, at::kByte);
+      places.insert(each.const_data_ptr());
+    }
+    return places;
+  };
+  kernels::release_cached_memory();
+  const std::set<const void*> first = step();
+  EXPECT_EQ(step(), first);
 }
 
 }  // namespace

@@ -1,87 +1,15 @@
-#include <sys/resource.h>
-#include <zlib.h>
 #include <zstd.h>
 
-#include <csignal>
 #include <fstream>
-#include <future>
-#include <numeric>
-#include <random>
-#include <set>
 
-#include "base/error.h"
 #include "data/chat_template.h"
-#include "data/corpus.h"
-#include "data/mix.h"
-#include "data/sample_order.h"
 #include "formats/npy.h"
-#include "tests/support.h"
+#include "tests/data/corpora.h"
 
-namespace switchyard::test {
+namespace switchyard::test::corpora {
 namespace {
 
 using namespace std::string_literals;
-using data::Corpus;
-using nlohmann::json;
-using Ids = std::vector<int64_t>;
-
-constexpr int kEnd = 256;
-
-const data::Tokenizer& bytes() {
-  static const data::Tokenizer tokenizer(data::byte_tokenizer_json(true), "bytes");
-  return tokenizer;
-}
-
-// Each string is a document.
-Ids ids_of(const std::vector<std::string>& documents) {
-  Ids ids;
-  for (const std::string& text : documents) {
-    for (const unsigned char byte : text) ids.push_back(byte);
-    ids.push_back(kEnd);
-  }
-  return ids;
-}
-
-Ids values(const Tensor& x) {
-  const Tensor flat = x.flatten().contiguous();
-  return {flat.const_data_ptr<int64_t>(), flat.const_data_ptr<int64_t>() + flat.numel()};
-}
-
-Ids stream_of(const Corpus& corpus) {
-  const data::Batch all = corpus.with_seq_len(corpus.num_tokens() - 1, "").batch(Ids{0});
-  return values(at::cat({all.inputs_BS.narrow(1, 0, 1), all.labels_BS}, 1));
-}
-
-data::Batch all_windows(const Corpus& corpus) {
-  return corpus.batch(values(at::arange(corpus.num_windows())));
-}
-
-// A row for each window. The end token is $, an ignored label is a dot, and padding is ~.
-std::vector<std::string> spell(const Tensor& ids_BS) {
-  std::vector<std::string> rows;
-  for (const Tensor& ids_S : ids_BS.unbind()) {
-    std::string& row = rows.emplace_back();
-    for (const int64_t id : values(ids_S)) row += id == kEnd ? '$' : id < 0 ? '.' : id ? id : '~';
-  }
-  return rows;
-}
-
-std::string as_lines(const std::vector<std::string>& documents, const std::string& end = "\n") {
-  std::string text;
-  for (const std::string& document : documents) text += json{{"text", document}}.dump() + end;
-  return text;
-}
-
-std::vector<std::string> random_documents(int count, uint32_t seed) {
-  const std::vector<std::string> pieces = {"a", "word ", " ", "\n", "\r\n", "\"", "\\", "{",
-                                           "}", "[",     "]", ",",  "é",    "語", "😀", "\t"};
-  std::mt19937 random(seed);
-  std::vector<std::string> documents(count, "x");
-  for (std::string& text : documents) {
-    for (uint32_t left = random() % 60; left > 0; --left) text += pieces[random() % pieces.size()];
-  }
-  return documents;
-}
 
 std::string utf16(const std::string& text, bool big_endian) {
   std::string encoded;
@@ -91,14 +19,6 @@ std::string utf16(const std::string& text, bool big_endian) {
     encoded += big_endian ? std::string{high, low} : std::string{low, high};
   }
   return encoded;
-}
-
-std::string gzip(const std::string& text) {
-  const Scratch scratch;
-  gzFile file = gzopen((scratch / "t").c_str(), "wb");
-  gzwrite(file, text.data(), text.size());
-  gzclose(file);
-  return std::string(MappedFile(scratch / "t").bytes());
 }
 
 std::string zstd(const std::string& text) {
@@ -119,38 +39,6 @@ std::string megatron_index(const std::vector<int32_t>& lengths, const Ids& offse
          raw(Ids{std::ssize(lengths), std::ssize(documents)}) + raw(lengths) + raw(offsets) +
          raw(documents);
 }
-
-void overwrite(const fs::path& path, int64_t offset, std::string_view text) {
-  std::fstream(path, std::ios::in | std::ios::out | std::ios::binary).seekp(offset) << text;
-}
-
-std::string log_of(const std::function<void()>& action) {
-  ::testing::internal::CaptureStderr();
-  const std::string outcome = rejection(action);
-  return ::testing::internal::GetCapturedStderr() + outcome;
-}
-
-// What this process has asked the system to read, mapped files aside.
-int64_t bytes_read() {
-  std::string name;
-  int64_t count = 0;
-  std::ifstream("/proc/self/io") >> name >> count;
-  return count;
-}
-
-class Corpora : public ::testing::Test {
- protected:
-  Corpus open(const std::vector<std::string>& files, int64_t seq_len = 2) const {
-    return {files, vocabulary, seq_len, "data.train", settings};
-  }
-  std::vector<fs::path> cached(const std::string& extension) const {
-    return expand_glob(scratch / "cache" / ("*" + extension));
-  }
-
-  Scratch scratch;
-  data::Vocabulary vocabulary{257, kEnd, bytes};
-  data::CorpusSettings settings{.cache_dir = scratch / "cache"};
-};
 
 TEST_F(Corpora, WindowsRunAcrossFilesAndTextEndsWithItsToken) {
   scratch.write("1.txt", "abcd");
@@ -209,7 +97,7 @@ TEST_F(Corpora, ALongTextGivesTheIdsOfTheWholeWhereverItIsCut) {
   const data::Tokenizer tokenizer(file.dump(), "t");
   vocabulary = {260, kEnd, [&]() -> const data::Tokenizer& { return tokenizer; }};
   const std::string text = fmt::to_string(fmt::join(random_documents(100, 2), ""));
-  Ids expected = values(at::tensor(tokenizer.encode(text), at::kLong));
+  Ids expected = flat_ids(at::tensor(tokenizer.encode(text), at::kLong));
   expected.push_back(kEnd);
   for (const size_t chunk_bytes : {3, 100}) {
     settings = {.cache_dir = scratch / std::to_string(chunk_bytes), .chunk_bytes = chunk_bytes};
@@ -355,7 +243,7 @@ TEST_F(Corpora, EveryKindOfFileIsolatesTheSameDocuments) {
     const Corpus corpus = open(files, 5);
     const auto [inputs, labels, positions, is_token] = corpus.batch(Ids{0, 1, 2});
     EXPECT_THAT(spell(labels), ElementsAre("bc$d$", "efghi", ".....")) << files[0];
-    EXPECT_THAT(values(positions), ElementsAre(0, 1, 2, 3, 0, 0, 0, 1, 2, 3, 0, 1, 2, 3, 4));
+    EXPECT_THAT(flat_ids(positions), ElementsAre(0, 1, 2, 3, 0, 0, 0, 1, 2, 3, 0, 1, 2, 3, 4));
     EXPECT_EQ(corpus.fingerprint(), open(forms[0]).fingerprint());
     EXPECT_NE(corpus.fingerprint(), plain);
   }
@@ -403,7 +291,7 @@ TEST_F(Corpora, TwoDocumentsGetEachMarkerOnceWhenBeginAndEndAreOneToken) {
   settings.isolate_documents = true;
   const Corpus corpus = open({scratch.write("a.jsonl", as_lines({"a", "b"}))}, 5);
   EXPECT_THAT(stream_of(corpus), ElementsAre(kEnd, 'a', kEnd, kEnd, 'b', kEnd));
-  EXPECT_THAT(values(all_windows(corpus).positions_BS), ElementsAre(0, 1, 2, 0, 1));
+  EXPECT_THAT(flat_ids(all_windows(corpus).positions_BS), ElementsAre(0, 1, 2, 0, 1));
 }
 
 std::string completions(const std::vector<std::pair<std::string, std::string>>& pairs) {
@@ -428,12 +316,12 @@ TEST_F(Corpora, RecordsArePackedWholeAndOnlyCompletionsAreScored) {
   const auto [inputs, labels, positions, is_token] = all_windows(corpus);
   EXPECT_THAT(spell(inputs), ElementsAre("aB$cdE$", "fGHI$~~", "jkLMNOP", "UV$wxYZ"));
   EXPECT_THAT(spell(labels), ElementsAre("B$..E$.", "GHI$...", ".LMNOPQ", "V$..YZ$"));
-  EXPECT_THAT(values(positions.narrow(0, 0, 2)),
+  EXPECT_THAT(flat_ids(positions.narrow(0, 0, 2)),
               ElementsAre(0, 1, 2, 0, 1, 2, 3, 0, 1, 2, 3, 4, 0, 1));
-  EXPECT_THAT(values(is_token.sum(1)), ElementsAre(7, 5, 7, 7));
+  EXPECT_THAT(flat_ids(is_token.sum(1)), ElementsAre(7, 5, 7, 7));
   EXPECT_THAT(corpus.describe_sources(1),
               HasSubstr("7 records in 4 sequences, 2 truncated, 19 scored tokens"));
-  EXPECT_EQ(corpus.show(1, &bytes()),
+  EXPECT_EQ(corpus.show(1, &byte_tokenizer()),
             "  context      1  \"f\"\n  scored       4  \"GHI<|endoftext|>\"\n  padding      3\n");
 
   settings.isolate_documents = false;
@@ -473,189 +361,5 @@ TEST_F(Corpora, OnlyFilesWithChatDependOnTheTemplate) {
   EXPECT_EQ(cached(".documents").size(), 1);
 }
 
-TEST_F(Corpora, ARestartReadsNothingAndACopyIsNotTokenisedAgain) {
-  const std::string lines = as_lines(random_documents(10'000, 4));
-  const fs::path file = scratch.write("a.jsonl", lines);
-  EXPECT_THAT(log_of([&] { open({file}); }), HasSubstr("tokenizing data.train"));
-  const int64_t before = bytes_read();
-  EXPECT_EQ(log_of([&] { open({file}); }), "(accepted)");
-  EXPECT_LT(bytes_read() - before, std::ssize(lines) / 10);
-  EXPECT_EQ(log_of([&] { open({scratch.write("elsewhere/b.json", lines)}); }), "(accepted)");
-}
-
-TEST_F(Corpora, AChangeShowsEvenAtTheSameSizeAndTime) {
-  const fs::path text = scratch.write("a.txt", "abc");
-  const fs::path ids = scratch / "b.npy";
-  formats::write_npy(ids, at::zeros({1 << 21}, at::kByte));
-  for (const fs::path& file : {text, ids}) {
-    const uint64_t before = open({file}).fingerprint();
-    const auto time = fs::last_write_time(file);
-    overwrite(file, fs::file_size(file) - 1, "x");
-    fs::last_write_time(file, time);
-    EXPECT_NE(open({file}).fingerprint(), before) << file;
-  }
-  vocabulary.end_token = '\n';
-  EXPECT_EQ(stream_of(open({text})).back(), '\n');
-  vocabulary.size = 100;
-  EXPECT_THAT(rejection([&] { open({ids}); }), HasSubstr("token id 120"));
-}
-
-TEST_F(Corpora, ALargeFileOfIdsIsScannedOnce) {
-  formats::write_npy(scratch / "a.npy", at::ones({1 << 21}, at::kByte));
-  const uint64_t fingerprint = open({scratch / "a.npy"}).fingerprint();
-  const fs::path note = cached(".note").at(0);
-  fs::create_hard_link(note, scratch / "link");  // A scan would replace the note.
-  EXPECT_EQ(open({scratch / "a.npy"}).fingerprint(), fingerprint);
-  EXPECT_TRUE(fs::equivalent(note, scratch / "link"));
-}
-
-TEST_F(Corpora, AnyDamageToTheCacheIsRepaired) {
-  const fs::path file =
-      scratch.write("a.jsonl", as_lines(random_documents(100, 5)) + completions({{"a", "B"}}));
-  const data::Batch expected = all_windows(open({file}, 8));
-  const std::function<void(const fs::path&)> harms[] = {
-      [](const fs::path& path) { fs::remove(path); },
-      [](const fs::path& path) { fs::resize_file(path, fs::file_size(path) / 2); },
-      [](const fs::path& path) { overwrite(path, fs::file_size(path) / 2, "\x7F"); }};
-  const std::vector<fs::path> files = cached("");
-  ASSERT_EQ(files.size(), 6);
-  for (const fs::path& path : files) {
-    for (const auto& harm : harms) {
-      harm(path);
-      EXPECT_TRUE(all_windows(open({file}, 8)).labels_BS.equal(expected.labels_BS)) << path;
-    }
-  }
-
-  // As in a cache too large to check at the start.
-  const Corpus running = open({file}, 8);
-  overwrite(cached(".documents").at(0), 5000, "\x7F");
-  EXPECT_THAT([&] { all_windows(running); },
-              ::testing::ThrowsMessage<std::runtime_error>(HasSubstr("is damaged; start again")));
-  EXPECT_THAT(log_of([&] {
-                EXPECT_TRUE(all_windows(open({file}, 8)).labels_BS.equal(expected.labels_BS));
-              }),
-              HasSubstr("making them again"));
-}
-
-TEST_F(Corpora, AFullDiskIsReportedAndTheWorkGoesOnInsideTheFile) {
-  const std::vector<std::string> documents = random_documents(1000, 6);
-  const fs::path file = scratch.write("a.jsonl.gz", gzip(as_lines(documents)));
-  settings.chunk_bytes = 4096;
-  settings.save_seconds = 0;
-  rlimit usual{};
-  getrlimit(RLIMIT_FSIZE, &usual);
-  const auto handler = std::signal(SIGXFSZ, SIG_IGN);
-  for (const rlim_t room : {50'000, 120'000}) {
-    const rlimit limit{room, usual.rlim_max};
-    std::string message;
-    ::testing::internal::CaptureStderr();  // The log may be a file that is longer already.
-    setrlimit(RLIMIT_FSIZE, &limit);
-    try {
-      open({file});
-    } catch (const JobError& error) {
-      message = error.what();
-    }
-    setrlimit(RLIMIT_FSIZE, &usual);
-    ::testing::internal::GetCapturedStderr();
-    EXPECT_THAT(message, AllOf(HasSubstr("cannot write"), HasSubstr("data.cache_dir")));
-  }
-  std::signal(SIGXFSZ, handler);
-  Corpus resumed;
-  EXPECT_THAT(log_of([&] { resumed = open({file}); }), HasSubstr("resuming"));
-  EXPECT_EQ(stream_of(resumed), ids_of(documents));
-  settings = {.cache_dir = scratch / "fresh"};
-  EXPECT_EQ(open({file}).fingerprint(), resumed.fingerprint());
-}
-
-TEST_F(Corpora, ReadersThatStartTogetherTokeniseOnce) {
-  const std::string lines = as_lines(random_documents(10'000, 7));
-  const fs::path file = scratch.write("a.jsonl", lines);
-  const int64_t before = bytes_read();
-  std::array<std::future<Corpus>, 4> readers;
-  for (auto& reader : readers)
-    reader = std::async(std::launch::async, [&] { return open({file}); });
-  std::set<uint64_t> fingerprints;
-  for (auto& reader : readers) fingerprints.insert(reader.get().fingerprint());
-  EXPECT_EQ(fingerprints.size(), 1);
-  EXPECT_LT(bytes_read() - before, 2.5 * lines.size());  // Once to hash it, and once to tokenise.
-}
-
-TEST_F(Corpora, OnlyAChosenCacheFolderMustBeWritable) {
-  const fs::path file = scratch.write("a.txt", "abc");
-  settings.cache_dir = file / "cache";
-  EXPECT_THAT(rejection([&] { open({file}); }), HasSubstr("data.cache_dir"));
-  settings.cache_dir.reset();
-  const std::string usual = std::getenv("SWITCHYARD_TOKEN_CACHE");
-  setenv("SWITCHYARD_TOKEN_CACHE", (file / "cache").c_str(), 1);
-  EXPECT_THAT(log_of([&] { EXPECT_EQ(stream_of(open({file})), ids_of({"abc"})); }),
-              AllOf(HasSubstr("will not be kept"), HasSubstr("(accepted)")));
-  setenv("SWITCHYARD_TOKEN_CACHE", usual.c_str(), 1);
-}
-
-TEST_F(Corpora, AMixTakesEachSourceInItsShareAndInWholePasses) {
-  const std::string few = scratch.write("few.txt", "aaaaaa");
-  const std::string many = scratch.write("many.txt", std::string(60, 'b'));
-  const auto mix = [&](double first, double second) {
-    return Corpus::mix(std::vector<data::Source>{{{few}, first}, {{many}, second}}, vocabulary, 2,
-                       "data.train", settings);
-  };
-  const Corpus corpus = mix(1, 3);
-  const data::SampleOrder order(corpus.num_windows(), true, 1);
-  Ids visits(corpus.num_windows());
-  for (int64_t sample = 0; sample < 120; ++sample) ++visits[corpus.window_of(sample, order)];
-  Ids expected(33, 3);
-  std::fill_n(expected.begin(), 3, 10);
-  EXPECT_EQ(visits, expected);
-  EXPECT_THAT(spell(corpus.batch(Ids{2, 3}).labels_BS), ElementsAre("a$", "bb"));
-  EXPECT_THAT(corpus.describe_sources(120), HasSubstr("25% of the samples, 10.00 passes"));
-  EXPECT_EQ(mix(0.1, 0.3).fingerprint(), corpus.fingerprint());
-  EXPECT_NE(mix(3, 1).fingerprint(), corpus.fingerprint());
-}
-
-TEST(Mix, EveryPrefixIsInProportion) {
-  std::mt19937 random(8);
-  for (const size_t size : {1, 2, 3, 7, 16}) {
-    std::vector<double> weights(size);
-    for (double& weight : weights) weight = 1 + random() % 1000;
-    const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
-    const double bound = std::bit_width(size - 1) / 2.0 + 1e-6;
-    const data::Mix mix(weights);
-    Ids counts(size);
-    for (int64_t sample = 0; sample < 2000; ++sample) {
-      const auto [source, count] = mix.turn(sample);
-      ASSERT_EQ(count, counts[source]++);
-      for (size_t i = 0; i < size; ++i)
-        ASSERT_NEAR(counts[i], (sample + 1) * weights[i] / total, bound);
-    }
-    const auto [source, count] = mix.turn(INT64_MAX / 2);
-    EXPECT_NEAR(count / (INT64_MAX / 2.0), weights[source] / total, 1e-8);
-  }
-}
-
-std::vector<int64_t> one_pass(int64_t count, bool shuffle, uint64_t seed, int64_t pass) {
-  std::vector<int64_t> windows(count);
-  for (int64_t i = 0; i < count; ++i)
-    windows[i] = data::SampleOrder(count, shuffle, seed).window(pass * count + i);
-  return windows;
-}
-
-TEST(SampleOrder, EachPassVisitsEveryWindowOnce) {
-  for (const int64_t count : {1, 2, 3, 16, 17, 255, 1000}) {
-    std::vector<int64_t> all(count);
-    std::iota(all.begin(), all.end(), 0);
-    EXPECT_EQ(one_pass(count, false, 5, 1), all);
-    EXPECT_TRUE(std::ranges::is_permutation(one_pass(count, true, 5, 1), all)) << count;
-  }
-  EXPECT_NE(one_pass(100, true, 5, 0), one_pass(100, true, 5, 1));
-  EXPECT_NE(one_pass(100, true, 5, 0), one_pass(100, true, 6, 0));
-}
-
-TEST(SampleOrder, NeighboursAreUnrelated) {
-  const Tensor order = at::tensor(one_pass(10'000, true, 0, 0), at::kDouble);
-  const Tensor correlation =
-      at::corrcoef(at::stack({order, order.roll(1), at::arange(10'000, at::kDouble)}));
-  EXPECT_LT((correlation - at::eye(3)).abs().max().item<double>(), 0.04);  // Four standard errors.
-}
-
 }  // namespace
-}  // namespace switchyard::test
+}  // namespace switchyard::test::corpora
