@@ -35,7 +35,7 @@ switchyard_find_library(zlib zlib.h z)
 switchyard_find_library(zstd zstd.h zstd)
 switchyard_find_library(simdjson simdjson.h simdjson)
 
-# Optional, and not linked: hub/ loads them when it first needs them, from here or else by name.
+# Optional, and not linked: hub/ loads them when it first needs them, by name or else from here.
 find_library(SWITCHYARD_LIBCURL NAMES libcurl.so.4)
 find_library(SWITCHYARD_LIBCRYPTO NAMES libcrypto.so.3)
 

@@ -81,7 +81,8 @@ struct Record {
   const std::span names(record.names.data(), std::min(record.names.size(), kMostNames));
   reject(
       "the record has no field '{}', nor 'messages', nor 'prompt' and 'completion', but {}; if one "
-      "holds the text, name it as text_field",
+      "holds the text, name it as text_field; a dialogue needs 'messages' with 'role' and "
+      "'content'",
       text_field, names.empty() ? "is empty" : fmt::format("has '{}'", fmt::join(names, "', '")));
 }
 

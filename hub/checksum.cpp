@@ -13,7 +13,7 @@ namespace {
 Library load_libcrypto() {
   std::vector<std::string> names{"libcrypto.so.3", "libcrypto.so.1.1"};
 #ifdef SWITCHYARD_LIBCRYPTO_PATH
-  names.insert(names.begin(), SWITCHYARD_LIBCRYPTO_PATH);
+  names.insert(names.begin() + 1, SWITCHYARD_LIBCRYPTO_PATH);
 #endif
   return {"SWITCHYARD_LIBCRYPTO", std::move(names)};
 }

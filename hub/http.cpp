@@ -47,7 +47,7 @@ constexpr int64_t kMostSecondsToConnect = 30;
 Library load_libcurl() {
   std::vector<std::string> names{"libcurl.so.4", "libcurl-gnutls.so.4"};
 #ifdef SWITCHYARD_LIBCURL_PATH
-  names.insert(names.begin(), SWITCHYARD_LIBCURL_PATH);
+  names.insert(names.begin() + 1, SWITCHYARD_LIBCURL_PATH);  // After an installed package's own.
 #endif
   const Library curl("SWITCHYARD_LIBCURL", std::move(names));
   static std::once_flag once;

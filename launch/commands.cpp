@@ -18,6 +18,11 @@ trainer::Job read_together(const char* command, Arguments arguments, const paral
 trainer::Job job_of(const char* command, Arguments arguments) {
   require(!arguments.empty() && !arguments[0].starts_with("--"),
           "{0} needs a job first: switchyard {0} JOB.yaml [--section.key VALUE]...", command);
+  for (const std::string& word : arguments) {
+    require(!word.starts_with("--nproc"),
+            "ranks are counted before the command, as in `switchyard launch --nproc-per-node N "
+            "train JOB.yaml`; plan takes --world-size N");
+  }
   return trainer::read_job(arguments[0], arguments.subspan(1));
 }
 

@@ -68,15 +68,16 @@ void eval(Arguments arguments, parallel::World& world) {
     const at::ScalarType dtype = flags.reference && flags.dtype == "auto"
                                      ? at::kFloat
                                      : trainer::choose_dtype(flags.dtype, device);
-    const models::LoadedModel loaded(find_model(flags.model, "--model"), "--model", device, dtype);
+    const models::LoadedModel loaded(find_loadable_model(flags.model, "--model"), "--model", device,
+                                     dtype);
     const models::ModelConfig& config = loaded.model.config();
     std::optional<models::LoadedModel> reference;
     if (flags.reference) {
-      const int64_t size =
-          reference
-              .emplace(find_model(*flags.reference, "--reference"), "--reference", device, dtype)
-              .model.config()
-              .vocab_size;
+      const int64_t size = reference
+                               .emplace(find_loadable_model(*flags.reference, "--reference"),
+                                        "--reference", device, dtype)
+                               .model.config()
+                               .vocab_size;
       require(size == config.vocab_size, "--reference has vocab_size = {}, but --model has {}",
               size, config.vocab_size);
     }
@@ -86,8 +87,8 @@ void eval(Arguments arguments, parallel::World& world) {
     const models::Score score =
         score_all(loaded.model, corpus, reference ? &reference->model : nullptr);
     if (flags.json) return fmt::print("{}\n", score.to_json().dump());
-    fmt::print("tokens: {}  loss: {:.4f}  perplexity: {:.4f}{}\n", log::with_commas(score.tokens),
-               score.loss, score.perplexity(),
+    fmt::print("tokens: {}  seqlen: {}  loss: {:.4f}  perplexity: {:.4f}{}\n",
+               log::with_commas(score.tokens), corpus.seq_len(), score.loss, score.perplexity(),
                score.kl ? fmt::format("  kl: {:.6f}", *score.kl) : "");
   });
 }

@@ -110,6 +110,8 @@ void print_continuation(const models::LoadedModel& loaded, const GenerateFlags& 
                !stream.has_stopped();
       });
   if (!out.print(stream.finish() + "\n")) return;
+  if (continuation.empty() && !flags.chat)
+    log::warn("the model ended the text at once; if it was tuned on chat, add --chat");
   const int64_t length = std::ssize(prompt) + std::ssize(continuation);
   if (length - 1 > config.max_positions) {
     log::warn("the text has {} tokens, but the model is made for max_position_embeddings = {}",
@@ -125,7 +127,7 @@ void generate(Arguments arguments, parallel::World& world) {
     require(!flags.prompt.empty(), "--prompt is missing or empty; give the text to continue");
     require(find_invalid_utf8(flags.prompt) == std::string::npos, "--prompt is not UTF-8");
     const at::Device device = trainer::choose_device(flags.device, "--device");
-    print_continuation({find_model(flags.model, "--model"), "--model", device,
+    print_continuation({find_loadable_model(flags.model, "--model"), "--model", device,
                         trainer::choose_dtype(flags.dtype, device)},
                        flags);
   });

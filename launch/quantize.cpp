@@ -59,6 +59,8 @@ struct Inputs {
             "a block of --model {} is too large to quantize on this GPU; use --device cpu",
             flags.model);
     subject.layout = quantize::choose_layout(plan, subject.config, subject.companions);
+    require(!flags.settings.dataset.empty(),
+            "--dataset is missing; give some text to calibrate on and to measure the result with");
     calibration = std::make_unique<quantize::Calibration>(
         plan, data::Corpus(flags.settings.dataset, subject.companions.vocabulary(subject.config),
                            plan.seqlen, "--dataset", {.text_field = flags.text_field}));

@@ -108,10 +108,14 @@ bool choose_tokenizer(const Job& job, const nlohmann::json& config,
   return true;
 }
 
-fs::path find_model(const Job& job) {
+fs::path find_description(const Job& job) {
   if (!job.model.path) return {};
-  return hub::resolve(*job.model.path, "model.path",
-                      job.loads_weights() ? hub::Wanted::kWeights : hub::Wanted::kDescription);
+  return hub::resolve(*job.model.path, "model.path", hub::Wanted::kDescription);
+}
+
+fs::path find_model(const Job& job) {
+  return job.loads_weights() ? hub::resolve(*job.model.path, "model.path", hub::Wanted::kWeights)
+                             : find_description(job);
 }
 
 models::WeightFiles open_weights(const Inputs& inputs) {
@@ -211,6 +215,11 @@ void warn_of_likely_mistakes(const Inputs& inputs) {
   if (const auto total = job.lr_scheduler.total_steps; total && *total < job.training.steps) {
     log::warn("the schedule ends at lr_scheduler.total_steps = {}, before training.steps = {}",
               *total, job.training.steps);
+  }
+  if (const int64_t length = job.lr_scheduler.total_steps.value_or(job.training.steps);
+      job.lr_scheduler.warmup_steps >= length) {
+    log::warn("lr_scheduler.warmup_steps = {} covers all {} steps, so the rate never decays",
+              job.lr_scheduler.warmup_steps, length);
   }
   const auto& moe = job.moe;
   if (inputs.config.num_experts == 0) {
@@ -342,7 +351,7 @@ std::string Inputs::describe_data() const { return describe_passes(job, train); 
 std::string prepare_data(Job job, int64_t num_shown) {
   models::Companions companions;
   const data::Vocabulary vocabulary =
-      companions.vocabulary(describe_model(job, find_model(job), companions));
+      companions.vocabulary(describe_model(job, find_description(job), companions));
   const data::Corpus train = open_training_data(job, vocabulary);
   log::info("{}", describe_passes(job, train));
   if (const auto validation = open_validation_data(job, vocabulary)) {

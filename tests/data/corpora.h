@@ -55,7 +55,8 @@ inline std::vector<std::string> spell(const Tensor& ids_BS) {
   return rows;
 }
 
-inline std::string as_lines(const std::vector<std::string>& documents, const std::string& end = "\n") {
+inline std::string as_lines(const std::vector<std::string>& documents,
+                            const std::string& end = "\n") {
   std::string text;
   for (const std::string& document : documents) text += json{{"text", document}}.dump() + end;
   return text;

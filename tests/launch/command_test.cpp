@@ -126,6 +126,7 @@ TEST_F(Command, BadInputIsOneLineOnAnyNumberOfRanksAndLeavesOutputWhole) {
   const std::string model = "--model.path=" + (scratch / "out/model").string();
   const std::pair<Words, const char*> cases[] = {
       {{"--training.step=3"}, "the nearest is 'training.steps'"},
+      {{"--nproc-per-node=2"}, "before the command"},
       {{"--optimizer.lr=fast"}, "optimizer.lr"},
       {{"--data.train=absent.txt"}, "absent.txt"},
       {{"--data.train", scratch.write("empty.txt", "")}, "is empty"},
@@ -143,6 +144,13 @@ TEST_F(Command, BadInputIsOneLineOnAnyNumberOfRanksAndLeavesOutputWhole) {
        "would replace it"}};
   for (const auto& [flags, message] : cases) expect_refusal(train(2, flags), message);
   expect_refusal(train(1, {"--training.step=3"}), "training.step");
+  const std::pair<fs::path, const char*> no_models[] = {
+      {scratch / "out", "its final model is"},
+      {fs::directory_iterator(scratch / "out/checkpoint")->path(), "switchyard export"},
+      {scratch.write("gguf/model.gguf", "GGUF"), "llama-cli"},
+      {scratch / "gguf", "llama-cli"}};
+  for (const auto& [path, message] : no_models)
+    expect_refusal(switchyard({"generate", "--model", path, "--prompt=a"}), message);
   expect_refusal(switchyard({"trian"}), "the nearest is 'train'");
   expect_refusal(switchyard({"launch", "--node-rank", "2", "train", job}), "--nnodes");
   EXPECT_EQ(contents("out"), before);
