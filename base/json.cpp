@@ -37,4 +37,9 @@ void write_json(const fs::path& path, const Json& value) {
   write_file(path, value.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
 }
 
+const nlohmann::json& member(const nlohmann::json& object, const char* key) {
+  static const nlohmann::json absent;
+  return object.contains(key) ? object[key] : absent;
+}
+
 }  // namespace switchyard

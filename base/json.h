@@ -16,4 +16,7 @@ nlohmann::json parse_json_object(std::string_view text, const std::string& sourc
 nlohmann::json read_json_object(const fs::path& path);
 void write_json(const fs::path& path, const Json& value);
 
+// Null if `object` lacks the key, or is no object.
+const nlohmann::json& member(const nlohmann::json& object, const char* key);
+
 }  // namespace switchyard

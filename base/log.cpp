@@ -53,4 +53,8 @@ std::string numbered(std::string_view noun, const std::vector<int64_t>& numbers)
                      rest == 1 ? std::to_string(numbers.back()) : fmt::format("{} more", rest));
 }
 
+double wall_time() {
+  return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+}
+
 }  // namespace switchyard::log

@@ -32,6 +32,9 @@ std::string as_clock(double seconds);     // 4:05, or 1:04:05
 // "rank 3", or "ranks 1, 4 and 5". A long list is cut short.
 std::string numbered(std::string_view noun, const std::vector<int64_t>& numbers);
 
+// Seconds since 1970, on a clock that machines share.
+double wall_time();
+
 class Stopwatch {
  public:
   double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }

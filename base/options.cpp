@@ -269,14 +269,19 @@ void Options::read(const YamlNode& root) {
   for (const YamlNode& child : root.children) assign(child.key, child);
 }
 
+std::string key_of_flag(const std::string& word) {
+  std::string key = word.starts_with("--") ? word.substr(2, word.find('=') - 2) : "";
+  std::ranges::replace(key, '-', '_');
+  return key;
+}
+
 void Options::read_flags(std::span<const std::string> arguments) {
   for (size_t i = 0; i < arguments.size(); ++i) {
     const std::string& argument = arguments[i];
     require(argument.starts_with("--"), "unexpected argument '{}'; options look like --key VALUE",
             argument);
     const size_t equals = std::min(argument.find('='), argument.size());
-    std::string key = argument.substr(2, equals - 2);
-    std::ranges::replace(key, '-', '_');
+    const std::string key = key_of_flag(argument);
     const Option* option = find(key);
 
     std::string text = "true";

@@ -64,6 +64,9 @@ class Option {
   bool verbatim_ = false;
 };
 
+// "top_k" of --top-k and of --top_k=3. Empty for a word that is no flag.
+std::string key_of_flag(const std::string& word);
+
 class Options {
  public:
   // Later keys are added as `name.key`; an empty name returns to the top level.

@@ -1,5 +1,6 @@
 #include "base/text.h"
 
+#include <fnmatch.h>
 #include <utf8proc.h>
 
 #include <algorithm>
@@ -68,6 +69,10 @@ void append_utf8(std::string& text, char32_t code_point) {
   std::array<utf8proc_uint8_t, 4> bytes{};
   const auto length = utf8proc_encode_char(static_cast<utf8proc_int32_t>(code_point), bytes.data());
   text.append(bytes.begin(), bytes.begin() + length);
+}
+
+bool matches_part(const std::string& pattern, const std::string& name) {
+  return fnmatch(("*" + pattern + "*").c_str(), name.c_str(), 0) == 0;
 }
 
 std::string nearest(std::string_view word, const std::vector<std::string>& candidates) {

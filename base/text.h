@@ -18,6 +18,9 @@ size_t find_invalid_utf8(std::string_view text);
 std::string repair_utf8(std::string_view text);
 void append_utf8(std::string& text, char32_t code_point);
 
+// Whether the shell pattern matches some part of `name`.
+bool matches_part(const std::string& pattern, const std::string& name);
+
 // The candidate that `word` is most likely a misspelling or misplacement of.
 std::string nearest(std::string_view word, const std::vector<std::string>& candidates);
 

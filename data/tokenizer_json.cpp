@@ -50,11 +50,6 @@ std::optional<std::string> spelt_bytes(std::string_view spelling) {
   return bytes;
 }
 
-const json& member(const json& object, const char* key) {
-  static const json kNull;
-  return object.contains(key) ? object.at(key) : kNull;
-}
-
 const std::string& text_of(const json& value) { return value.get_ref<const std::string&>(); }
 const json::array_t& list_of(const json& value) { return value.get_ref<const json::array_t&>(); }
 

@@ -13,10 +13,8 @@ using simd::kPanel;
 
 constexpr int64_t kPackedWorkPerThread = 1 << 18;  // Multiply-adds.
 
-int64_t divide_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
-
 Tensor in_panels(const Tensor& x_NC) {
-  const int64_t padding = divide_up(x_NC.size(0), kPanel) * kPanel - x_NC.size(0);
+  const int64_t padding = at::divup(x_NC.size(0), kPanel) * kPanel - x_NC.size(0);
   return at::constant_pad_nd(x_NC, {0, 0, 0, padding}).unflatten(0, {-1, kPanel}).mT().contiguous();
 }
 
@@ -63,8 +61,8 @@ struct Task {
 
 // By columns alone, so that no weight is decoded twice.
 void split(const Task& whole, int64_t limit, std::vector<Task>& tasks) {
-  const int64_t parts = divide_up(whole.work(), limit);
-  const int64_t width = divide_up(whole.w.outputs, parts * kPanel) * kPanel;
+  const int64_t parts = at::divup(whole.work(), limit);
+  const int64_t width = at::divup(whole.w.outputs, parts * kPanel) * kPanel;
   for (int64_t j = 0; j < whole.w.outputs; j += width)
     tasks.push_back({whole.x, whole.rows, whole.w.part(j, width), whole.y + j, whole.y_stride});
 }
@@ -119,8 +117,8 @@ PackedMatrix::PackedMatrix(const Rows& rows, at::Device device)
                 columns, "] in place of ", x.dtype(), x.sizes());
     return in_panels(x).to(device);
   };
-  const int64_t groups = divide_up(inputs, group_size);
-  words_PWL = arrange(rows.words_NW, divide_up(inputs * bits, 32));
+  const int64_t groups = at::divup(inputs, group_size);
+  words_PWL = arrange(rows.words_NW, at::divup(inputs * bits, 32));
   scales_PCL = arrange(narrowest(rows.scales_NC), groups);
   if (rows.zeros_NC.defined()) zeros_PCL = arrange(rows.zeros_NC, groups);
 }

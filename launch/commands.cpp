@@ -33,8 +33,7 @@ std::vector<std::string> take_own_flags(Arguments arguments, Options options) {
   bool wants_value = false;
   for (const std::string& word : arguments) {
     const bool is_flag = word.starts_with("--");
-    std::string key = is_flag ? word.substr(2, word.find('=') - 2) : "";
-    std::ranges::replace(key, '-', '_');
+    const std::string key = key_of_flag(word);
     const bool is_own = known.contains(key);
     (is_own || (wants_value && !is_flag) ? own : rest).push_back(word);
     wants_value = is_own && !known[key].is_boolean() && word.find('=') == std::string::npos;

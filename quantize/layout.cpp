@@ -1,6 +1,6 @@
 #include "quantize/layout.h"
 
-#include <fnmatch.h>
+#include "base/text.h"
 
 #include <set>
 
@@ -16,9 +16,7 @@ constexpr std::string_view kBlocks = "model.layers.";
 constexpr std::string_view kHead = "lm_head.weight";
 
 bool matches(const std::string& pattern, const FileTensor& tensor) {
-  const std::string anywhere = "*" + pattern + "*";
-  return fnmatch(anywhere.c_str(), tensor.name.c_str(), 0) == 0 ||
-         fnmatch(anywhere.c_str(), tensor.parameter.c_str(), 0) == 0;
+  return matches_part(pattern, tensor.name) || matches_part(pattern, tensor.parameter);
 }
 
 // The matrices of linear layers. Routers, norms and the embedding are never among them.

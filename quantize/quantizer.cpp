@@ -1,11 +1,11 @@
 #include "quantize/quantizer.h"
 
+#include <ATen/Parallel.h>
+
 namespace switchyard::quantize {
 namespace {
 
 using formats::Grid;
-
-int64_t divide_up(int64_t size, int64_t unit) { return (size + unit - 1) / unit; }
 
 // What a search multiplies a range by.
 std::vector<double> trial_factors(const formats::Encoding& encoding) {
@@ -30,8 +30,8 @@ Rounding::Rounding(const Tensor& weight_ENK, const formats::Encoding& encoding, 
       inputs_(weight_ENK.size(2)),
       height_(encoding.height(rows_)),
       width_(encoding.width(inputs_)),
-      down_(divide_up(rows_, height_)),
-      across_(divide_up(inputs_, width_)),
+      down_(at::divup(rows_, height_)),
+      across_(at::divup(inputs_, width_)),
       weight_CJG_(group(weight_ENK.detach().to(at::kFloat))),
       low_CJ1_(weight_CJG_.amin(2, true).clamp_max(0)),
       high_CJ1_(weight_CJG_.amax(2, true).clamp_min(0)),

@@ -74,8 +74,11 @@ at::Device open_device(const std::string& name, parallel::World& world, std::str
 
 at::ScalarType choose_dtype(const std::string& name, at::Device device) {
   const kernels::Gpu* gpu = kernels::find_gpu(device);
-  const bool is_fast = gpu != nullptr && gpu->info.capability >= 80;
-  return name == "bfloat16" || (name == "auto" && is_fast) ? at::kBFloat16 : at::kFloat;
+  return choose_dtype(name, gpu != nullptr && gpu->info.capability >= 80);
+}
+
+at::ScalarType choose_dtype(const std::string& name, bool has_bfloat16_units) {
+  return name == "bfloat16" || (name == "auto" && has_bfloat16_units) ? at::kBFloat16 : at::kFloat;
 }
 
 std::optional<double> known_peak_flops(const std::string& card, at::ScalarType dtype) {

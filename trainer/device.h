@@ -16,6 +16,7 @@ at::Device open_device(const std::string& name, parallel::World& world,
 
 // `name` is float32, bfloat16, or auto: bfloat16 on a GPU that has units for it.
 at::ScalarType choose_dtype(const std::string& name, at::Device device);
+at::ScalarType choose_dtype(const std::string& name, bool has_bfloat16_units);
 
 // Dense multiply-adds per second, times two, from the maker's data sheet for a card of this name.
 std::optional<double> known_peak_flops(const std::string& card, at::ScalarType dtype);

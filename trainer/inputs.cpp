@@ -12,15 +12,6 @@
 namespace switchyard::trainer {
 namespace {
 
-void check_row_cap(const Job& job, const parallel::Degrees& layout,
-                   const models::ModelConfig& config) {
-  const int64_t least = layout.expert * config.top_k;
-  require(job.moe.max_rows_per_round.value_or(least) >= least,
-          "moe.max_rows_per_round must be at least {}, the rows of one token from each "
-          "expert-parallel rank",
-          least);
-}
-
 // With no weight anywhere, the entries are one source.
 std::vector<data::Source> training_sources(const Job& job) {
   const Json& entries = job.data.train;
@@ -293,14 +284,21 @@ void check_layout(const Job& job, const models::ModelConfig& config, int64_t ran
   const auto fits_the_rest = [&](const parallel::Degrees& layout, int64_t on_ranks) {
     try {
       choose_local_batch_size(job, layout, on_ranks);
-      check_row_cap(job, layout, config);
-      return true;
+      return rounds_have_room(job, layout, config);
     } catch (const InputError&) {
       return false;
     }
   };
   job.parallelism.check(ranks, extents_of(job, config), fits_the_rest);
-  check_row_cap(job, job.parallelism, config);
+  require(rounds_have_room(job, job.parallelism, config),
+          "moe.max_rows_per_round must be at least {}, the rows of one token from each "
+          "expert-parallel rank",
+          job.parallelism.expert * config.top_k);
+}
+
+bool rounds_have_room(const Job& job, const parallel::Degrees& layout,
+                      const models::ModelConfig& config) {
+  return job.moe.max_rows_per_round.value_or(INT64_MAX) >= layout.expert * config.top_k;
 }
 
 Inputs::Inputs(Job given, int64_t ranks, int64_t ranks_here, at::Device on)

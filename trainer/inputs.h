@@ -39,6 +39,9 @@ struct Inputs {
 models::ModelConfig describe_model_alone(Job job);
 parallel::Extents extents_of(const Job& job, const models::ModelConfig& config);
 void check_layout(const Job& job, const models::ModelConfig& config, int64_t ranks);
+// Whether moe.max_rows_per_round holds the rows of one token from each expert-parallel rank.
+bool rounds_have_room(const Job& job, const parallel::Degrees& layout,
+                      const models::ModelConfig& config);
 // A multiple of a pipeline's microbatch that divides a rank's share of the batch.
 int64_t choose_local_batch_size(const Job& job, const parallel::Degrees& layout, int64_t all_ranks);
 

@@ -1,7 +1,7 @@
 #include "trainer/optimizer_settings.h"
 
 #include <c10/util/accumulate.h>
-#include <fnmatch.h>
+#include "base/text.h"
 
 #include "base/error.h"
 #include "base/log.h"
@@ -9,12 +9,9 @@
 namespace switchyard::trainer {
 namespace {
 
-bool matches(const std::string& pattern, const std::string& name) {
-  return fnmatch(("*" + pattern + "*").c_str(), name.c_str(), 0) == 0;
-}
-
 bool any_matches(const std::vector<std::string>& patterns, const std::string& name) {
-  return std::ranges::any_of(patterns, [&](const auto& pattern) { return matches(pattern, name); });
+  return std::ranges::any_of(patterns,
+                             [&](const auto& pattern) { return matches_part(pattern, name); });
 }
 
 // A router's rows are scores of experts, as the head's are of tokens, so it is no hidden matrix.
@@ -22,7 +19,7 @@ bool is_hidden_matrix(const nn::NamedParameter& parameter) {
   const auto& [name, slot] = parameter;
   const int64_t stacked = slot->sharding() == nn::Sharding::kByExpert ? 1 : 0;
   return (*slot)->dim() == 2 + stacked && name.starts_with("model.layers.") &&
-         !matches(".mlp.gate.", name);
+         !matches_part(".mlp.gate.", name);
 }
 
 }  // namespace
@@ -53,11 +50,12 @@ void OptimizerSettings::check(nn::Module& model) const {
   const std::vector<nn::NamedParameter> all = model.named_parameters();
   const auto require_matches = [&](const char* key, const std::vector<std::string>& patterns) {
     for (const std::string& pattern : patterns) {
-      require(std::ranges::any_of(
-                  all, [&](const auto& parameter) { return matches(pattern, parameter.name); }),
-              "optimizer.{}: no parameter's name contains '{}'; they look like {} and {}{}", key,
-              pattern, all[0].name, all[1].name,
-              matches(pattern, "lm_head.weight") ? ". A tied head is the first of these" : "");
+      require(
+          std::ranges::any_of(
+              all, [&](const auto& parameter) { return matches_part(pattern, parameter.name); }),
+          "optimizer.{}: no parameter's name contains '{}'; they look like {} and {}{}", key,
+          pattern, all[0].name, all[1].name,
+          matches_part(pattern, "lm_head.weight") ? ". A tied head is the first of these" : "");
     }
   };
   require_matches("no_decay", no_decay);

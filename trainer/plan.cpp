@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "base/memory_limit.h"
 #include "kernels/cuda_driver.h"
+#include "trainer/device.h"
 #include "trainer/estimate.h"
 #include "trainer/inputs.h"
 
@@ -40,8 +41,7 @@ struct Planner {
   std::optional<std::pair<double, Arrangement>> fastest(const parallel::Degrees& layout) const {
     const int64_t share = job.training.global_batch_size / layout.data(cluster.world_size);
     const int64_t unit = layout.pipeline > 1 ? layout.pipeline_microbatch_size : 1;
-    const int64_t least_rows = layout.expert * config.top_k;
-    if (job.moe.max_rows_per_round.value_or(least_rows) < least_rows) return std::nullopt;
+    if (!rounds_have_room(job, layout, config)) return std::nullopt;
     std::optional<std::pair<double, Arrangement>> best;
     for (const char* mode : {"none", "selective", "full"}) {
       const int64_t most = std::max(job.training.local_batch_size.value_or(8), unit);
@@ -136,9 +136,7 @@ void Cluster::declare(Options& options) {
 Json plan_job(const Job& job, Cluster cluster) {
   const bool on_gpus =
       job.job.device == "cuda" || (job.job.device == "auto" && kernels::why_no_cuda().empty());
-  const std::string& type = job.training.mixed_precision_param;
-  const at::ScalarType dtype =
-      type == "bfloat16" || (type == "auto" && on_gpus) ? at::kBFloat16 : at::kFloat;
+  const at::ScalarType dtype = choose_dtype(job.training.mixed_precision_param, on_gpus);
   fill_in(cluster, on_gpus);
   const models::ModelConfig config = describe_model_alone(job);
   check_layout(job, config, cluster.world_size);

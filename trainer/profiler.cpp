@@ -1,15 +1,12 @@
 #include "trainer/profiler.h"
 
+#include "base/log.h"
+
 namespace switchyard::trainer {
 namespace {
 
 constexpr size_t kMostOperators = 25;
 constexpr size_t kNameWidth = 64;
-
-// On a clock that ranks share, so that their traces can be laid side by side.
-double now() {
-  return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
-}
 
 }  // namespace
 
@@ -27,7 +24,7 @@ void Profiler::run_step(int64_t step, const std::function<void()>& work) {
       end - step >= job_.profiling.profiler_active) {
     return work();
   }
-  const double start = now();
+  const double start = log::wall_time();  // Ranks' traces can then be laid side by side.
   const Timeline timeline(device_);
   work();
   add(timeline, step, start, timeline.seconds());

@@ -1,6 +1,7 @@
 #include "trainer/report.h"
 
 #include <deque>
+#include "base/json.h"
 
 #include "base/error.h"
 #include "trainer/chart.h"
@@ -15,11 +16,6 @@ using Points = std::vector<std::pair<double, double>>;
 constexpr size_t kRowsInLoadMap = 10;
 
 // The files may have been edited, so whatever is missing or of another type is left out.
-const json& member(const json& object, const char* key) {
-  static const json absent;
-  return object.contains(key) ? object[key] : absent;
-}
-
 bool is_plottable(const json& value) {
   return value.is_number() && std::abs(value.get<double>()) < 1e30;
 }

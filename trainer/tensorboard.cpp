@@ -1,14 +1,11 @@
 #include "trainer/tensorboard.h"
 
+#include "base/log.h"
 #include "formats/event_file.h"
 #include "trainer/step_log.h"
 
 namespace switchyard::trainer {
 namespace {
-
-double wall_time() {
-  return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
-}
 
 // TensorBoard reads a folder's files in the order of their names. Earlier ones are emptied, since a
 // running TensorBoard never gets past a file that was deleted.
@@ -17,7 +14,7 @@ fs::path new_event_file(const fs::path& folder) {
   for (const fs::path& file : fs::directory_iterator(folder)) {
     if (file.extension() == ".switchyard") fs::resize_file(file, 0);
   }
-  return folder / fmt::format("events.out.tfevents.{:.3f}.switchyard", wall_time());
+  return folder / fmt::format("events.out.tfevents.{:.3f}.switchyard", log::wall_time());
 }
 
 struct Tag {
@@ -32,7 +29,7 @@ std::string event_of(const nlohmann::json& row, std::initializer_list<Tag> tags)
     if (row.contains(key) && row[key].is_number() && !std::isnan(row[key].get<double>()))
       scalars.emplace_back(name, row[key].get<double>() * factor);
   }
-  return formats::scalar_event(wall_time(), row["step"].get<int64_t>(), scalars);
+  return formats::scalar_event(log::wall_time(), row["step"].get<int64_t>(), scalars);
 }
 
 }  // namespace
@@ -40,7 +37,7 @@ std::string event_of(const nlohmann::json& row, std::initializer_list<Tag> tags)
 TensorBoard::TensorBoard(const RunFolder& folder, const Job& job)
     : tokens_per_step_(static_cast<double>(job.training.global_batch_size * job.training.seq_len)),
       file_(new_event_file(fs::path(job.job.dump_folder) / job.metrics.save_tb_folder)) {
-  file_.write(formats::event_file_header(wall_time()));
+  file_.write(formats::event_file_header(log::wall_time()));
   StepLog::read(folder.metrics(), std::bind_front(&TensorBoard::add_step, this));
   StepLog::read(folder.validation(), std::bind_front(&TensorBoard::add_validation, this));
 }
