@@ -20,6 +20,7 @@ namespace {
 // Aliases multiply, so a small file can stand for a huge or endless tree.
 constexpr int kMaxDepth = 32;
 constexpr int kMaxNodes = 200'000;
+constexpr size_t kMaxKeysInSection = 1000;  // Json finds a key by a linear search.
 constexpr uintmax_t kMaxMebibytes = 4;
 
 // Text that is pasted from a web page has these, and to YAML they are letters.
@@ -74,6 +75,10 @@ class Converter {
   explicit Converter(std::string file) : file_(std::move(file)) {}
 
   YamlNode parse(const std::string& text) {
+    // yaml-cpp takes hundreds of bytes for each of these before a value can be counted.
+    const auto separates = [](char c) { return c == ',' || c == '\n' || c == '[' || c == '{'; };
+    require(std::ranges::count_if(text, separates) <= int64_t{2} * kMaxNodes,
+            "{}: more than {} values or lines", where(YAML::Mark()), kMaxNodes);
     try {
       StrayComma::refuse(text);
       std::vector<YAML::Node> documents = YAML::LoadAll(text);
@@ -148,6 +153,8 @@ class Converter {
         out.children.push_back(std::move(child));
       }
       if (seen.contains("<<")) merge(out, seen);
+      require(out.children.size() <= kMaxKeysInSection, "{}: more than {} keys in one section",
+              out.where, kMaxKeysInSection);
     }
     return out;
   }

@@ -33,6 +33,9 @@ foreach(field IN LISTS fields)
     elseif(case MATCHES "Cuda")
       string(APPEND group ".Cuda")
     endif()
+    if(field MATCHES "tests/launch/")
+      set(starts_processes_${group} ON)
+    endif()
     list(APPEND groups "${group}")
     list(APPEND cases_of_${group} "${case}")
   endif()
@@ -49,9 +52,9 @@ foreach(group IN LISTS groups)
   else()
     set_tests_properties("${group}" PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=)
   endif()
-  if(group MATCHES "^launch/") # They take longest, so they start first.
+  if(starts_processes_${group}) # They take longest, so they start first.
     list(LENGTH cases_of_${group} count)
-    set_tests_properties("${group}" PROPERTIES COST ${count}000)
+    set_tests_properties("${group}" PROPERTIES COST ${count}000 LABELS processes)
   endif()
   # Skipped only if every case is: none passed, and none failed.
   set_tests_properties("${group}" PROPERTIES SKIP_REGULAR_EXPRESSION

@@ -24,9 +24,7 @@ class Arena {
     TORCH_CHECK_WITH(OutOfMemoryError, bytes <= PTRDIFF_MAX, "cannot allocate ", bytes, " bytes");
     const size_t size = (bytes + kPage - 1) / kPage * kPage;
     const std::scoped_lock lock(mutex_);
-    auto fit = free_.lower_bound({size, nullptr});
-    // The end of the newest segment comes last: its pages may never have been touched.
-    if (fit != free_.end() && fit->second + fit->first == frontier_ && fit != --free_.end()) ++fit;
+    auto fit = find_fit(size);
     if (fit == free_.end()) fit = map_segment(size);
     char* start = fit->second;
     free_.erase(fit);
@@ -92,6 +90,17 @@ class Arena {
     bool free;
   };
   using FreeList = std::set<std::pair<size_t, char*>>;
+
+  // The end of the newest segment may never have been touched, so it gives way to the next larger
+  // block. Not to one that was mapped for a huge tensor, which a small one would keep from its
+  // place.
+  FreeList::iterator find_fit(size_t size) {
+    const auto fit = free_.lower_bound({size, nullptr});
+    if (fit == free_.end() || fit->second + fit->first != frontier_) return fit;
+    const auto next = std::next(fit);
+    return next != free_.end() && segments_.at(blocks_.at(next->second).segment) == kSegment ? next
+                                                                                             : fit;
+  }
 
   FreeList::iterator map_segment(size_t needed) {
     unmap_empty_segments();  // They were all too small, so ever larger requests would pile them up.

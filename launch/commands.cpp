@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "trainer/run.h"
+#include "trainer/torchtitan_keys.h"
 #include "trainer/verify.h"
 
 namespace switchyard::launch {
@@ -16,6 +17,7 @@ trainer::Job read_together(const char* command, Arguments arguments, const paral
 }  // namespace
 
 trainer::Job job_of(const char* command, Arguments arguments) {
+  trainer::refuse_torchtitan_keys({}, arguments);
   require(!arguments.empty() && !arguments[0].starts_with("--"),
           "{0} needs a job first: switchyard {0} JOB.yaml [--section.key VALUE]...", command);
   for (const std::string& word : arguments) {

@@ -1,11 +1,10 @@
 #include "quantize/layout.h"
 
-#include "base/text.h"
-
 #include <set>
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/text.h"
 
 namespace switchyard::quantize {
 namespace {

@@ -48,7 +48,7 @@ function(switchyard_test_on_ranks suite)
         COMMAND "${SWITCHYARD_MPIRUN}" -n ${ranks} --oversubscribe --bind-to none --allow-run-as-root
                 $<TARGET_FILE:switchyard_tests> --gtest_color=no --gtest_filter=${suite}.*)
       set_tests_properties(${suite}.On${ranks} PROPERTIES TIMEOUT 900 PROCESSORS 2
-        ENVIRONMENT CUDA_VISIBLE_DEVICES=)
+        LABELS processes ENVIRONMENT CUDA_VISIBLE_DEVICES=)
     else()
       add_test(NAME ${suite}.On${ranks} COMMAND printf
         ": Skipped\\nthis build has no MPI\\n[  SKIPPED ] ${suite}.On${ranks} (0 ms)\\n")

@@ -1,10 +1,10 @@
 #include "trainer/optimizer_settings.h"
 
 #include <c10/util/accumulate.h>
-#include "base/text.h"
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/text.h"
 
 namespace switchyard::trainer {
 namespace {

@@ -15,7 +15,8 @@ constexpr double kMebibyte = 0x1p20;
 constexpr double kUsableShare = 0.9;
 
 void fill_in(Cluster& cluster, bool on_gpus) {
-  const auto ranks_here = static_cast<double>(std::min(cluster.world_size, cluster.ranks_per_node));
+  const auto ranks_here =
+      static_cast<double>(std::min(*cluster.world_size, cluster.ranks_per_node));
   cluster.memory_gib = cluster.memory_gib.value_or(
       on_gpus ? 79 : static_cast<double>(memory_limit()) / 0x1p30 / ranks_here);
   cluster.tflops = cluster.tflops.value_or(on_gpus ? 400 : 0.05);
@@ -27,7 +28,7 @@ struct Planner {
   // No credit is taken for overlap.
   double seconds(const Arrangement& arrangement) const {
     double all = estimator.flops_per_step() * estimator.slowdown(arrangement) /
-                 (1e12 * *cluster.tflops * static_cast<double>(cluster.world_size));
+                 (1e12 * *cluster.tflops * static_cast<double>(*cluster.world_size));
     for (const auto& [kind, bytes, span] : estimator.traffic(arrangement))
       all += bytes / 1e9 / (span <= cluster.ranks_per_node ? *cluster.node_link : *cluster.network);
     return all;
@@ -39,7 +40,7 @@ struct Planner {
 
   // For one layout: each kind of checkpointing, with the largest pass that then fits.
   std::optional<std::pair<double, Arrangement>> fastest(const parallel::Degrees& layout) const {
-    const int64_t share = job.training.global_batch_size / layout.data(cluster.world_size);
+    const int64_t share = job.training.global_batch_size / layout.data(*cluster.world_size);
     const int64_t unit = layout.pipeline > 1 ? layout.pipeline_microbatch_size : 1;
     if (!rounds_have_room(job, layout, config)) return std::nullopt;
     std::optional<std::pair<double, Arrangement>> best;
@@ -60,7 +61,7 @@ struct Planner {
   void add_layouts(Json& plan) const {
     std::vector<std::pair<double, Arrangement>> found;
     for (const auto& layout :
-         job.parallelism.alternatives(cluster.world_size, extents_of(job, config))) {
+         job.parallelism.alternatives(*cluster.world_size, extents_of(job, config))) {
       if (auto best = fastest(layout)) found.push_back(std::move(*best));
     }
     std::ranges::stable_sort(found, {}, [](const auto& each) { return each.first; });
@@ -81,7 +82,7 @@ struct Planner {
   }
 
   Json summary(const Arrangement& arrangement) const {
-    const std::string layout = arrangement.layout.describe(cluster.world_size);
+    const std::string layout = arrangement.layout.describe(*cluster.world_size);
     return {{"layout", layout.empty() ? "one rank" : layout},
             {"checkpointing", arrangement.checkpointing.mode},
             {"microbatch_size", arrangement.microbatch_size()},
@@ -117,7 +118,11 @@ std::string size_table(const Json& sizes) {
 }  // namespace
 
 void Cluster::declare(Options& options) {
-  options.add("world_size", world_size, "The number of ranks.").at_least(1).at_most(1 << 20);
+  options
+      .add("world_size", world_size,
+           "The number of ranks; if unset, the fewest that the layout needs.")
+      .at_least(1)
+      .at_most(1 << 20);
   options
       .add("memory_gib", memory_gib,
            "A rank's memory; if unset, 79 on GPUs, or its share of this machine's.")
@@ -137,12 +142,13 @@ Json plan_job(const Job& job, Cluster cluster) {
   const bool on_gpus =
       job.job.device == "cuda" || (job.job.device == "auto" && kernels::why_no_cuda().empty());
   const at::ScalarType dtype = choose_dtype(job.training.mixed_precision_param, on_gpus);
+  cluster.world_size = cluster.world_size.value_or(job.parallelism.fewest_ranks());
   fill_in(cluster, on_gpus);
   const models::ModelConfig config = describe_model_alone(job);
-  check_layout(job, config, cluster.world_size);
-  const Planner planner{job, config, cluster, {job, config, cluster.world_size, on_gpus, dtype}};
+  check_layout(job, config, *cluster.world_size);
+  const Planner planner{job, config, cluster, {job, config, *cluster.world_size, on_gpus, dtype}};
   const Arrangement own{job.parallelism, job.activation_checkpoint,
-                        choose_local_batch_size(job, job.parallelism, cluster.world_size)};
+                        choose_local_batch_size(job, job.parallelism, *cluster.world_size)};
 
   Json plan = planner.summary(own);
   const Footprint memory = planner.estimator.memory(own);
@@ -154,7 +160,7 @@ Json plan_job(const Job& job, Cluster cluster) {
   plan["memory_limit_mb"] = *cluster.memory_gib * 1024;
   plan["fits"] = planner.fits(own);
   plan["parameters"] = config.num_parameters();
-  plan["world_size"] = cluster.world_size;
+  plan["world_size"] = *cluster.world_size;
   plan["device"] = on_gpus ? "cuda" : "cpu";
   plan["dtype"] = c10::getDtypeNames(dtype).first;
   plan["flops_per_step"] = planner.estimator.flops_per_step();

@@ -7,7 +7,7 @@ namespace switchyard::trainer {
 
 // What is unset is this machine's for a job on CPUs, and an H100's for one on GPUs.
 struct Cluster {
-  int64_t world_size = 1;
+  std::optional<int64_t> world_size;  // If unset, the fewest that the layout needs.
   std::optional<double> memory_gib;
   int64_t ranks_per_node = 8;
   std::optional<double> tflops;

@@ -1,9 +1,10 @@
 #include "trainer/report.h"
 
 #include <deque>
-#include "base/json.h"
 
 #include "base/error.h"
+#include "base/json.h"
+#include "base/log.h"
 #include "trainer/chart.h"
 #include "trainer/step_log.h"
 
@@ -15,7 +16,7 @@ using Points = std::vector<std::pair<double, double>>;
 
 constexpr size_t kRowsInLoadMap = 10;
 
-// The files may have been edited, so whatever is missing or of another type is left out.
+// The files may have been edited, so a value of another type is left out.
 bool is_plottable(const json& value) {
   return value.is_number() && std::abs(value.get<double>()) < 1e30;
 }
@@ -23,6 +24,17 @@ bool is_plottable(const json& value) {
 std::string cell(const json& value) {
   if (value.is_number_float()) return fmt::format("{:.5g}", value.get<double>());
   return value.is_string() ? value.get<std::string>() : (value.is_null() ? "" : value.dump());
+}
+
+std::string whole_cell(const json& value) {
+  const bool fits = value.is_number() && std::abs(value.get<double>()) < 1e18;
+  return fits ? log::with_commas(std::llround(value.get<double>())) : cell(value);
+}
+
+std::string memory_cell(const json& row) {
+  const json& on_gpu = member(row, "peak_gpu_mb");
+  return on_gpu.is_null() ? whole_cell(member(row, "peak_rss_mb"))
+                          : whole_cell(on_gpu) + " on a GPU";
 }
 
 json read_if_there(const fs::path& file) {
@@ -101,8 +113,8 @@ std::string overview_of(const std::vector<Run>& runs) {
   rows.reserve(runs.size() + 1);
   for (const Run& run : runs) {
     rows.push_back({run.name, cell(member(run.last_row, "step")), run.last("loss"),
-                    run.last("validation"), run.last("tokens_per_second"),
-                    cell(member(run.last_row, "peak_rss_mb")), cell(member(run.quantized, "kl"))});
+                    run.last("validation"), whole_cell(member(run.last_row, "tokens_per_second")),
+                    memory_cell(run.last_row), cell(member(run.quantized, "kl"))});
   }
   return html::table(rows);
 }

@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "base/error.h"
+#include "base/options.h"
 
 namespace switchyard::trainer {
 namespace {
@@ -103,10 +104,10 @@ void refuse_torchtitan_keys(const YamlNode& job, std::span<const std::string> fl
       refuse_if_theirs(section.key + "." + entry.key, entry.where);
   }
   for (const std::string& flag : flags) {
-    if (!flag.starts_with("--")) continue;
-    std::string key = flag.substr(2, flag.find('=') - 2);
-    std::ranges::replace(key, '-', '_');
+    std::string key = key_of_flag(flag);
     refuse_if_theirs(key, "command line");
+    if (const size_t dot = key.find(".no_enable"); dot != std::string::npos)
+      reject("command line: write torchtitan's {} as `--{} false`", flag, key.erase(dot + 1, 3));
   }
 }
 

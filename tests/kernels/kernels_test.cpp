@@ -265,5 +265,13 @@ TEST(Allocator, AStepThatRepeatsGetsTheSamePages) {
   EXPECT_EQ(step(), first);
 }
 
+TEST(Allocator, ASmallTensorKeepsOutOfAHugeOnesPlace) {
+  kernels::release_cached_memory();
+  const Tensor first = at::empty({10 << 20}, at::kByte);
+  const void* place = at::empty({1000 << 20}, at::kByte).const_data_ptr();
+  const Tensor second = at::empty({10 << 20}, at::kByte);
+  EXPECT_EQ(at::empty({1000 << 20}, at::kByte).const_data_ptr(), place);
+}
+
 }  // namespace
 }  // namespace switchyard::test

@@ -18,6 +18,16 @@ TEST(Job, KeepsItsOutputsInItsOwnFolder) {
     EXPECT_THAT(rejection([&] { tiny_job(scratch, {flag}); }), HasSubstr("must lie within"));
 }
 
+TEST(Job, MayNotHaveTooManyValuesOrKeys) {
+  const Scratch scratch;
+  const auto refusal = [&](const std::string& value) {
+    return rejection([&] { trainer::read_job(scratch.write("a.yaml", "model: " + value), {}); });
+  };
+  EXPECT_THAT(refusal(fmt::format("{}", std::vector(500'000, 1))), HasSubstr("200000 values"));
+  EXPECT_THAT(refusal(fmt::format("{{{}: 1}}", fmt::join(std::views::iota(0, 1001), ": 1, "))),
+              HasSubstr("1000 keys"));
+}
+
 TEST(Torchtitan, ItsKeysAndFilesGetAdvice) {
   const Scratch scratch;
   const auto refusal = [&](const char* name, const char* text) {
@@ -27,6 +37,8 @@ TEST(Torchtitan, ItsKeysAndFilesGetAdvice) {
               AllOf(HasSubstr("a.yaml:2"), HasSubstr("data.train")));
   EXPECT_THAT(refusal("a.toml", "x = 1"), HasSubstr("is TOML"));
   EXPECT_THAT(refusal("b.yaml", "# Mine.\n[job]\ndump_folder = 'x'"), HasSubstr("is TOML"));
+  EXPECT_THAT(rejection([&] { tiny_job(scratch, {"--checkpoint.no-enable"}); }),
+              HasSubstr("`--checkpoint.enable false`"));
   const std::string page = read_text("docs/torchtitan.md");
   for (const auto& [keys, advice] : trainer::torchtitan_keys()) {
     for (const auto word : std::views::split(keys, ' ')) {

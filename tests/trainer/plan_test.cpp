@@ -2,6 +2,7 @@
 
 #include <ranges>
 
+#include "base/text.h"
 #include "tests/compile/compare.h"
 #include "tests/words.h"
 #include "trainer/inputs.h"
@@ -45,6 +46,19 @@ TEST(Planner, EachListedLayoutFitsAndItsFlagsGiveIt) {
   EXPECT_THAT(
       trainer::describe_plan(plan_of_deepseek({"--parallelism.expert_parallel_degree=8"}, 64)),
       AllOf(HasSubstr("too much"), HasSubstr("No layout")));
+}
+
+TEST(Planner, TakesTheFewestRanksByDefault) {
+  EXPECT_EQ(trainer::plan_job(trainer::read_job("configs/quickstart.yaml", {}), {})["world_size"],
+            2);
+}
+
+TEST(Planner, TheManualShowsWhatItPrints) {
+  const trainer::Job job =
+      trainer::read_job("configs/deepseek_v3.yaml", Words{"--job.device=cuda"});
+  EXPECT_THAT(
+      read_text("docs/planning.md"),
+      HasSubstr(trainer::describe_plan(trainer::plan_job(job, {.world_size = 2048, .top = 2}))));
 }
 
 TEST(Planner, TheLargestStageMayBeInTheMiddle) {
