@@ -73,12 +73,20 @@ inline std::vector<std::string> random_documents(int count, uint32_t seed) {
   return documents;
 }
 
+inline std::string completions(const std::vector<std::pair<std::string, std::string>>& pairs) {
+  std::string text;
+  for (const auto& [prompt, completion] : pairs) {
+    text += json{{"prompt", prompt}, {"completion", completion}}.dump() + "\n";
+  }
+  return text;
+}
+
 inline std::string gzip(const std::string& text) {
   const Scratch scratch;
   gzFile file = gzopen((scratch / "t").c_str(), "wb");
   gzwrite(file, text.data(), text.size());
   gzclose(file);
-  return std::string(MappedFile(scratch / "t").byte_tokenizer());
+  return std::string(MappedFile(scratch / "t").bytes());
 }
 
 inline std::string log_of(const std::function<void()>& action) {
@@ -95,5 +103,10 @@ class Corpora : public ::testing::Test {
   std::vector<fs::path> cached(const std::string& extension) const {
     return expand_glob(scratch / "cache" / ("*" + extension));
   }
+
+  Scratch scratch;
+  data::Vocabulary vocabulary{257, kEnd, byte_tokenizer};
+  data::CorpusSettings settings{.cache_dir = scratch / "cache"};
+};
 
 }  // namespace switchyard::test::corpora

@@ -294,14 +294,6 @@ TEST_F(Corpora, TwoDocumentsGetEachMarkerOnceWhenBeginAndEndAreOneToken) {
   EXPECT_THAT(flat_ids(all_windows(corpus).positions_BS), ElementsAre(0, 1, 2, 0, 1));
 }
 
-std::string completions(const std::vector<std::pair<std::string, std::string>>& pairs) {
-  std::string text;
-  for (const auto& [prompt, completion] : pairs) {
-    text += json{{"prompt", prompt}, {"completion", completion}}.dump() + "\n";
-  }
-  return text;
-}
-
 TEST_F(Corpora, RecordsArePackedWholeAndOnlyCompletionsAreScored) {
   const fs::path file = scratch.write("a.jsonl", completions({{"a", "B"},
                                                               {"cd", "E"},
