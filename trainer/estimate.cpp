@@ -181,7 +181,12 @@ Footprint Estimator::memory_of_stage(const Arrangement& arrangement, int64_t sta
 
   Arrangement unsaved = arrangement;
   unsaved.checkpointing.mode = "none";
-  double reused = 0;  // In a step of one pass, unsharded gradients take the place of activations.
+  // In a step of one pass, an unsharded gradient has no memory until its backward comes.
+  const auto late_gradients = [&](const Part& part) {
+    const bool is_late = passes(arrangement) == 1 && part.trained > 0;
+    return is_late ? 4 * (part.used(layout) - sharded(part, layout)) : 0;
+  };
+  double reused = 0;  // Of the activations' memory, by those.
   for (const Part* part : parts) {
     double temporary = 0;
     if (part == &embedding_ || part == &head_) {
@@ -189,14 +194,15 @@ Footprint Estimator::memory_of_stage(const Arrangement& arrangement, int64_t sta
       const double chunk =
           on_gpus_ ? std::max(0x1p29 / rows, 1024.0) : std::max(0x1p21 / rows, 512.0);
       temporary = 4 * rows * config_.hidden_size + 2 * bytes_ * tokens * config_.hidden_size;
-      if (part == &head_) temporary += bytes_ * rows * std::min(chunk, tokens * layout.tensor);
+      if (part == &head_) {
+        temporary +=
+            bytes_ * rows * std::min(chunk, tokens * layout.tensor) - late_gradients(head_);
+        if (parts.front() == &embedding_) temporary -= late_gradients(embedding_);
+      }
     } else {
       const double saved = saved_per_token(*part, arrangement);
       memory.activations += bytes_ * tokens * in_flight * saved;
-      if (passes(arrangement) == 1 && part->trained > 0) {
-        const double gradients = 4 * (part->used(layout) - sharded(*part, layout));
-        reused += std::min(gradients, bytes_ * tokens * saved);
-      }
+      reused += std::min(late_gradients(*part), bytes_ * tokens * saved);
       temporary = bytes_ * tokens * (1.5 * saved_per_token(*part, unsaved) - saved);
       if (const double share = share_per_round(arrangement); share < 1)
         temporary += bytes_ * tokens * 1.5 * share * part->routed.all();
