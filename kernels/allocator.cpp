@@ -1,7 +1,6 @@
 #include "kernels/allocator.h"
 
 #include <c10/core/CPUAllocator.h>
-#include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/alloc_cpu.h>
 #include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
@@ -164,17 +163,6 @@ class CachingAllocator final : public c10::Allocator {
 };
 
 }  // namespace
-
-void free_storage(const at::Tensor& flat) {
-  flat.storage().set_data_ptr_noswap(c10::DataPtr(nullptr, flat.device()));
-  flat.storage().set_nbytes(0);
-}
-
-void allocate_storage(const at::Tensor& flat) {
-  const c10::DeviceGuard on_its_device(flat.device());
-  flat.storage().set_data_ptr_noswap(flat.storage().allocator()->allocate(flat.nbytes()));
-  flat.storage().set_nbytes(flat.nbytes());
-}
 
 c10::Allocator& caching_allocator() {
   static auto* const instance = new CachingAllocator;

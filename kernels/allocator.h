@@ -3,7 +3,6 @@
 // change from step to step, as routed tokens do, share the same memory.
 #pragma once
 
-#include <ATen/core/Tensor.h>
 #include <c10/core/Allocator.h>
 
 namespace switchyard::kernels {
@@ -15,11 +14,6 @@ void install_caching_allocator();
 
 // Returns the pages of all free blocks to the system.
 void release_cached_memory();
-
-// Frees the memory behind a tensor and all its views, or gives them new, uninitialised memory. They
-// keep their shapes, and must not be read in between. It works with any device's allocator.
-void free_storage(const at::Tensor& flat);
-void allocate_storage(const at::Tensor& flat);
 
 size_t allocated_bytes();  // In blocks that are in use.
 size_t take_peak_bytes();  // The most that were, since the last call.

@@ -1,6 +1,19 @@
 #include "nn/flat_buffer.h"
 
+#include <c10/core/DeviceGuard.h>
+
 namespace switchyard::nn {
+
+void free_storage(const Tensor& flat) {
+  flat.storage().set_data_ptr_noswap(c10::DataPtr(nullptr, flat.device()));
+  flat.storage().set_nbytes(0);
+}
+
+void allocate_storage(const Tensor& flat) {
+  const c10::DeviceGuard on_its_device(flat.device());
+  flat.storage().set_data_ptr_noswap(flat.storage().allocator()->allocate(flat.nbytes()));
+  flat.storage().set_nbytes(flat.nbytes());
+}
 
 FlatBuffer::FlatBuffer(std::vector<NamedParameter> parameters, const at::TensorOptions& options,
                        int64_t parts)
@@ -27,37 +40,41 @@ void FlatBuffer::make_trainable() const {
 
 void FlatBuffer::allocate_gradients() {
   make_trainable();
-  open_gradients();
-  forget_gradients();
+  close_gradients();
   settle_gradients();
 }
 
 void FlatBuffer::open_gradients() {
-  if (gradients_.defined()) return;
-  gradients_ = at::empty(values_.sizes(), values_.options().dtype(at::kFloat));
-  for (size_t i = 0; i < parameters_.size(); ++i)
+  if (has_open_gradients()) return;
+  if (gradients_.defined()) {
+    allocate_storage(gradients_);
+  } else {
+    gradients_ = at::empty(values_.sizes(), values_.options().dtype(at::kFloat));
+  }
+  for (size_t i = 0; i < parameters_.size(); ++i) {
     homes_.push_back(std::make_shared<GradientHome>(**parameters_[i].slot, part(gradients_, i)));
-}
-
-void FlatBuffer::settle_gradients() const {
-  for (size_t i = 0; i < homes_.size(); ++i) {
-    homes_[i]->settle();
     const int64_t end = offsets_[i] + (*parameters_[i].slot)->numel();
     const int64_t next = i + 1 < offsets_.size() ? offsets_[i + 1] : gradients_.numel();
     if (end < next) gradients_.slice(0, end, next).zero_();
   }
 }
 
-void FlatBuffer::forget_gradients() const {
+void FlatBuffer::settle_gradients() {
+  open_gradients();
+  for (const auto& home : homes_) home->settle();
+}
+
+void FlatBuffer::close_gradients() {
   for (const auto& [name, slot] : parameters_) (*slot)->mutable_grad().reset();
+  homes_.clear();
+  if (gradients_.defined()) free_storage(gradients_);
 }
 
 Tensor FlatBuffer::take_gradients() {
-  open_gradients();
   settle_gradients();
-  forget_gradients();
-  homes_.clear();
-  return std::exchange(gradients_, Tensor());
+  Tensor taken = std::exchange(gradients_, Tensor());
+  close_gradients();
+  return taken;
 }
 
 Tensor FlatBuffer::part(const Tensor& flat, size_t index) const {

@@ -7,6 +7,11 @@
 
 namespace switchyard::nn {
 
+// Frees the memory behind a tensor and all its views, or gives them new, uninitialised memory. They
+// keep their shapes, and must not be read in between. It works with any device's allocator.
+void free_storage(const Tensor& flat);
+void allocate_storage(const Tensor& flat);
+
 // One allocation behind a set of parameters and one behind their gradients, so that a collective
 // or a norm takes one call per block. Gaps between parameters stay zero.
 class FlatBuffer {
@@ -20,11 +25,13 @@ class FlatBuffer {
   // Backward passes then add into gradients(), which start at zero.
   void allocate_gradients();
   // The same without the zeros: gradients() are only complete after settle_gradients(). It does
-  // nothing if they have memory already.
+  // nothing if they are open already.
   void open_gradients();
-  void settle_gradients() const;
-  void forget_gradients() const;  // The next backward starts anew, in the same memory.
-  // Settles them, and gives up their memory.
+  void settle_gradients();  // Opens them if need be.
+  // Discards them, and frees their memory. Views of gradients() work again once they are open.
+  void close_gradients();
+  bool has_open_gradients() const { return !homes_.empty(); }
+  // Settles them, and hands over their memory.
   Tensor take_gradients();
 
   const std::vector<NamedParameter>& parameters() const { return parameters_; }

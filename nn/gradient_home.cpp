@@ -55,7 +55,6 @@ Tensor GradientHome::find(const Tensor& parameter) {
     return {};
   }
   const Tensor& memory = found->second->memory_;
-  if (memory.storage().nbytes() == 0) return {};  // Its owner has lent it out.
   return !parameter.grad().defined() || parameter.grad().is_same(memory) ? memory : Tensor();
 }
 

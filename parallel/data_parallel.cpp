@@ -6,7 +6,6 @@
 
 #include <map>
 
-#include "kernels/allocator.h"
 #include "kernels/optimizer.h"
 
 namespace switchyard::parallel {
@@ -67,7 +66,7 @@ class ShardedWeights::Bucket {
         replicas_(std::move(replicas)),
         whole_(std::move(parameters), options, shards_.size()) {
     const int64_t size = whole_.values().numel() / shards_.size();
-    if (is_sharded()) kernels::free_storage(whole_.values());
+    if (is_sharded()) nn::free_storage(whole_.values());
     const auto zeros = [&] { return at::zeros({size}, options.dtype(at::kFloat)); };
     values_ = is_sharded() || options.dtype() != at::kFloat ? zeros() : whole_.values();
     if (whole_.parameters().front().slot->is_frozen()) return;
@@ -91,7 +90,7 @@ class ShardedWeights::Bucket {
   void start_gather() {
     if (std::exchange(is_gathered_, true) || values_.is_same(whole_.values())) return;
     if (!is_sharded()) return void(whole_.values().copy_(values_));
-    kernels::allocate_storage(whole_.values());
+    nn::allocate_storage(whole_.values());
     gathering_ = shards_.start_all_gather(whole_.values(), values_.to(whole_.values().dtype()));
   }
   void finish_gather() { wait(gathering_); }
@@ -99,26 +98,14 @@ class ShardedWeights::Bucket {
   // With `outdated`, also a rounded copy that could otherwise stay.
   void release(bool outdated) {
     finish_gather();
-    if (is_sharded()) kernels::free_storage(whole_.values());
+    if (is_sharded()) nn::free_storage(whole_.values());
     if (is_sharded() || outdated) is_gathered_ = false;
   }
 
   // Until its backward comes, an unsharded gradient's memory can hold activations.
-  void clear_gradients() {
-    if (is_sharded()) return void(gradients_.zero_());
-    whole_.forget_gradients();
-    kernels::free_storage(gradients_);
-  }
-
-  void open_gradients() {
-    regain_memory();
-    whole_.open_gradients();
-  }
-
-  void settle_gradients() const {
-    regain_memory();
-    whole_.settle_gradients();
-  }
+  void clear_gradients() { is_sharded() ? void(gradients_.zero_()) : whole_.close_gradients(); }
+  void open_gradients() { whole_.open_gradients(); }
+  void settle_gradients() { whole_.settle_gradients(); }
 
   void start_scatter(bool then_sum_replicas) {
     if (is_sharded())
@@ -135,17 +122,13 @@ class ShardedWeights::Bucket {
   void finish_sum() { wait(summing_); }
 
   const Tensor& gradients() const { return gradients_; }
-  bool has_memory() const { return gradients_.storage().nbytes() > 0; }
+  bool has_memory() const { return is_sharded() || whole_.has_open_gradients(); }
   bool is_trained() const { return gradients_.defined(); }
   bool scatters_in_background() const { return shards_.works_in_background(); }
   bool is_first_copy() const { return replicas_.rank() == 0; }
 
  private:
   bool is_sharded() const { return shards_.communicates(); }
-
-  void regain_memory() const {
-    if (!has_memory()) kernels::allocate_storage(gradients_);
-  }
 
   Group shards_;
   Group replicas_;
@@ -256,7 +239,7 @@ void ShardedWeights::end_backward() {
     UnitState& state = units_[unit];
     if (!std::exchange(state.in_backward, false)) continue;
     release(unit);
-    for (const Bucket* bucket : state.trained) bucket->settle_gradients();
+    for (Bucket* bucket : state.trained) bucket->settle_gradients();
     if (!reshard_ && !is_last_backward_) continue;
     for (Bucket* bucket : state.trained) {
       // A tied unit's gradient is not complete until the step ends.

@@ -37,6 +37,21 @@ TEST(FlatBuffer, ParametersAndGradientsLiveInOneBufferEach) {
   EXPECT_TRUE(buffer.part(buffer.gradients(), 1).equal(at::full({3}, 6.0)));
 }
 
+TEST(FlatBuffer, ClosedGradientsHoldNoMemoryAndTheirViewsSeeTheNextOnes) {
+  nn::Module root;
+  const auto& scale = root.add_child<Scale>("scale");
+  nn::FlatBuffer buffer(root.named_parameters(), at::kFloat);
+  buffer.allocate_gradients();
+  const Tensor view = buffer.gradients().slice(0, 1, 5);
+  for (const float input : {2.0F, 5.0F}) {
+    buffer.close_gradients();
+    EXPECT_EQ(view.storage().nbytes(), 0);
+    scale(at::full({3}, input)).sum().backward();
+    buffer.settle_gradients();
+    EXPECT_TRUE(view.equal(at::tensor({input, input, 0.0F, 0.0F})));
+  }
+}
+
 TEST(FlatBuffer, TakenGradientsHaveZerosInTheGapsAndWhereThereWasNone) {
   nn::Module root;
   root.add_child<Scale>("unused");

@@ -5,8 +5,8 @@
 
 #include <thread>
 
-#include "kernels/allocator.h"
 #include "kernels/cuda_driver.h"
+#include "nn/flat_buffer.h"
 #include "parallel/expert_parallel.h"
 #include "parallel/pipeline.h"
 #include "tests/gpu/on_gpu.h"
@@ -84,9 +84,9 @@ void expect_safe_reuse_of_memory(const Group& group, at::Device device) {
   const Tensor total = at::zeros({kSize}, options);
   Pending scatter = [] {};
   for (int round = 1; round <= 10; ++round) {
-    kernels::free_storage(whole);
+    nn::free_storage(whole);
     at::full(whole.sizes(), NAN, options);
-    kernels::allocate_storage(whole);
+    nn::allocate_storage(whole);
     const Pending gather = group.start_all_gather(whole, at::full({kSize}, round, options));
     at::full({kSize}, NAN, options);  // It would take the input's memory, were that free.
     gather();
@@ -369,7 +369,7 @@ TEST(Deferred, CatchesATensorThatIsTouchedBeforeTheWaitAndAWaitThatIsForgotten) 
   };
   EXPECT_NONFATAL_FAILURE(gather([](auto&, auto& x) { x.zero_(); }), "written to before the wait");
   EXPECT_NONFATAL_FAILURE(gather([](auto& out, auto&) { out.zero_(); }), "written to before");
-  EXPECT_NONFATAL_FAILURE(gather([](auto&, auto& x) { kernels::free_storage(x); }), "freed before");
+  EXPECT_NONFATAL_FAILURE(gather([](auto&, auto& x) { nn::free_storage(x); }), "freed before");
   EXPECT_NONFATAL_FAILURE((void)world().all().start_all_sum(at::ones({2}, deferred.device)),
                           "all-reduce was never waited for");
 }
