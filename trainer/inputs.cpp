@@ -105,8 +105,9 @@ fs::path find_description(const Job& job) {
 }
 
 fs::path find_model(const Job& job) {
-  return job.loads_weights() ? hub::resolve(*job.model.path, "model.path", hub::Wanted::kWeights)
-                             : find_description(job);
+  // A job that loads weights and names no rate is refused, so it need not wait for them.
+  if (!job.loads_weights() || !job.optimizer.lr) return find_description(job);
+  return hub::resolve(*job.model.path, "model.path", hub::Wanted::kWeights);
 }
 
 models::WeightFiles open_weights(const Inputs& inputs) {
@@ -317,12 +318,12 @@ Inputs::Inputs(Job given, int64_t ranks, int64_t ranks_here, at::Device on)
   check_memory(*this, ranks, ranks_here);
 
   if (job.loads_weights()) {
-    weights = open_weights(*this);
-    export_dtype = weights->dtype();
     require(job.optimizer.lr.has_value(),
             "optimizer.lr must be set when weights are loaded: the default of {} is for training "
             "from scratch, and would wreck most trained models",
             OptimizerSettings::kFromScratchLr);
+    weights = open_weights(*this);
+    export_dtype = weights->dtype();
   }
   for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16, at::kHalf}) {
     if (job.checkpoint.export_dtype == c10::getDtypeNames(dtype).first) export_dtype = dtype;

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "models/inference.h"
+#include "tests/compile/compare.h"
 #include "tests/support.h"
 #include "trainer/run.h"
 #include "trainer/run_folder.h"
@@ -268,6 +269,27 @@ TEST(Inputs, EveryRefusalNamesItsKey) {
       {"--quantize={enable: true, seqlen: 5000}", "quantize.seqlen"}};
   for (const auto& [flag, message] : cases) {
     EXPECT_THAT(rejection([&] { Inputs(tiny_job(scratch, {flag}), 2); }), HasSubstr(message));
+  }
+}
+
+TEST(Inputs, AMissingRateIsReportedBeforeTheWeightsAreNeeded) {
+  const Scratch scratch;
+  const fs::path folder = scratch.write("start/config.json", tiny_config().dump()).parent_path();
+  EXPECT_THAT(rejection([&] { Inputs(tiny_job(scratch, {"--model.path", folder}), 1); }),
+              HasSubstr("optimizer.lr must be set"));
+}
+
+TEST(Inputs, SettingsThatAreLikelyMistakesGetAWarning) {
+  const Scratch scratch;
+  const std::pair<const char*, const char*> cases[] = {
+      {"--lr_scheduler.warmup_steps=4", "covers all 4 steps"},
+      {"--lr_scheduler.total_steps=3", "before training.steps = 4"},
+      {"--model.config.max_position_embeddings=15", "exceeds the model's max_position_embeddings"},
+      {"--parallelism.expert_parallel_chunks=2", "no effect without expert parallelism"},
+      {"--compile={enable: false, verify: true}", "compile.verify has nothing to do"},
+      {"--model.config.dtype=float16", "model.config.dtype has no effect"}};
+  for (const auto& [flag, message] : cases) {
+    EXPECT_THAT(log_of([&] { Inputs(tiny_job(scratch, {flag}), 1); }), HasSubstr(message));
   }
 }
 

@@ -42,13 +42,14 @@ TEST(Report, OverlaysRunsAndKeepsTheirTextAsText) {
 {"step": 3, "lo)");
   scratch.write(name + "/compile.json",
                 R"({"regions": [{"name": "<img>", "recompiles": [{"reason": "a <img b"}]}, 7]})");
-  scratch.write("other/metrics.jsonl", R"({"step": 1, "loss": 1e-20})");
+  scratch.write("other/metrics.jsonl", R"({"step": 1, "loss": 1e-20, "peak_gpu_mb": 4321.4})");
   scratch.write("other/quantized/quantize.json", R"({"blocks": [{"loss": 1, "rtn_loss": 2}]})");
   const std::string page = trainer::report_page(std::vector{scratch / name, scratch / "other"});
   EXPECT_EQ(occurrences(page, "<img"), 0);
   EXPECT_EQ(occurrences(page, "<polyline"), 4);
   EXPECT_EQ(occurrences(page, "nan,") + occurrences(page, "inf,"), 0);
   EXPECT_THAT(page, AllOf(HasSubstr("a &#60;img b"), HasSubstr("layer 1, expert 0: 1.50")));
+  EXPECT_THAT(page, HasSubstr("4,321 on a GPU"));
   EXPECT_THAT(rejection([&] { trainer::report_page(std::vector{scratch / "absent"}); }),
               HasSubstr("not a run's folder"));
 }
