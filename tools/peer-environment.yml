@@ -6,7 +6,6 @@ channels:
 dependencies:
   - python=3.13
   - pytorch=2.14.1=cpu_mkl*
-  - transformers=5.9
   - gxx=15.3        # For torch.compile.
   - gperftools=2.18 # tcmalloc, one of the peer's allocators.
   - llama.cpp=9222=cpu*
@@ -14,7 +13,42 @@ dependencies:
   - pytest-xdist=3
   - pip
   - pip:
-      - auto-round==0.15.0
+      - transformers==5.27.1
+      - datasets==5.2.0
+      - trl==1.21.0
+      - auto-round==0.16.1
       - gguf==0.19.0
       - compressed-tensors==0.21.0
       - torchtitan==0.2.2
+      # What vLLM's loader imports. vLLM itself is in peer-environment.no-deps.txt.
+      - astor
+      - blake3
+      - cachetools
+      - cbor2
+      - cloudpickle
+      - depyf
+      - einops
+      - fastapi<0.137
+      - ijson
+      - jsonschema
+      - lark
+      - llguidance
+      - loguru
+      - meteorjson
+      - mistral_common
+      - msgspec
+      - openai
+      - oss_harmony
+      - partial_json_parser
+      - pillow
+      - prometheus_client
+      - protobuf
+      - py-cpuinfo
+      - pybase64
+      - pydantic
+      - python_json_logger
+      - pyzmq
+      - sentencepiece
+      - setproctitle
+      - tiktoken
+      - uvloop
