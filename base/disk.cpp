@@ -2,9 +2,13 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include <cstdio>
 #include <system_error>
+
+#include "base/folder_lock.h"
 
 namespace switchyard {
 namespace {
@@ -29,6 +33,22 @@ void write_behind(const fs::path& file) {
   close(descriptor);
 }
 
+bool rename_if_free(const fs::path& from, const fs::path& to) {
+  if (renameat2(AT_FDCWD, from.c_str(), AT_FDCWD, to.c_str(), RENAME_NOREPLACE) == 0) return true;
+  // NFS lacks that flag, but a hard link is refused in the same way. So is a folder's rename.
+  if (errno != EEXIST && link(from.c_str(), to.c_str()) == 0) return fs::remove(from);
+  if (fs::exists(fs::symlink_status(to))) return false;
+  fs::rename(from, to);
+  return true;
+}
+
+std::string file_stamp(const fs::path& file) {
+  struct stat status{};
+  if (stat(file.c_str(), &status) != 0) return "";
+  return fmt::format("{} {} {}.{:09}", status.st_ino, status.st_size, status.st_mtim.tv_sec,
+                     status.st_mtim.tv_nsec);
+}
+
 fs::path partial_path(const fs::path& path, std::string_view mark) {
   return path.parent_path() / fmt::format(".{}{}{}", path.filename().string(), kPartial, mark);
 }
@@ -39,7 +59,8 @@ void remove_partials(const fs::path& folder) {
                                     fs::directory_iterator{});
   for (const fs::path& path : paths) {
     const std::string name = path.filename();
-    if (name.starts_with('.') && name.find(kPartial) != std::string::npos)
+    if (name.starts_with('.') && name.find(kPartial) != std::string::npos &&
+        !FolderLock::is_held(path))
       fs::remove_all(path, ignored);
   }
 }

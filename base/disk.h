@@ -11,9 +11,15 @@ void sync_folder(const fs::path& folder);
 // A long write then neither crowds out the system's cache nor leaves all the waiting to its sync.
 void write_behind(const fs::path& file);
 
+// Renames in one step, unless `to` exists. Returns whether it did.
+bool rename_if_free(const fs::path& from, const fs::path& to);
+// A file's inode, size and time of writing, which a rename keeps. Empty if there is no such file.
+std::string file_stamp(const fs::path& file);
+
 // A hidden name beside `path` for something that is not whole. `mark` tells writers apart.
 fs::path partial_path(const fs::path& path, std::string_view mark);
-// Removes what killed writers left under such names. No live one may be at work in `folder`.
+// Removes what killed writers left under such names. No live one may be at work in `folder`, unless
+// it holds a FolderLock on what it is filling.
 void remove_partials(const fs::path& folder);
 // A folder goes at once, and not file by file.
 void remove_whole(const fs::path& folder);

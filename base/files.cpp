@@ -27,15 +27,6 @@ std::string partial_name(const fs::path& path) {
   return partial_path(path, std::to_string(getpid())).filename();
 }
 
-// A folder is merged into one that is there.
-void move_over(const fs::path& from, const fs::path& to) {
-  if (!fs::is_directory(from) || !fs::is_directory(fs::symlink_status(to)))
-    return fs::rename(from, to);
-  const std::vector<fs::path> files(fs::directory_iterator(from), fs::directory_iterator{});
-  for (const fs::path& file : files) move_over(file, to / file.filename());
-  sync_folder(to);
-}
-
 }  // namespace
 
 MappedFile::MappedFile(const fs::path& path) {
@@ -88,38 +79,6 @@ void write_file(const fs::path& path, std::string_view bytes) {
     fs::remove(partial, ignored);
     throw;
   }
-}
-
-StagedFolder::StagedFolder(const fs::path& destination)
-    : destination_(fs::weakly_canonical(fs::absolute(destination))) {
-  if (!destination_.has_filename()) destination_ = destination_.parent_path();
-  // An existing destination may be a mount point, or sit in a folder that is not ours to write.
-  const fs::path parent = fs::exists(destination_) ? destination_ : destination_.parent_path();
-  staging_ = parent / partial_name(destination_);
-  fs::remove_all(staging_);
-  fs::create_directories(staging_);
-}
-
-StagedFolder::~StagedFolder() {
-  std::error_code ignored;
-  fs::remove_all(staging_, ignored);
-}
-
-void StagedFolder::publish(const fs::path& last, const std::vector<fs::path>& outdated) {
-  sync_folder(staging_);
-  if (!fs::exists(destination_)) {
-    fs::rename(staging_, destination_);
-    return sync_folder(destination_.parent_path());
-  }
-  fs::remove(destination_ / last);
-  for (const fs::path& name : outdated) fs::remove(destination_ / name);
-  const std::vector<fs::path> files(fs::directory_iterator(staging_), fs::directory_iterator{});
-  for (const fs::path& file : files) {
-    if (file.filename() != last) move_over(file, destination_ / file.filename());
-  }
-  sync_folder(destination_);
-  fs::rename(staging_ / last, destination_ / last);
-  sync_folder(destination_);
 }
 
 void require_writable_folder(const fs::path& path, std::string_view key) {

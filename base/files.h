@@ -42,24 +42,6 @@ class OutputFile {
 // Readers see the old content or the new, never a part.
 void write_file(const fs::path& path, std::string_view bytes);
 
-// A folder that is filled under a temporary name and appears whole, or not at all.
-class StagedFolder {
- public:
-  explicit StagedFolder(const fs::path& destination);
-  StagedFolder(const StagedFolder&) = delete;
-  StagedFolder& operator=(const StagedFolder&) = delete;
-  ~StagedFolder();
-
-  const fs::path& path() const { return staging_; }
-  // Files already at the destination stay, unless they are `outdated` or a new file has their name.
-  // `last` is the file whose presence says that the folder is whole.
-  void publish(const fs::path& last, const std::vector<fs::path>& outdated = {});
-
- private:
-  fs::path destination_;
-  fs::path staging_;
-};
-
 // Rejects a path that is not, and cannot be made into, a folder we may write to. Leaves nothing.
 void require_writable_folder(const fs::path& path, std::string_view key);
 

@@ -96,6 +96,18 @@ FolderLock::~FolderLock() {
   for (const fs::path& path : made_) rmdir(path.c_str());
 }
 
+void FolderLock::adopt_folder() {
+  if (made_.empty()) made_.push_back(file_.parent_path());
+}
+
+bool FolderLock::is_held(const fs::path& folder) {
+  const int descriptor = open((folder / kName).c_str(), O_RDWR | O_NOFOLLOW | O_CLOEXEC);
+  if (descriptor < 0) return false;
+  const bool is_held = flock(descriptor, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+  close(descriptor);
+  return is_held;
+}
+
 bool FolderLock::is_on(const fs::path& folder, const std::string& token) {
   return soon([&] {
     // Opening a folder makes NFS forget the names that it remembers as missing there.

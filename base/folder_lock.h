@@ -14,6 +14,9 @@ class FolderLock {
   FolderLock& operator=(const FolderLock&) = delete;
   ~FolderLock();  // Leaves no trace, not even a folder that it made and that stayed empty.
 
+  void adopt_folder();  // The folder then counts as one that this lock made.
+  static bool is_held(const fs::path& folder);  // By a live process.
+
   const std::string& token() const { return token_; }  // Random, and fit for a file's name.
   // Whether `folder`, on whichever machine, is the one that the lock with this token holds.
   static bool is_on(const fs::path& folder, const std::string& token);

@@ -92,6 +92,16 @@ Option& Option::verbatim() {
   return *this;
 }
 
+Option& Option::alias(const std::string& name) {
+  aliases_.push_back(key_.substr(0, key_.rfind('.') + 1) + name);
+  return *this;
+}
+
+Option& Option::or_text(std::string key) {
+  key_of_text_ = std::move(key);
+  return *this;
+}
+
 Json Option::value() const {
   return std::visit(
       []<typename T>(T target) -> Json {
@@ -109,7 +119,8 @@ Json Option::value() const {
 bool Option::is_text() const {
   return std::holds_alternative<std::string*>(target_) ||
          std::holds_alternative<std::optional<std::string>*>(target_) ||
-         std::holds_alternative<std::vector<std::string>*>(target_) || is_list(target_);
+         std::holds_alternative<std::vector<std::string>*>(target_) || is_list(target_) ||
+         !key_of_text_.empty();
 }
 
 void Option::set(const YamlNode& node) {
@@ -143,6 +154,10 @@ void Option::set(const YamlNode& node) {
   std::visit(
       [&]<typename T>(T target) {
         if constexpr (std::is_same_v<T, Json*>) {
+          if (node.kind == Kind::kScalar && !key_of_text_.empty()) {
+            *target = {{key_of_text_, with_home(node.text)}};
+            return;
+          }
           if (node.kind != Kind::kMap && node.kind != Kind::kNull) expected(node, "a section");
           for (const YamlNode& child : node.children) set_entry(child.key, child);
         } else if constexpr (requires { target->has_value(); }) {
@@ -156,6 +171,7 @@ void Option::set(const YamlNode& node) {
 }
 
 void Option::set_entry(const std::string& path, const YamlNode& node) {
+  if (path != key_of_text_ && !key_of_text_.empty()) std::get<Json*>(target_)->erase(key_of_text_);
   if (choices_.empty()) {  // Then its keys are the user's own words, dots and all.
     (*std::get<Json*>(target_))[path] = node.to_json();
     return;
@@ -230,7 +246,9 @@ void Option::expected(const YamlNode& node, std::string_view what) const {
 }
 
 Option* Options::find(const std::string& key) {
-  const auto found = std::ranges::find(options_, key, &Option::key_);
+  const auto found = std::ranges::find_if(options_, [&](const Option& option) {
+    return option.key_ == key || contains(option.aliases_, key);
+  });
   return found == options_.end() ? nullptr : &*found;
 }
 
@@ -311,7 +329,9 @@ std::string Options::help() const {
   for (const Option& option : options_) {
     const Json& initial = option.default_;
     text += fmt::format("  --{}", option.key_);
-    if (option.is_text() && !is_list(option.target_) && !option.choices_.empty()) {
+    for (const std::string& alias : option.aliases_) text += fmt::format(", --{}", alias);
+    if (option.is_text() && !std::holds_alternative<Json*>(option.target_) &&
+        !option.choices_.empty()) {
       text += fmt::format(" {}", fmt::join(option.choices_, "|"));
     }
     const std::string shown = initial.is_string() ? initial.get<std::string>() : initial.dump();

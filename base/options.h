@@ -32,6 +32,10 @@ class Option {
   Option& with_keys(std::vector<std::string> keys);
   // A flag's text is taken as typed, quotes and all. Other text that starts with ~/ is a path.
   Option& verbatim();
+  // Another name for the option, within its section.
+  Option& alias(const std::string& name);
+  // For a Json section: text in its place stands for {key: text}, and replaces the whole section.
+  Option& or_text(std::string key);
 
  private:
   friend class Options;
@@ -61,6 +65,8 @@ class Option {
   Bound high_{std::numeric_limits<double>::infinity(), true};
   std::vector<std::string> choices_;
   std::vector<std::string> unbuilt_choices_;
+  std::vector<std::string> aliases_;
+  std::string key_of_text_;
   bool verbatim_ = false;
 };
 

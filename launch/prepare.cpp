@@ -1,6 +1,6 @@
 #include "launch/commands.h"
 #include "parallel/world.h"
-#include "trainer/inputs.h"
+#include "trainer/job_data.h"
 
 namespace switchyard::launch {
 namespace {

@@ -1,275 +1,11 @@
 #include "models/folder.h"
 
+#include <fnmatch.h>
+
 #include "base/error.h"
-#include "base/text.h"
-#include "data/tokenizer_config.h"
-#include "hub/hub.h"
-#include "hub/tokenizer_files.h"
 #include "models/folder_files.h"
 
 namespace switchyard::models {
-namespace {
-
-using hub::is_tokenizer_code;
-using hub::kChatTemplate;
-using hub::kMoreChatTemplates;
-using hub::kOldChatTemplate;
-using hub::kSpecialTokens;
-using hub::kTokenizer;
-using hub::kTokenizerFiles;
-using hub::kTokenizerSettings;
-
-constexpr const char* kGeneration = "generation_config.json";
-constexpr const char* kGenerationFiles[] = {kGeneration};
-
-// Goes before the default template of a model that has another for tools.
-constexpr const char* kWithoutTools =
-    "{{ raise_exception('tools need the template tool_use; give it in data.chat_template') "
-    "if tools is not none }}";
-
-// What tokenisers that do not say call their end token.
-constexpr std::string_view kUsualEndTokens[] = {data::kEndOfText, "<|end_of_text|>", "</s>",
-                                                "<｜end▁of▁sentence｜>"};
-
-// Without this file, transformers would build its own Qwen tokeniser from our one's vocabulary.
-std::string plain_settings(const data::Tokenizer& tokenizer) {
-  Json settings = {{"tokenizer_class", "PreTrainedTokenizerFast"}};
-  const auto* end = std::ranges::find_if(kUsualEndTokens, [&](std::string_view token) {
-    return tokenizer.find_added(token).has_value();
-  });
-  if (end != std::end(kUsualEndTokens)) settings["eos_token"] = *end;
-  if (const auto& begin = tokenizer.frame().begin; begin.size() == 1)
-    settings["bos_token"] = repair_utf8(tokenizer.decode(begin));
-  return settings.dump(2) + "\n";
-}
-
-// As paths from `folder`.
-std::vector<fs::path> more_chat_templates(const fs::path& folder) {
-  std::vector<fs::path> names;
-  std::error_code absent;
-  for (const fs::directory_entry& entry :
-       fs::directory_iterator(folder / kMoreChatTemplates, absent)) {
-    if (entry.path().extension() == ".jinja")
-      names.push_back(kMoreChatTemplates / entry.path().filename());
-  }
-  return names;
-}
-
-// tokenizer_config.json holds one template, or several by name.
-std::optional<std::string> template_in(const nlohmann::json& settings) {
-  const nlohmann::json all = settings.value("chat_template", nlohmann::json());
-  if (all.is_string()) return all.get<std::string>();
-  const auto named = [&](const char* name) -> std::optional<std::string> {
-    for (const nlohmann::json& each : all) {
-      if (each.is_object() && each.value("name", nlohmann::json()) == name &&
-          each.value("template", nlohmann::json()).is_string())
-        return each["template"].get<std::string>();
-    }
-    return std::nullopt;
-  };
-  if (!named("default") || !named("tool_use")) return named("default");
-  return kWithoutTools + *named("default");
-}
-
-}  // namespace
-
-Companions::Companions(const fs::path& folder) : origin_(folder / kTokenizer) {
-  read_tokenizer_files(folder);
-  read(folder, kGenerationFiles);
-}
-
-void Companions::read(const fs::path& folder, std::span<const char* const> names) {
-  for (const char* name : names) {
-    if (files_.contains(name)) continue;
-    const fs::path path = file_within(folder, name);
-    if (!fs::exists(path)) continue;
-    const bool is_text = path.extension() == ".json" || path.extension() == ".jinja";
-    files_[name] = is_text ? read_text(path) : std::string(MappedFile(path).bytes());
-  }
-}
-
-void Companions::read_tokenizer_files(const fs::path& folder) {
-  read(folder, kTokenizerFiles);
-  std::error_code absent;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder, absent)) {
-    if (const std::string name = entry.path().filename(); is_tokenizer_code(name))
-      read(folder, std::array{name.c_str()});
-  }
-  for (const fs::path& name : more_chat_templates(folder))
-    files_[name] = read_text(file_within(file_within(folder, kMoreChatTemplates), name.filename()));
-}
-
-void Companions::forget_tokenizer() {
-  std::erase_if(files_, [](const auto& file) {
-    return file.first.starts_with(kMoreChatTemplates) || is_tokenizer_code(file.first);
-  });
-  for (const char* name : kTokenizerFiles) files_.erase(name);
-  tokenizer_.reset();
-  chat_template_.reset();
-  chat_template_origin_.clear();
-}
-
-void Companions::use_tokenizer(const fs::path& file_or_folder) {
-  forget_tokenizer();
-  const bool is_folder = fs::is_directory(file_or_folder);
-  origin_ = is_folder ? file_within(file_or_folder, kTokenizer) : file_or_folder;
-  files_[kTokenizer] = read_text(origin_);
-  if (origin_.filename() == kTokenizer) read_tokenizer_files(origin_.parent_path());
-  files_.try_emplace(kTokenizerSettings, plain_settings(tokenizer()));
-}
-
-void Companions::use_byte_tokenizer(bool with_end_token) {
-  forget_tokenizer();
-  origin_ = "the byte tokeniser";
-  files_[kTokenizer] = data::byte_tokenizer_json(with_end_token);
-  files_[kTokenizerSettings] = plain_settings(tokenizer());
-}
-
-void Companions::use_chat_template(const Json& declared) {
-  if (declared.empty()) return;
-  files_[kChatTemplate] =
-      data::declared_chat_template(declared, tokenizer().decode(tokenizer().frame().begin));
-  files_.erase(kOldChatTemplate);
-  chat_template_origin_ = declared.value("file", "data.chat_template");
-  chat_template_.reset();
-  chat_template();  // Rejects a bad one now.
-}
-
-nlohmann::json Companions::generation_config() const {
-  if (!files_.contains(kGeneration)) return nlohmann::json::object();
-  return parse_json_object(files_.at(kGeneration), kGeneration);
-}
-
-void Companions::forget_generation_config() {
-  for (const char* name : kGenerationFiles) files_.erase(name);
-}
-
-bool Companions::has_same_tokenizer(const Companions& other) const {
-  return has_tokenizer() && other.has_tokenizer() &&
-         files_.at(kTokenizer) == other.files_.at(kTokenizer);
-}
-
-void Companions::require_fit_with_weights(const Companions& own,
-                                          const nlohmann::json& config) const {
-  if (!own.has_tokenizer()) {
-    for (const nlohmann::json& id : config.value("eos_token_id", nlohmann::json())) {
-      require(!id.is_number() || id < tokenizer().size(),
-              "{} does not fit the model: it has {} tokens, but the model's eos_token_id is {}",
-              origin_.string(), tokenizer().size(), id.dump());
-    }
-  } else if (!has_same_tokenizer(own)) {
-    // Added tokens may differ, since fine-tuning often adds or renames some.
-    for (int32_t id = 0; id < own.tokenizer().size(); ++id) {
-      const std::string trained = own.tokenizer().decode({&id, 1});
-      const std::string given = tokenizer().decode({&id, 1});
-      if (given == trained || trained.empty() || own.tokenizer().find_added(trained) == id)
-        continue;
-      reject(
-          "{} does not fit the model: its token {} is {:?}, but in {} it is {:?}; leave "
-          "data.tokenizer unset, or set model.init to random",
-          origin_.string(), id, given, own.origin_.string(), trained);
-    }
-  }
-}
-
-bool Companions::has_tokenizer() const { return files_.contains(kTokenizer); }
-
-const data::Tokenizer& Companions::tokenizer() const {
-  require(has_tokenizer(), "text needs a tokeniser, but there is no {}", origin_.string());
-  if (!tokenizer_) {
-    tokenizer_ =
-        data::configured_tokenizer(files_.at(kTokenizer), origin_.string(), tokenizer_settings(),
-                                   (origin_.parent_path() / kTokenizerSettings).string());
-  }
-  return *tokenizer_;
-}
-
-nlohmann::json Companions::tokenizer_settings() const {
-  nlohmann::json settings = nlohmann::json::object();
-  for (const char* name : {kSpecialTokens, kTokenizerSettings}) {
-    if (files_.contains(name))
-      settings.update(parse_json_object(files_.at(name), (origin_.parent_path() / name).string()));
-  }
-  return settings;
-}
-
-std::optional<std::string> Companions::file(const std::string& name) const {
-  return files_.contains(name) ? std::optional(files_.at(name)) : std::nullopt;
-}
-
-std::optional<std::string> Companions::chat_template_text() const {
-  if (files_.contains(kChatTemplate)) return files_.at(kChatTemplate);
-  std::optional<std::string> jinja = template_in(tokenizer_settings());
-  if (!jinja && files_.contains(kOldChatTemplate))
-    jinja = template_in(parse_json_object(files_.at(kOldChatTemplate), kOldChatTemplate));
-  if (jinja && jinja->starts_with(kWithoutTools)) jinja->erase(0, std::strlen(kWithoutTools));
-  return jinja;
-}
-
-std::optional<int32_t> Companions::end_token() const {
-  nlohmann::json token = tokenizer_settings()["eos_token"];
-  if (token.is_object()) token = nlohmann::json(token["content"]);
-  if (token.is_string()) {
-    if (const auto id = tokenizer().find_added(token.get<std::string>())) return id;
-  }
-  for (const std::string_view usual : kUsualEndTokens) {
-    if (const auto id = tokenizer().find_added(usual)) return id;
-  }
-  return std::nullopt;
-}
-
-const data::ChatTemplate& Companions::chat_template() const {
-  if (chat_template_) return *chat_template_;
-  const nlohmann::json settings = tokenizer_settings();
-  const fs::path folder = origin_.parent_path();
-  if (files_.contains(kChatTemplate)) {
-    const bool has_other_for_tools =
-        chat_template_origin_.empty() &&
-        files_.contains(fs::path(kMoreChatTemplates) / "tool_use.jinja");
-    return chat_template_.emplace(
-        (has_other_for_tools ? kWithoutTools : "") + files_.at(kChatTemplate), settings,
-        chat_template_origin_.empty() ? (folder / kChatTemplate).string() : chat_template_origin_);
-  }
-  std::optional<std::string> jinja = template_in(settings);
-  std::string origin = folder / kTokenizerSettings;
-  if (!jinja && files_.contains(kOldChatTemplate)) {
-    origin = folder / kOldChatTemplate;
-    jinja = template_in(parse_json_object(files_.at(kOldChatTemplate), origin));
-  }
-  require(jinja.has_value(),
-          "chat needs a template, but none comes with {}; a job can declare one in "
-          "data.chat_template",
-          origin_.string());
-  return chat_template_.emplace(*jinja, settings, "the chat_template of " + origin);
-}
-
-data::Vocabulary Companions::vocabulary(const ModelConfig& config) const {
-  if (config.end_tokens.empty()) return vocabulary(config.vocab_size, std::nullopt);
-  return vocabulary(config.vocab_size, config.end_tokens[0]);
-}
-
-data::Vocabulary Companions::vocabulary(int64_t size, std::optional<int32_t> end_token) const {
-  const auto fitting_tokenizer = [this, size]() -> const data::Tokenizer& {
-    require(tokenizer().size() <= size, "{} has {} tokens, more than the model's vocab_size = {}",
-            origin_.string(), tokenizer().size(), size);
-    return tokenizer();
-  };
-  return {size, end_token, fitting_tokenizer,
-          [this]() -> const data::ChatTemplate& { return chat_template(); }};
-}
-
-void Companions::write(const fs::path& folder) const {
-  for (const auto& [name, bytes] : files_) {
-    fs::create_directories((folder / name).parent_path());
-    write_file(folder / name, bytes);
-  }
-}
-
-fs::path find_tokenizer(const std::string& name, std::string_view key) {
-  std::error_code ignored;
-  if (name.ends_with(".json") || fs::exists(name, ignored)) return name;
-  return hub::resolve(name, key, hub::Wanted::kDescription);
-}
 
 nlohmann::json read_config_json(const fs::path& folder, std::string_view key) {
   require(!folder.empty(), "{} is missing; give a Hugging Face folder", key);
@@ -314,18 +50,21 @@ bool holds_model(const fs::path& folder) {
 }
 
 std::vector<fs::path> model_files(const fs::path& folder) {
-  std::vector<fs::path> names;
-  if (!holds_model(folder)) return names;
-  if (!fs::is_symlink(folder / kMoreChatTemplates)) names = more_chat_templates(folder);
+  constexpr const char* kPatterns[] = {
+      "model.safetensors",
+      "model.safetensors.index.json",
+      "model-[0-9][0-9][0-9][0-9][0-9]-of-[0-9][0-9][0-9][0-9][0-9].safetensors",
+      "quantization_config.json",
+      "quantize_config.json",
+      "model.gguf"};
+  if (!holds_model(folder)) return {};
+  std::vector<fs::path> names = Companions::files_in(folder);
   for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
-    const std::string name = entry.path().filename();
-    const bool is_shard = name.starts_with("model-") && name.ends_with(".safetensors");
-    if (is_shard || name.starts_with("model.safetensors") || name == "quantization_config.json" ||
-        name == "quantize_config.json" || name == "model.gguf" || is_tokenizer_code(name) ||
-        std::ranges::count(kTokenizerFiles, name) + std::ranges::count(kGenerationFiles, name) >
-            0) {
-      if (!entry.is_directory()) names.emplace_back(name);
-    }
+    const fs::path name = entry.path().filename();
+    const auto matches = [&](const char* pattern) {
+      return fnmatch(pattern, name.c_str(), 0) == 0;
+    };
+    if (std::ranges::any_of(kPatterns, matches) && !entry.is_directory()) names.push_back(name);
   }
   return names;
 }

@@ -4,10 +4,10 @@
 
 #include "base/disk.h"
 #include "base/error.h"
-#include "base/folder_lock.h"
 #include "base/hash.h"
 #include "base/log.h"
 #include "base/process.h"
+#include "base/staged_folder.h"
 #include "kernels/gpu.h"
 #include "parallel/texts.h"
 #include "quantize/block_tuner.h"
@@ -167,7 +167,7 @@ void publish(const Task& task, const Subject& subject, const Steps& steps, const
   const Rounded model{
       task.layout, subject.companions, subject.dtype, subject.floats,
       [&](const FileTensor& tensor) { return steps.store().quantized(task.layout, tensor); }};
-  StagedFolder staged(folder);
+  StagedFolder staged(folder, "output folder");
   const fs::path last = format->write(model, staged.path());
   report["seconds"] = watch.seconds();
   {
@@ -180,7 +180,7 @@ void publish(const Task& task, const Subject& subject, const Steps& steps, const
   write_json(staged.path() / "quantize.json", report);
   std::vector<fs::path> outdated = models::model_files(folder);
   outdated.insert(outdated.begin(), "config.json");
-  staged.publish(last, outdated);
+  staged.publish_over(last, outdated);
   log::info("saved {} in {}", folder.string(), log::as_clock(watch.seconds()));
 }
 

@@ -4,6 +4,7 @@
 
 #include "base/hash.h"
 #include "base/log.h"
+#include "base/staged_folder.h"
 #include "models/folder.h"
 #include "models/weight_writer.h"
 #include "trainer/checkpoint_files.h"
@@ -82,11 +83,11 @@ void write_model(const fs::path& folder, const ExportSettings& settings, double 
   const at::ScalarType dtype = export_type(type);
   warn_of_lost_bias(checkpoint);
 
-  StagedFolder staged(output);
+  StagedFolder staged(output, "--output_dir");
   write_weights(checkpoint, config, dtype, shard_bytes, staged.path());
   models::Companions(folder).write(staged.path());
   models::write_config_json(staged.path(), config, dtype);
-  staged.publish("config.json", models::model_files(output));
+  staged.publish_over("config.json", models::model_files(output));
   log::info("saved step {} as {}", checkpoint.manifest().progress.step, output.string());
 }
 

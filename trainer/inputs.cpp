@@ -2,161 +2,13 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "data/data_files.h"
-#include "data/sample_order.h"
-#include "hub/hub.h"
-#include "models/upcycle.h"
 #include "trainer/device.h"
+#include "trainer/job_data.h"
+#include "trainer/job_model.h"
 #include "trainer/memory.h"
 
 namespace switchyard::trainer {
 namespace {
-
-// With no weight anywhere, the entries are one source.
-std::vector<data::Source> training_sources(const Job& job) {
-  const Json& entries = job.data.train;
-  const bool is_mix =
-      std::ranges::any_of(entries, [](const Json& entry) { return entry.contains("weight"); });
-  std::vector<data::Source> sources(is_mix ? 0 : 1);
-  for (const Json& entry : entries) {
-    const double weight = entry.is_object() ? entry.value("weight", 1.0) : 1;
-    if (weight == 0) continue;
-    if (is_mix) sources.push_back({.weight = weight});
-    sources.back().patterns.push_back(entry.is_object() ? entry["path"] : entry);
-  }
-  require(!sources.empty(), "every weight in data.train is 0");
-  return sources;
-}
-
-bool has_text(const Job& job) {
-  return std::ranges::any_of(training_sources(job), data::has_text, &data::Source::patterns) ||
-         data::has_text(job.data.validation) ||
-         (job.quantize_enable && data::has_text(job.quantize.dataset));
-}
-
-data::CorpusSettings corpus_settings(const Job& job) {
-  const std::string& isolate = job.data.isolate_documents;
-  return {job.data.text_field, isolate == "auto" ? std::nullopt : std::optional(isolate == "true"),
-          job.data.cache_dir};
-}
-
-// Also turns the job's epochs into steps.
-data::Corpus open_training_data(Job& job, const data::Vocabulary& vocabulary) {
-  auto& training = job.training;
-  data::Corpus corpus = data::Corpus::mix(training_sources(job), vocabulary, training.seq_len,
-                                          "data.train", corpus_settings(job));
-  if (const auto epochs = std::exchange(training.epochs, std::nullopt)) {
-    // Whole samples first, or the rounding of 1.1 * 100 could add a step.
-    const double samples = std::max(std::round(*epochs * corpus.num_windows()), 1.0);
-    const double steps = std::ceil(samples / training.global_batch_size);
-    require(steps <= INT32_MAX, "training.epochs = {} would take more than {} steps", *epochs,
-            INT32_MAX);
-    training.steps = static_cast<int64_t>(steps);
-  }
-  return corpus;
-}
-
-std::optional<data::Corpus> open_validation_data(const Job& job,
-                                                 const data::Vocabulary& vocabulary) {
-  if (job.data.validation.empty()) return std::nullopt;
-  return data::Corpus(job.data.validation, vocabulary, job.training.seq_len, "data.validation",
-                      corpus_settings(job));
-}
-
-data::Corpus open_calibration_data(const Job& job, const data::Vocabulary& vocabulary,
-                                   int64_t seqlen) {
-  return {job.quantize.dataset, vocabulary, seqlen, "quantize.dataset", corpus_settings(job)};
-}
-
-std::string describe_passes(const Job& job, const data::Corpus& train) {
-  const auto samples = static_cast<double>(job.training.steps * job.training.global_batch_size);
-  return fmt::format("data: {} tokens, {:.2f} passes in {} steps of {} x {}{}",
-                     log::with_commas(train.num_tokens()),
-                     samples / static_cast<double>(train.num_windows()), job.training.steps,
-                     job.training.global_batch_size, job.training.seq_len,
-                     train.describe_sources(samples));
-}
-
-// Returns whether the model's own token ids have lost their meaning.
-bool choose_tokenizer(const Job& job, const nlohmann::json& config,
-                      models::Companions& companions) {
-  const auto& choice = job.data.tokenizer;
-  if (choice && *choice != "bytes") {
-    const models::Companions own = companions;
-    companions.use_tokenizer(models::find_tokenizer(*choice, "data.tokenizer"));
-    if (job.loads_weights()) companions.require_fit_with_weights(own, config);
-    const bool differs = own.has_tokenizer() && !own.has_same_tokenizer(companions);
-    if (differs && job.loads_weights())
-      log::warn("data.tokenizer differs from the tokenizer.json in model.path");
-    return differs && !job.loads_weights();
-  }
-  if (!choice && (companions.has_tokenizer() || !has_text(job))) return false;
-  require(!job.loads_weights(),
-          "loaded weights need the tokeniser that they were trained with: set data.tokenizer to "
-          "its tokenizer.json, or give token ids in a .npy");
-  companions.use_byte_tokenizer(/*with_end_token=*/config.value("vocab_size", nlohmann::json()) !=
-                                256);
-  return true;
-}
-
-fs::path find_description(const Job& job) {
-  if (!job.model.path) return {};
-  return hub::resolve(*job.model.path, "model.path", hub::Wanted::kDescription);
-}
-
-fs::path find_model(const Job& job) {
-  // A job that loads weights and names no rate is refused, so it need not wait for them.
-  if (!job.loads_weights() || !job.optimizer.lr) return find_description(job);
-  return hub::resolve(*job.model.path, "model.path", hub::Wanted::kWeights);
-}
-
-models::WeightFiles open_weights(const Inputs& inputs) {
-  using enum models::WeightFiles::Change;
-  const fs::path& folder = inputs.model_folder;
-  if (!inputs.job.model.upcycle.empty()) return {folder, inputs.config, kUpcycled};
-  const auto router_of = [](const nlohmann::json& config) {
-    return config.value("router", nlohmann::json());
-  };
-  const bool is_same =
-      router_of(models::read_config_json(folder, "model.path")) == router_of(inputs.config.json);
-  if (!is_same)
-    log::warn("model.path has another router; only tensors of the same name and shape carry over");
-  return {folder, inputs.config, is_same ? kNone : kRouter};
-}
-
-// Settles the tokeniser too, since a model described from scratch takes its vocabulary from it.
-models::ModelConfig describe_model(const Job& job, const fs::path& folder,
-                                   models::Companions& companions) {
-  nlohmann::json json = nlohmann::json::object();
-  if (job.model.path) {
-    json = models::read_config_json(folder, "model.path");
-    companions = models::Companions(folder);
-  }
-  if (!job.model.upcycle.empty()) json = models::upcycled_config(json, job.model.upcycle);
-  json = models::merge_model_config(std::move(json), job.model.config);
-
-  const bool ids_changed = choose_tokenizer(job, json, companions);
-  companions.use_chat_template(job.data.chat_template);
-  if (ids_changed) {
-    companions.forget_generation_config();
-    for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
-      if (!job.model.config.contains(key)) json.erase(key);
-    }
-  }
-  if (companions.has_tokenizer() && (ids_changed || !job.model.path)) {
-    if (json["vocab_size"].is_null()) json["vocab_size"] = companions.tokenizer().size();
-    const auto end = companions.end_token();
-    if (end && json["eos_token_id"].is_null() && json["vocab_size"] > *end)
-      json["eos_token_id"] = *end;
-  }
-  try {
-    models::ModelConfig config = models::parse_model_config(std::move(json));
-    models::require_own_keys(config, job.model.config);
-    return config;
-  } catch (const InputError& error) {
-    reject("model.config: {}", error.what());
-  }
-}
 
 Inputs::Stage plan_stage(const Inputs& inputs) {
   const Job& job = inputs.job;
@@ -322,7 +174,7 @@ Inputs::Inputs(Job given, int64_t ranks, int64_t ranks_here, at::Device on)
             "optimizer.lr must be set when weights are loaded: the default of {} is for training "
             "from scratch, and would wreck most trained models",
             OptimizerSettings::kFromScratchLr);
-    weights = open_weights(*this);
+    weights = open_weights(job, model_folder, config);
     export_dtype = weights->dtype();
   }
   for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16, at::kHalf}) {
@@ -339,35 +191,13 @@ Inputs::Inputs(Job given, int64_t ranks, int64_t ranks_here, at::Device on)
   job.moe.aux_loss_coeff = job.moe.aux_loss_coeff.value_or(config.balance.aux_loss_coeff);
 
   // This may take hours, so it comes after the checks that do not need it.
-  train = open_training_data(job, companions.vocabulary(config));
-  validation = open_validation_data(job, companions.vocabulary(config));
+  JobData data = open_data(job, companions.vocabulary(config));
+  train = data.train;
+  validation = data.validation;
   if (job.quantize_enable) quantization = plan_stage(*this);
   warn_of_likely_mistakes(*this);
 }
 
 std::string Inputs::describe_data() const { return describe_passes(job, train); }
-
-std::string prepare_data(Job job, int64_t num_shown) {
-  models::Companions companions;
-  const data::Vocabulary vocabulary =
-      companions.vocabulary(describe_model(job, find_description(job), companions));
-  const data::Corpus train = open_training_data(job, vocabulary);
-  log::info("{}", describe_passes(job, train));
-  if (const auto validation = open_validation_data(job, vocabulary)) {
-    log::info("validation: {} tokens", log::with_commas(validation->num_tokens()));
-  }
-  if (job.quantize_enable && !job.quantize.dataset.empty()) {
-    const quantize::Plan plan(job.quantize, job.training.seq_len, "quantize.");
-    open_calibration_data(job, vocabulary, plan.seqlen);
-  }
-  const data::SampleOrder order(train.num_windows(), job.data.shuffle, job.debug.seed);
-  std::string text;
-  for (int64_t sample = 0; sample < num_shown; ++sample) {
-    text += fmt::format("sample {}\n{}", sample,
-                        train.show(train.window_of(sample, order),
-                                   companions.has_tokenizer() ? &companions.tokenizer() : nullptr));
-  }
-  return text;
-}
 
 }  // namespace switchyard::trainer

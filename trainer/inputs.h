@@ -45,8 +45,4 @@ bool rounds_have_room(const Job& job, const parallel::Degrees& layout,
 // A multiple of a pipeline's microbatch that divides a rank's share of the batch.
 int64_t choose_local_batch_size(const Job& job, const parallel::Degrees& layout, int64_t all_ranks);
 
-// Fills the cache with all of a job's data, and describes that. It asks nothing of the machine or
-// the layout. Returns the first `num_shown` samples, as text that says which tokens are scored.
-std::string prepare_data(Job job, int64_t num_shown);
-
 }  // namespace switchyard::trainer

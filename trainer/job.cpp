@@ -33,32 +33,7 @@ void declare_inputs(Job& job, Options& options) {
       .with_keys({std::begin(models::kUpcycleKeys), std::end(models::kUpcycleKeys)});
 
   options.section("data");
-  options
-      .add("train", job.data.train,
-           "Files, globs or folders: text or JSON (plain, .gz or .zst), Parquet, or token ids as a "
-           "1-D .npy or Megatron's .bin. {path: GLOB, weight: W} gives a share of the samples.")
-      .with_keys({"path", "weight"})
-      .at_least(0)
-      .at_most(1e18);
-  options.add("validation", job.data.validation, "The same without weights, to validate on.");
-  options.add("tokenizer", job.data.tokenizer,
-              "A tokenizer.json, its folder, or `bytes`. If unset, the model's, or bytes for "
-              "random weights.");
-  options.add("text_field", job.data.text_field, "The field of a record that holds its text.");
-  options
-      .add("chat_template", job.data.chat_template,
-           "How chat turns are written: {file: a .jinja file}, or per role its text around "
-           "{content}. If unset, the model's template.")
-      .with_keys({"file", "system", "user", "assistant", "tool"});
-  options
-      .add("isolate_documents", job.data.isolate_documents,
-           "Whether attention and positions start anew with each document; auto is true for chat "
-           "and completion records.")
-      .one_of({"auto", "true", "false"});
-  options.add("cache_dir", job.data.cache_dir,
-              "Where tokenized text is kept; if unset, SWITCHYARD_TOKEN_CACHE or "
-              "~/.cache/switchyard/tokens.");
-  options.add("shuffle", job.data.shuffle, "Visit the sequences in a new order on each pass.");
+  job.data.declare(options);
 }
 
 void declare_training(Job& job, Options& options) {
@@ -231,7 +206,7 @@ Job read_job(const fs::path& file, std::span<const std::string> overrides) {
   require(job.model.upcycle.empty() || job.loads_weights(),
           "model.upcycle copies a dense model's weights, so it needs model.path, and model.init "
           "must be auto");
-  require(!job.data.train.empty(), "the job has no data: set data.train");
+  job.data.check();
   require(job.validation.steps != 0, "validation.steps must be -1 or at least 1, not 0");
   require_subfolder("metrics.save_tb_folder", job.metrics.save_tb_folder);
   require_subfolder("profiling.save_traces_folder", job.profiling.save_traces_folder);

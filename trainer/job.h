@@ -4,6 +4,7 @@
 #include "parallel/degrees.h"
 #include "quantize/settings.h"
 #include "trainer/compile_settings.h"
+#include "trainer/data_settings.h"
 #include "trainer/optimizer_settings.h"
 #include "trainer/profiling_settings.h"
 #include "trainer/saving_settings.h"
@@ -22,16 +23,7 @@ struct Job {
     Json config = Json::object();
     Json upcycle = Json::object();
   } model;
-  struct {
-    Json train = Json::array();  // Each entry is a path, or {path, weight}.
-    std::vector<std::string> validation;
-    std::optional<std::string> tokenizer;
-    std::string text_field = "text";
-    Json chat_template = Json::object();
-    std::string isolate_documents = "auto";
-    std::optional<std::string> cache_dir;
-    bool shuffle = true;
-  } data;
+  DataSettings data;
   struct {
     int64_t steps = 1000;
     std::optional<double> epochs;  // Inputs turns it into steps, and unsets it.

@@ -109,7 +109,7 @@ void run_and_save_steps(Trainer& trainer, const Inputs& inputs, const RunFolder*
 void save_model(Trainer& trainer, const Inputs& inputs, RunFolder* folder, parallel::World& world) {
   world.set_timeout(inputs.job.comm.init_timeout_seconds);
   std::optional<StagedFolder> staged;
-  if (folder != nullptr) staged.emplace(folder->model());
+  if (folder != nullptr) staged.emplace(folder->model(), "job.dump_folder");
   const at::ScalarType dtype = trainer.save(staged ? staged->path() / "model.safetensors" : "");
   world.together([&] {
     if (folder == nullptr) return;

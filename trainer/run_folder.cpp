@@ -218,7 +218,7 @@ void RunFolder::publish_model(StagedFolder& staged) {
   const std::vector<fs::path> outdated = models::model_files(model());
   if (fs::remove(model() / "config.json")) sync_folder(model());
   write_record();
-  staged.publish("config.json", outdated);
+  staged.publish_over("config.json", outdated);
 }
 
 void RunFolder::warn_of_little_space() const {

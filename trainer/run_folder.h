@@ -1,6 +1,6 @@
 #pragma once
 
-#include "base/folder_lock.h"
+#include "base/staged_folder.h"
 #include "trainer/agreement.h"
 #include "trainer/origin.h"
 

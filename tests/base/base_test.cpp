@@ -1,5 +1,6 @@
 #include "base/options.h"
 #include "base/process.h"
+#include "base/staged_folder.h"
 #include "base/text.h"
 #include "tests/support.h"
 
@@ -166,9 +167,9 @@ TEST(StagedFolder, LeavesTheDestinationAloneUntilItIsPublished) {
   scratch.write("out/done", "old");
   scratch.write("out/notes", "mine");
   const auto stage = [&](bool publish) {
-    StagedFolder staged(scratch / "out/");
+    StagedFolder staged(scratch / "out/", "--output");
     write_file(staged.path() / "done", "new");
-    if (publish) staged.publish("done");
+    if (publish) staged.publish_over("done");
   };
   stage(false);
   EXPECT_EQ(read_text(scratch / "out/done"), "old");

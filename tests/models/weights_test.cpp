@@ -1,5 +1,6 @@
 #include <c10/util/accumulate.h>
 
+#include "base/staged_folder.h"
 #include "formats/safetensors.h"
 #include "models/folder.h"
 #include "models/weight_writer.h"
@@ -261,10 +262,10 @@ TEST(Companions, EveryChatTemplateIsCarriedAndReplacesThoseOfAnEarlierModel) {
   scratch.write("out/config.json", "{}");
   scratch.write("out/additional_chat_templates/old.jinja", "");
   scratch.write("out/additional_chat_templates/notes.txt", "");
-  StagedFolder staged(scratch / "out");
+  StagedFolder staged(scratch / "out", "--output");
   models::Companions(scratch / "in").write(staged.path());
   write_file(staged.path() / "config.json", "{}");
-  staged.publish("config.json", models::model_files(scratch / "out"));
+  staged.publish_over("config.json", models::model_files(scratch / "out"));
   for (const std::string& name : names) EXPECT_EQ(MappedFile(scratch / "out" / name).bytes(), name);
   EXPECT_FALSE(fs::exists(scratch / "out/additional_chat_templates/old.jinja"));
   EXPECT_TRUE(fs::exists(scratch / "out/additional_chat_templates/notes.txt"));

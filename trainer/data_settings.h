@@ -1,0 +1,25 @@
+// A job's `data` section. The initial values here are the defaults.
+#pragma once
+
+#include "base/options.h"
+
+namespace switchyard::trainer {
+
+struct DataSettings {
+  Json train = Json::array();  // Each entry is a path, or {path, weight}.
+  std::vector<std::string> validation;
+  std::optional<double> validation_split;
+  std::optional<std::string> tokenizer;
+  std::string text_field = "text";
+  Json fields = Json::object();
+  std::string on_bad_record = "stop";
+  Json chat_template = Json::object();
+  std::string isolate_documents = "auto";
+  std::optional<std::string> cache_dir;
+  bool shuffle = true;
+
+  void declare(Options& options);
+  void check() const;
+};
+
+}  // namespace switchyard::trainer

@@ -1,0 +1,105 @@
+#include "trainer/job_data.h"
+
+#include "base/error.h"
+#include "base/log.h"
+#include "data/data_files.h"
+#include "data/sample_order.h"
+#include "trainer/job_model.h"
+
+namespace switchyard::trainer {
+namespace {
+
+// With no weight anywhere, the entries are one source.
+std::vector<data::Source> training_sources(const Job& job) {
+  const Json& entries = job.data.train;
+  const bool is_mix =
+      std::ranges::any_of(entries, [](const Json& entry) { return entry.contains("weight"); });
+  std::vector<data::Source> sources(is_mix ? 0 : 1);
+  for (const Json& entry : entries) {
+    const double weight = entry.is_object() ? entry.value("weight", 1.0) : 1;
+    if (weight == 0) continue;
+    if (is_mix) sources.push_back({.weight = weight});
+    sources.back().patterns.push_back(entry.is_object() ? entry["path"] : entry);
+  }
+  require(!sources.empty(), "every weight in data.train is 0");
+  return sources;
+}
+
+data::CorpusSettings corpus_settings(const Job& job) {
+  const std::string& isolate = job.data.isolate_documents;
+  return {job.data.text_field, isolate == "auto" ? std::nullopt : std::optional(isolate == "true"),
+          job.data.cache_dir};
+}
+
+data::Corpus open_training_data(Job& job, const data::Vocabulary& vocabulary) {
+  auto& training = job.training;
+  data::Corpus corpus = data::Corpus::mix(training_sources(job), vocabulary, training.seq_len,
+                                          "data.train", corpus_settings(job));
+  if (const auto epochs = std::exchange(training.epochs, std::nullopt)) {
+    // Whole samples first, or the rounding of 1.1 * 100 could add a step.
+    const double samples = std::max(std::round(*epochs * corpus.num_windows()), 1.0);
+    const double steps = std::ceil(samples / training.global_batch_size);
+    require(steps <= INT32_MAX, "training.epochs = {} would take more than {} steps", *epochs,
+            INT32_MAX);
+    training.steps = static_cast<int64_t>(steps);
+  }
+  return corpus;
+}
+
+std::optional<data::Corpus> open_validation_data(const Job& job,
+                                                 const data::Vocabulary& vocabulary) {
+  if (job.data.validation.empty()) return std::nullopt;
+  return data::Corpus(job.data.validation, vocabulary, job.training.seq_len, "data.validation",
+                      corpus_settings(job));
+}
+
+}  // namespace
+
+bool has_text(const Job& job) {
+  return std::ranges::any_of(training_sources(job), data::has_text, &data::Source::patterns) ||
+         data::has_text(job.data.validation) ||
+         (job.quantize_enable && data::has_text(job.quantize.dataset));
+}
+
+JobData open_data(Job& job, const data::Vocabulary& vocabulary) {
+  return {open_training_data(job, vocabulary), open_validation_data(job, vocabulary)};
+}
+
+data::Corpus open_calibration_data(const Job& job, const data::Vocabulary& vocabulary,
+                                   int64_t seqlen) {
+  return {job.quantize.dataset, vocabulary, seqlen, "quantize.dataset", corpus_settings(job)};
+}
+
+std::string describe_passes(const Job& job, const data::Corpus& train) {
+  const auto samples = static_cast<double>(job.training.steps * job.training.global_batch_size);
+  return fmt::format("data: {} tokens, {:.2f} passes in {} steps of {} x {}{}",
+                     log::with_commas(train.num_tokens()),
+                     samples / static_cast<double>(train.num_windows()), job.training.steps,
+                     job.training.global_batch_size, job.training.seq_len,
+                     train.describe_sources(samples));
+}
+
+std::string prepare_data(Job job, int64_t num_shown) {
+  models::Companions companions;
+  const data::Vocabulary vocabulary =
+      companions.vocabulary(describe_model(job, find_description(job), companions));
+  const auto [train, validation] = open_data(job, vocabulary);
+  log::info("{}", describe_passes(job, train));
+  if (validation) {
+    log::info("validation: {} tokens", log::with_commas(validation->num_tokens()));
+  }
+  if (job.quantize_enable && !job.quantize.dataset.empty()) {
+    const quantize::Plan plan(job.quantize, job.training.seq_len, "quantize.");
+    open_calibration_data(job, vocabulary, plan.seqlen);
+  }
+  const data::SampleOrder order(train.num_windows(), job.data.shuffle, job.debug.seed);
+  std::string text;
+  for (int64_t sample = 0; sample < num_shown; ++sample) {
+    text += fmt::format("sample {}\n{}", sample,
+                        train.show(train.window_of(sample, order),
+                                   companions.has_tokenizer() ? &companions.tokenizer() : nullptr));
+  }
+  return text;
+}
+
+}  // namespace switchyard::trainer
