@@ -157,7 +157,7 @@ class ChatTemplate::Format {
   std::time_t training_time() const { return chosen_time_.value_or(kTrainingTime); }
 
   Rendering run(const Json& messages, const Json& tools, bool add_generation_prompt,
-                bool is_live = false) const {
+                bool is_live = false, const Json& kwargs = nullptr) const {
     check_messages(messages);
     require(tools.is_null() || tools.is_array(), "tools must be a list");
     size_t steps = kSteps;
@@ -167,6 +167,9 @@ class ChatTemplate::Format {
                              {"documents", nullptr},
                              {"add_generation_prompt", add_generation_prompt}};
     variables.insert(variables.end(), tokens_.begin(), tokens_.end());
+    require(kwargs.is_null() || kwargs.is_object(), "chat_template_kwargs must be an object");
+    for (const auto& [name, value] : kwargs.items())
+      jinja::assign(variables, name, to_value(value, steps));
     std::tm now{};
     const bool is_today = is_live && !chosen_time_;
     const std::time_t seconds = is_today ? std::time(nullptr) : training_time();
@@ -181,13 +184,14 @@ class ChatTemplate::Format {
     }
   }
 
-  RenderedChat render(const Json& messages, const Json& tools, size_t first_answer) const {
+  RenderedChat render(const Json& messages, const Json& tools, size_t first_answer,
+                      const Json& kwargs) const {
     require(ends_answers_,
             "{} has no end marker inside the assistant's turn, so the model could not learn to "
             "stop; in data.chat_template give role markers, or a copy that writes one after the "
             "content (inside any {{% generation %}} block)",
             source_);
-    Rendering all = run(messages, tools, false);
+    Rendering all = run(messages, tools, false, false, kwargs);
     warn_if_dropped(messages[0], all.text);
     size_t done = 0;
     for (size_t i = 0; i < std::min(first_answer, messages.size()); ++i)
@@ -297,9 +301,9 @@ ChatTemplate::ChatTemplate(std::string_view jinja, const nlohmann::json& setting
   if (writes_the_date(jinja)) fingerprint_ = hash_number(format_->training_time(), fingerprint_);
 }
 
-RenderedChat ChatTemplate::render(const Json& messages, const Json& tools,
-                                  size_t first_answer) const {
-  return format_->render(messages, tools, first_answer);
+RenderedChat ChatTemplate::render(const Json& messages, const Json& tools, size_t first_answer,
+                                  const Json& kwargs) const {
+  return format_->render(messages, tools, first_answer, kwargs);
 }
 
 std::string ChatTemplate::prompt(const Json& messages) const {

@@ -30,8 +30,8 @@ class ChatTemplate {
   ChatTemplate(std::string_view jinja, const nlohmann::json& settings, const std::string& source);
 
   // Checks the messages. Those before number `first_answer` give no answers.
-  RenderedChat render(const Json& messages, const Json& tools = nullptr,
-                      size_t first_answer = 0) const;
+  RenderedChat render(const Json& messages, const Json& tools = nullptr, size_t first_answer = 0,
+                      const Json& kwargs = nullptr) const;
   // The text that the assistant's next turn continues.
   std::string prompt(const Json& messages) const;
   // What follows the content in an answer.

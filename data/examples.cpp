@@ -44,8 +44,10 @@ Example ExampleEncoder::completion(std::string_view prompt, std::string_view com
   return example;
 }
 
-Example ExampleEncoder::chat(const Json& messages, const Json& tools, size_t first_scored) {
-  const RenderedChat chat = vocabulary_.chat_template().render(messages, tools, first_scored);
+Example ExampleEncoder::chat(const Json& messages, const Json& tools, size_t first_scored,
+                             const Json& template_kwargs) {
+  const RenderedChat chat =
+      vocabulary_.chat_template().render(messages, tools, first_scored, template_kwargs);
   Example example;
   append(chat.text, chat.answers, example);
   return example;

@@ -22,8 +22,9 @@ class ExampleEncoder {
   Example completion(std::string_view prompt, std::string_view completion);
   // `messages` is the record's list of {role, content, ...}, as it was read; this checks it.
   // Scores each assistant turn from number `first_scored` on, with its end marker, unless its
-  // weight is 0.
-  Example chat(const Json& messages, const Json& tools = nullptr, size_t first_scored = 0);
+  // weight is 0. The entries of `template_kwargs` become variables of the template.
+  Example chat(const Json& messages, const Json& tools = nullptr, size_t first_scored = 0,
+               const Json& template_kwargs = nullptr);
 
  private:
   void append(std::string_view text, std::span<const RenderedChat::Span> scored, Example& example);
