@@ -41,7 +41,8 @@ void take_back(const fs::path& staging, const fs::path& destination) {
   const nlohmann::json journal = read_json_object(staging / kJournal);
   if (fs::exists(staging / kFiles / journal.at("last").get<std::string>())) {
     for (const auto& [name, stamp] : journal.at("files").items()) {
-      if (file_stamp(destination / name) == stamp) fs::remove(destination / name);
+      if (file_stamp(destination / name) == stamp.get<std::string>())
+        fs::remove(destination / name);
     }
   }
   fs::remove(staging / kJournal);
