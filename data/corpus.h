@@ -42,6 +42,8 @@ class Corpus {
 
   // The same tokens as running text, cut into other windows: none is padded, isolated or unscored.
   Corpus with_seq_len(int64_t seq_len, const std::string& key) const;
+  // What `validation_split` kept out of this corpus, if it was set.
+  std::optional<Corpus> held_out() const;
 
   int64_t num_tokens() const;
   int64_t seq_len() const;

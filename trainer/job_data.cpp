@@ -27,8 +27,9 @@ std::vector<data::Source> training_sources(const Job& job) {
 
 data::CorpusSettings corpus_settings(const Job& job) {
   const std::string& isolate = job.data.isolate_documents;
-  return {job.data.text_field, isolate == "auto" ? std::nullopt : std::optional(isolate == "true"),
-          job.data.cache_dir};
+  return {.text_field = job.data.text_field,
+          .isolate_documents = isolate == "auto" ? std::nullopt : std::optional(isolate == "true"),
+          .cache_dir = job.data.cache_dir};
 }
 
 data::Corpus open_training_data(Job& job, const data::Vocabulary& vocabulary) {

@@ -1,0 +1,20 @@
+#include "data/corpus_settings.h"
+
+#include "base/options.h"
+
+namespace switchyard::data {
+
+void add_record_options(Options& options, std::string& text_field, Json& fields,
+                        std::string& on_bad_record) {
+  options.add("text_field", text_field, "The field of a record that holds its text.");
+  options.add("fields", fields,
+              "Where a record's parts are, if not in a known layout: {prompt: question, "
+              "completion: answer}. A part that is null is ignored.");
+  options
+      .add("on_bad_record", on_bad_record,
+           "What to do with a record that cannot be used whole. skip leaves it out and counts it; "
+           "truncate cuts one that is too long, and stops at any other.")
+      .one_of({"stop", "skip", "truncate"});
+}
+
+}  // namespace switchyard::data
