@@ -18,22 +18,26 @@ std::atomic<int64_t> this_rank = 0;
 // The line may hold a progress bar.
 void print(std::string_view line) {
   const size_t label = line.starts_with("warning") ? line.find(':') + 1 : 0;
-  print_to_stderr("{}{}{}\n", terminal::is_attached() ? terminal::kEraseLine : "",
+  print_verbatim_to_stderr(
+      fmt::format("{}{}{}\n", terminal::is_attached() ? terminal::kEraseLine : "",
                   label > 0 ? terminal::paint(terminal::Color::kYellow, line.substr(0, label)) : "",
-                  line.substr(label));
+                  line.substr(label)));
 }
 
 }  // namespace
 
 void set_rank(int64_t rank) { this_rank = rank; }
 
-void write_line(std::string_view line) {
-  if (this_rank == 0) print(line);
+void write_verbatim(std::string_view text) {
+  if (this_rank == 0) print(text);
 }
+
+void write_line(std::string_view line) { write_verbatim(terminal::printable(line)); }
 
 void warn_on_any_rank(std::string_view message) {
   const int64_t rank = this_rank;
-  print(fmt::format("warning{}: {}", rank == 0 ? "" : fmt::format(" on rank {}", rank), message));
+  print(fmt::format("warning{}: {}", rank == 0 ? "" : fmt::format(" on rank {}", rank),
+                    terminal::printable(message)));
 }
 
 std::string with_commas(int64_t number) { return fmt::format("{}", fmt::group_digits(number)); }

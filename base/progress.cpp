@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstdio>
 
+#include "base/stderr.h"
 #include "base/terminal.h"
 
 namespace switchyard {
@@ -65,7 +66,7 @@ void Progress::set(int64_t done) {
       columns - std::ssize(label_) - 2 * std::ssize(unit_) - kRoomForFigures, 5, 40);
   const std::string filled(static_cast<size_t>(fraction * width), '#');
   const std::string line = fmt::format("{} [{:{}}] {}", label_, filled, width, state);
-  log::info("{}{}", line.substr(0, columns), kLineUp);
+  log::write_verbatim(fmt::format("{:.{}}{}", terminal::printable(line), columns, kLineUp));
   has_bar_ = true;
 }
 

@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/process.h"
+#include "base/stderr.h"
 #include "compile/checkpoint.h"
 #include "compile/tracer.h"
 #include "compile/verify.h"
@@ -264,7 +265,8 @@ Region::EntryPtr Region::compile(Cache& cache, nn::Module& module, const CallInp
     entry->shortfall = fmt::format("runs without fused kernels: {}", error.what());
     entry->program = build(false);
   }
-  if (debug) log::info("region {}\n{}", report.name, text);
+  if (debug)
+    log::write_verbatim(terminal::printable_lines(fmt::format("region {}\n{}", report.name, text)));
   ++report.traces;
   report.compile_seconds += watch.seconds();
   report.forward = entry->program->forward().step_names();

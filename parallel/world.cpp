@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/process.h"
+#include "base/stderr.h"
 #include "parallel/channel.h"
 #include "parallel/device_links.h"
 #include "parallel/neighbours.h"
@@ -77,7 +78,7 @@ World::~World() {
     });
     watchdog.stop();
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "error: cannot leave the job: %s\n", error.what());
+    print_to_stderr("error: cannot leave the job: {}\n", first_line(error));
     abort(1);
   }
 }
