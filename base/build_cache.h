@@ -1,6 +1,5 @@
-// The cache on disk for code that is compiled at run time, for CPUs and GPUs alike.
-//
-//   SWITCHYARD_CACHE  entries go into its kernels/; by default ~/.cache/switchyard
+// The cache on disk for code that is compiled at run time, for CPUs and GPUs alike. Entries go into
+// kernels/ of cache_root(), or if that cannot take them, into a temporary folder of the user's own.
 #pragma once
 
 #include <functional>

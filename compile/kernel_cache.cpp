@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/process.h"
+#include "base/shared_library.h"
 
 namespace switchyard::compile {
 namespace {
@@ -84,7 +85,7 @@ KernelLibrary::KernelLibrary(const std::string& source,
   const std::string key = fmt::format("{}{}{}", toolchain(command), more_flags, source);
   command.insert(command.end(), more_flags.begin(), more_flags.end());
   const fs::path library = cached_build(key, ".so", std::bind_front(build, command, source));
-  void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* handle = open_shared_library(library);
   if (handle == nullptr) throw BuildError(dlerror());
   handle_.reset(handle, dlclose);
 }

@@ -4,13 +4,14 @@
 
 #include "base/error.h"
 #include "base/process.h"
+#include "base/shared_library.h"
 
 namespace switchyard::hub {
 
 Library::Library(const char* variable, std::vector<std::string> names) : variable_(variable) {
   if (const auto chosen = environment(variable)) names = {*chosen};
   for (const std::string& name : names) {
-    handle_ = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL);
+    handle_ = open_shared_library(name);
     if (handle_ != nullptr) return;
   }
   reject(

@@ -8,6 +8,7 @@
 
 #include "base/build_cache.h"
 #include "base/process.h"
+#include "base/shared_library.h"
 
 namespace switchyard::kernels {
 namespace {
@@ -19,7 +20,7 @@ void* open_library() {
 #endif
   if (const auto chosen = environment("SWITCHYARD_NVRTC")) names = {*chosen};
   for (const std::string& name : names) {
-    if (void* library = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL)) return library;
+    if (void* library = open_shared_library(name)) return library;
   }
   throw BuildError(
       fmt::format("cannot load NVRTC from {}; set SWITCHYARD_NVRTC", fmt::join(names, " or ")));

@@ -3,6 +3,6 @@
 
 namespace switchyard::launch {
 
-std::unique_ptr<PmixServer> start_pmix_server() { return nullptr; }
+std::unique_ptr<PmixServer> start_pmix_server(int64_t) { return nullptr; }
 
 }  // namespace switchyard::launch

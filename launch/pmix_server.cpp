@@ -11,6 +11,7 @@
 #include "base/files.h"
 #include "base/process.h"
 #include "launch/pmix.h"
+#include "parallel/shared_memory.h"
 
 namespace switchyard::launch {
 namespace {
@@ -72,10 +73,10 @@ Variables admit(const Process& process) {
   return variables;
 }
 
-// A folder in memory that is removed even if this process is killed.
+// A folder that is removed even if this process is killed.
 class SessionFolder {
  public:
-  SessionFolder();
+  explicit SessionFolder(const fs::path& parent);
   SessionFolder(const SessionFolder&) = delete;
   SessionFolder& operator=(const SessionFolder&) = delete;
   ~SessionFolder();
@@ -88,8 +89,7 @@ class SessionFolder {
   pid_t janitor_ = 0;
 };
 
-SessionFolder::SessionFolder() {
-  const fs::path parent = access("/dev/shm", W_OK) == 0 ? "/dev/shm" : fs::temp_directory_path();
+SessionFolder::SessionFolder(const fs::path& parent) {
   std::string name = parent / "switchyard.XXXXXX";
   std::array<int, 2> ends{};
   if (mkdtemp(name.data()) == nullptr || pipe2(ends.data(), O_CLOEXEC) != 0) {
@@ -126,7 +126,7 @@ SessionFolder::~SessionFolder() {
 
 class Server final : public PmixServer {
  public:
-  Server();
+  explicit Server(const fs::path& parent);
   ~Server() override { PMIx_server_finalize(); }
 
   std::vector<Variables> add_job(int64_t size) override;
@@ -136,7 +136,7 @@ class Server final : public PmixServer {
   int jobs_ = 0;
 };
 
-Server::Server() {
+Server::Server(const fs::path& parent) : folder_(parent) {
   // Those of a launcher around this one would lead the ranks to its server.
   for (const auto& [name, value] : own_variables()) {
     if (name.starts_with("PMIX_") && !name.starts_with("PMIX_MCA_")) unsetenv(name.c_str());
@@ -199,6 +199,9 @@ std::vector<Variables> Server::add_job(int64_t size) {
 
 }  // namespace
 
-std::unique_ptr<PmixServer> start_pmix_server() { return std::make_unique<Server>(); }
+std::unique_ptr<PmixServer> start_pmix_server(int64_t ranks) {
+  const auto folder = parallel::shared_memory_folder(ranks);
+  return folder ? std::make_unique<Server>(*folder) : nullptr;
+}
 
 }  // namespace switchyard::launch

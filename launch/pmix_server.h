@@ -17,7 +17,8 @@ class PmixServer {
   virtual std::vector<Variables> add_job(int64_t size) = 0;
 };
 
-// A process starts one. Null in a build without MPI.
-std::unique_ptr<PmixServer> start_pmix_server();
+// A process starts one. Null in a build without MPI, or if no folder has room for the shared memory
+// of that many ranks.
+std::unique_ptr<PmixServer> start_pmix_server(int64_t ranks);
 
 }  // namespace switchyard::launch

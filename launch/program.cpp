@@ -2,13 +2,13 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "base/process.h"
 #include "base/stderr.h"
 #include "base/stop_signals.h"
 #include "base/terminal.h"
 #include "base/text.h"
 #include "kernels/allocator.h"
 #include "launch/commands.h"
+#include "launch/environment.h"
 #include "parallel/device_fabric.h"
 #include "parallel/placement.h"
 #include "parallel/world.h"
@@ -37,16 +37,17 @@ constexpr Command kCommands[] = {
      "Measure loss, perplexity and KL.", eval, eval_options},
     {"generate", "--model DIR --prompt TEXT [--chat] [--max-new-tokens N] [--temperature T]",
      "Continue a text.", generate, generate_options},
-    {"tokenize", "--tokenizer DIR_OR_FILE --output OUT.npy [--no-special-tokens] INPUT...",
+    {"tokenize",
+     "--tokenizer DIR_OR_FILE --output OUT.npy [--no-special-tokens] [--overwrite] INPUT...",
      "Write the token ids of texts.", tokenize, tokenize_options},
     {"prepare", "JOB.yaml [--show N] [--section.key VALUE]...",
      "Tokenize a job's data ahead of time, and show what is scored.", prepare, prepare_options},
-    {"export", "CHECKPOINT --output_dir DIR [--dtype TYPE]",
+    {"export", "CHECKPOINT --output_dir DIR [--dtype TYPE] [--overwrite]",
      "Turn a checkpoint into a Hugging Face folder.", export_checkpoint, export_options},
     {"plan", "JOB.yaml [--world-size N] [--json] [--section.key VALUE]...",
      "Predict a job's memory and traffic, and list the layouts that fit.", plan, plan_options},
-    {"report", "RUN_FOLDER... [--output FILE.html]", "Chart some runs on one HTML page.", report,
-     report_options},
+    {"report", "RUN_FOLDER... [--output FILE.html] [--overwrite]",
+     "Chart some runs on one HTML page.", report, report_options},
 };
 
 std::string overview() {
@@ -74,7 +75,10 @@ void dispatch(Arguments arguments, parallel::World& world) {
   const auto show = [&](const std::string& text) {
     if (world.rank() == 0) fmt::print("{}", text);
   };
-  if (arguments.empty()) throw JobError("no command given\n\n" + overview(), kBadInputStatus);
+  if (arguments.empty()) {
+    log::write_verbatim(overview());
+    throw JobError("no command given", kBadInputStatus);
+  }
   if (is_help(arguments[0]) || arguments[0] == "help") return show(overview());
   if (arguments[0] == "--version") return show(version());
 
@@ -92,8 +96,6 @@ void dispatch(Arguments arguments, parallel::World& world) {
 }
 
 int run(Arguments arguments) {
-  allow_most_open_files();
-  std::signal(SIGXFSZ, SIG_IGN);  // A write beyond `ulimit -f` then fails like any other.
   if (!arguments.empty() && arguments[0] == "launch" && std::ranges::none_of(arguments, is_help)) {
     return launch(arguments.subspan(1));
   }
@@ -107,9 +109,9 @@ int run(Arguments arguments) {
     if (std::fflush(stdout) != 0) throw std::runtime_error("cannot write to standard output");
     return 0;
   } catch (const JobError& error) {
-    const std::string label = terminal::paint(terminal::Color::kRed, "error: ");
-    if (place.speaks)
-      print_to_stderr("{}{}\n", error.status() == kSavedStatus ? "" : label, error.what());
+    const std::string label =
+        error.status() == kSavedStatus ? "" : terminal::paint(terminal::Color::kRed, "error: ");
+    if (place.speaks) print_verbatim_to_stderr(label + terminal::printable(error.what()) + "\n");
     return error.status();
   } catch (const std::exception& error) {
     const std::string who = world.size() > 1 ? fmt::format(" on rank {}", world.rank()) : "";
@@ -122,10 +124,12 @@ int run(Arguments arguments) {
 
 int run_program(int argc, char** argv) {
   try {
+    prepare_process();
     return run(with_enough_ranks({argv + 1, argv + argc}));
   } catch (const std::exception& error) {  // This process could not start or join its job.
-    std::fprintf(stderr, "error: %s\n", first_line(error).c_str());
-    return dynamic_cast<const InputError*>(&error) ? kBadInputStatus : 1;
+    const bool is_bad_input = dynamic_cast<const InputError*>(&error) != nullptr;
+    print_to_stderr("error: {}\n", is_bad_input ? error.what() : first_line(error));
+    return is_bad_input ? kBadInputStatus : 1;
   }
 }
 

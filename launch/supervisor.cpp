@@ -22,7 +22,7 @@ class Supervisor {
 
   int run(Patience patience) {
     // MPI is several times faster than Gloo on one machine, but cannot join separate launchers.
-    if (flags_.nnodes == 1) pmix_ = start_pmix_server();
+    if (flags_.nnodes == 1) pmix_ = start_pmix_server(flags_.nproc_per_node);
     try {
       if (!pmix_) nodes_ = std::make_unique<Nodes>(flags_, patience, [this] { pause(); });
       for (int64_t restarts = 0;; ++restarts) {
