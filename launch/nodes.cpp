@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "parallel/sockets.h"
 
 namespace switchyard::launch {
 namespace {
@@ -68,12 +69,17 @@ void Nodes::join(const Pause& pause) {
   for (;; pause()) {
     const std::vector<int64_t> missing = absent("joined");
     // Decided once for all, so that a latecomer's mistake cannot stop a job that has begun.
-    const auto verdict = first("start", missing.empty() ? std::optional("yes") : std::nullopt);
-    if (verdict == "yes") return;
+    const bool decides = server_ && missing.empty();
+    if (decides) first("address", server_->narrow());
+    const auto verdict = first("start", decides ? std::optional("yes") : std::nullopt);
+    if (verdict == "yes") break;
     if (verdict) throw InputError(*verdict);
     if (cut_off_) throw std::runtime_error("node 0's launcher left before every node had joined");
-    deadline_->await(log::numbered("node", missing) + " to join");
+    if (!missing.empty()) deadline_->await(log::numbered("node", missing) + " to join");
   }
+  // On node 0's machine, the ranks must now take the way that the other machines took.
+  if (parallel::is_loopback(store_->own_address()))
+    flags_.master_addr = first("address", std::nullopt).value_or(flags_.master_addr);
 }
 
 // No job can have begun without this node, so one that has is an earlier job on the same port.

@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "parallel/sockets.h"
 
 namespace switchyard::parallel {
 namespace {
@@ -21,13 +22,14 @@ std::string random_key() {
 
 std::string greeting_key(int64_t rank) { return fmt::format("switchyard/greeting/{}", rank); }
 
-// Returns the prefix, under which "ready" holds the address of a rank on another machine, if any.
+// Returns the prefix, under which "ready" holds the address of a rank on another machine, or
+// loopback if there is none.
 std::string host(const Store& store, int64_t size, Deadline& deadline) {
   std::string prefix = random_key();
   store.set(prefix + "/size", std::to_string(size));
   std::vector<int64_t> missing(size - 1);
   std::iota(missing.begin(), missing.end(), 1);
-  std::string remote = store.own_address();
+  std::string remote = "127.0.0.1";
   const auto has_arrived = [&](int64_t rank) {
     if (const auto address = store.find(fmt::format("{}/here/{}", prefix, rank))) {
       if (*address != store.own_address() && !is_loopback(*address)) remote = *address;
@@ -74,10 +76,15 @@ Rendezvous meet(const Placement& place, Deadline& deadline) {
   const std::string prefix =
       place.rank == 0 ? host(store, place.size, deadline) : attend_meeting(store, place, deadline);
 
+  if (server) server->close_to_the_network();
+
   // On the master itself, its name often leads to loopback, which other machines cannot use.
-  std::string address = place.one_node ? "127.0.0.1" : store.own_address();
-  if (!place.one_node && is_loopback(address)) {
-    address = own_address_towards(store.find(prefix + "/ready").value());
+  const std::string remote = store.find(prefix + "/ready").value();
+  std::string address = store.own_address();
+  if (place.one_node || is_loopback(remote)) {
+    address = "127.0.0.1";
+  } else if (is_loopback(address)) {
+    address = own_address_towards(remote);
   }
   return {std::move(server), store, prefix, address};
 }

@@ -1,47 +1,20 @@
 #include "parallel/store.h"
 
 #include <c10/util/Logging.h>
-#include <netdb.h>
 #include <netinet/in.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <set>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "base/error.h"
 #include "base/process.h"
+#include "parallel/sockets.h"
 
 namespace switchyard::parallel {
 namespace {
-
-struct Address {
-  sockaddr_storage storage{};
-  socklen_t size = sizeof storage;
-
-  sockaddr* get() { return reinterpret_cast<sockaddr*>(&storage); }
-  std::string text() {
-    std::array<char, NI_MAXHOST> name{};
-    getnameinfo(get(), size, name.data(), name.size(), nullptr, 0, NI_NUMERICHOST);
-    return name.data();
-  }
-};
-
-// IPv4 first: Gloo needs all ranks to use one family. A name that is unknown may yet appear.
-std::vector<Address> resolve(const std::string& host, int port) {
-  addrinfo hints{};
-  hints.ai_socktype = SOCK_STREAM;
-  addrinfo* list = nullptr;
-  if (getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &list) != 0) return {};
-  std::vector<Address> addresses;
-  for (const addrinfo* entry = list; entry != nullptr; entry = entry->ai_next) {
-    Address& address = addresses.emplace_back();
-    std::memcpy(&address.storage, entry->ai_addr, address.size = entry->ai_addrlen);
-  }
-  freeaddrinfo(list);
-  std::ranges::stable_partition(addresses, [](auto& a) { return a.storage.ss_family == AF_INET; });
-  return addresses;
-}
 
 // Our end of a connection to `remote`, if one can be made within a second.
 std::optional<std::string> reach(Address remote, int type) {
@@ -75,6 +48,33 @@ int listen_at(Address address) {
   return -1;
 }
 
+// The one address at which other machines must look for `host`, if this machine can tell. It cannot
+// if its own name leads to loopback, as on Debian, or to a router that translates addresses.
+std::optional<Address> own_address_named(const std::string& host, int port) {
+  std::vector<Address> addresses = resolve(host, port);
+  if (is_loopback(host)) {
+    require(!addresses.empty(), "{} is not an address", host);
+    return addresses[0];
+  }
+  const std::vector<Interface> interfaces = network_interfaces();
+  std::erase_if(addresses, [&](const Address& address) {
+    return is_loopback(address.text()) ||
+           std::ranges::count(interfaces, address.text(), &Interface::address) == 0;
+  });
+  // Clients try IPv4 first, so only a second address of the first one's family leaves a doubt.
+  const auto rivals = std::ranges::count_if(addresses, [&](const Address& address) {
+    return address.storage.ss_family == addresses[0].storage.ss_family &&
+           address.text() != addresses[0].text();
+  });
+  return addresses.empty() || rivals > 0 ? std::nullopt : std::optional(addresses[0]);
+}
+
+int listen_everywhere(int port) {
+  const int listener = listen_at(resolve("::", port).at(0));
+  if (listener >= 0 || errno == EADDRINUSE) return listener;
+  return listen_at(resolve("0.0.0.0", port).at(0));  // A machine without IPv6.
+}
+
 c10::intrusive_ptr<c10d::Store> open_store(const std::string& host, int port,
                                            std::optional<int> listener) {
   // LibTorch logs a stack trace for each lost connection, besides throwing.
@@ -98,20 +98,38 @@ Store::~Store() = default;
 
 // TCPStore would bind every interface, so it gets a socket that is bound already.
 Store Store::serve(const std::string& host, int port, std::string_view setting) {
-  const bool loopback = is_loopback(host);
-  std::vector<Address> own = resolve(loopback ? host : "127.0.0.1", port);
-  require(!own.empty(), "{} is not an address", host);
-  const std::string self = own[0].text();
-  int listener = listen_at(resolve(loopback ? self : "::", port).at(0));
-  if (listener < 0 && !loopback && errno != EADDRINUSE) {
-    listener = listen_at(resolve("0.0.0.0", port).at(0));  // A machine without IPv6.
-  }
+  const std::optional<Address> own = own_address_named(host, port);
+  const std::string self = own ? own->text() : "127.0.0.1";
+  const int listener = own ? listen_at(*own) : listen_everywhere(port);
   if (listener < 0) {
     const std::string cause = std::generic_category().message(errno);
     reject("cannot listen on port {}: {}; choose another with {}", port, cause, setting);
   }
-  return {open_store(self, port, listener), self};
+  Store server(open_store(self, port, listener), self);
+  server.listener_ = listener;
+  return server;
 }
+
+std::optional<std::string> Store::narrow() const {
+  Address bound;
+  getsockname(listener_, bound.get(), &bound.size);
+  if (!bound.is_wildcard()) return std::nullopt;
+  std::set<std::string> reached;
+  for (const TcpSocket& socket : open_tcp_sockets()) {
+    if (!socket.listens && socket.own.port() == bound.port() && !is_loopback(socket.own.text()))
+      reached.insert(socket.own.text());
+  }
+  if (reached.size() > 1) return std::nullopt;
+  const std::string address = reached.empty() ? "127.0.0.1" : *reached.begin();
+  const std::vector<Interface> interfaces = network_interfaces();
+  const auto interface = std::ranges::find(interfaces, address, &Interface::address);
+  // Packets for a public address of the loopback interface arrive through another.
+  if (interface == interfaces.end() || (interface->name == "lo") != reached.empty())
+    return std::nullopt;
+  return confine_listener(listener_, interface->name) ? std::optional(address) : std::nullopt;
+}
+
+void Store::close_to_the_network() const { confine_listener(listener_, "lo"); }
 
 Store Store::connect(const std::string& host, int port, const std::function<void()>& pause) {
   for (;; pause()) {
@@ -139,10 +157,6 @@ std::optional<std::string> Store::find(const std::string& key) const {
 
 int64_t Store::add(const std::string& key, int64_t amount) const {
   return store_->add(key, amount);
-}
-
-bool is_loopback(std::string_view host) {
-  return host == "localhost" || host == "::1" || host.starts_with("127.");
 }
 
 std::string own_address_towards(const std::string& address) {

@@ -16,8 +16,9 @@ namespace switchyard::parallel {
 // Every call throws once the server has gone, and hangs while it is frozen: keep a Deadline.
 class Store {
  public:
-  // Serves at `host` if that is loopback, and otherwise on every interface. Rejects a port that
-  // cannot be had, and names `setting` as the remedy.
+  // Serves at the address that `host` names. If this machine cannot tell which of its own that is,
+  // it serves on every interface, until narrow(). Rejects a port that cannot be had, and names
+  // `setting` as the remedy.
   static Store serve(const std::string& host, int port, std::string_view setting);
   // Tries until the server is there, and calls `pause` between tries.
   static Store connect(const std::string& host, int port, const std::function<void()>& pause);
@@ -25,6 +26,12 @@ class Store {
   Store(const Store&);
   Store& operator=(const Store&) = delete;
   ~Store();
+
+  // For a server on every interface, once every machine has connected: keeps to the interface that
+  // they came by. Returns the address to connect to from then on, if that has changed.
+  std::optional<std::string> narrow() const;
+  // For a server to which no other machine will connect again.
+  void close_to_the_network() const;
 
   // This machine's address on the way to the server.
   const std::string& own_address() const { return own_address_; }
@@ -41,10 +48,9 @@ class Store {
 
   c10::intrusive_ptr<c10d::Store> store_;
   std::string own_address_;
+  int listener_ = -1;  // A server's.
 };
 
-// Whether this is "localhost" or a loopback address, and so means the same on no other machine.
-bool is_loopback(std::string_view host);
 // This machine's address on the way to `address`. It sends nothing.
 std::string own_address_towards(const std::string& address);
 
