@@ -155,7 +155,13 @@ void fill(Remote& remote, const RemoteFile& file, PartialFile& partial, const Re
 void download_blob(Remote& remote, const Cache& cache, const RemoteFile& file,
                    const std::string& label, const Report& report) {
   const Checksums checksums;
+  std::string last_arrival;
   const auto is_sound = [&](const fs::path& path) {
+    // With neither a size nor a checksum, only a second copy can show that the first was whole.
+    if (!file.can_be_checked()) {
+      const std::string before = std::exchange(last_arrival, checksums.sha256(path));
+      return before == last_arrival;
+    }
     if (is_sha256(file.blob)) return checksums.sha256(path) == file.blob;
     return !is_sha1(file.blob) || checksums.git_blob(path) == file.blob;
   };
@@ -165,14 +171,16 @@ void download_blob(Remote& remote, const Cache& cache, const RemoteFile& file,
   const fs::path blob = cache.blobs() / file.blob;
   PartialFile partial(partial_of(blob.string() + (lock.is_held() ? "" : "." + random_mark())));
   // The fault may lie in what an earlier run left, so a second try starts from nothing.
-  for (int attempt = 0; attempt < 2; ++attempt) {
+  for (int attempt = 0; attempt < (file.can_be_checked() ? 2 : 4); ++attempt) {
     fill(remote, file, partial, report);
-    if (has_blob(cache, file)) return;
+    if (has_blob(cache, file)) break;
     if (is_sound(partial.path())) return partial.publish(blob);
     partial.cut(0);
   }
   fs::remove(partial.path());
-  reject("{} arrived twice with the wrong checksum; check HF_ENDPOINT and the proxy", file.name);
+  require(has_blob(cache, file), "{} {}; check HF_ENDPOINT and the proxy", file.name,
+          file.can_be_checked() ? "arrived twice with the wrong checksum"
+                                : "has neither a size nor a checksum, and differs each time");
 }
 
 void download_files(Remote& remote, const Cache& cache, const std::string& commit,

@@ -6,6 +6,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "hub/download.h"
+#include "hub/shared_listing.h"
 #include "hub/tokenizer_files.h"
 
 namespace switchyard::hub {
@@ -23,10 +24,17 @@ std::vector<const char*> description_files() {
   return names;
 }
 
+// What config.json's auto_map may name. It is copied into outputs, and never run.
+bool is_model_code(const std::string& name) {
+  return (name.starts_with("configuration_") || name.starts_with("modeling_")) &&
+         name.ends_with(".py");
+}
+
 // One of those whose names only a listing can tell.
 bool is_further_companion(const std::string& name) {
   const std::string templates = std::string(kMoreChatTemplates) + "/";
-  if (!name.starts_with(templates)) return is_tokenizer_code(name) && is_file_name(name);
+  if (!name.starts_with(templates))
+    return (is_tokenizer_code(name) || is_model_code(name)) && is_file_name(name);
   return name.ends_with(".jinja") && is_file_name(name.substr(templates.size()));
 }
 
@@ -134,7 +142,8 @@ fs::path find_snapshot(const std::string& name, const ModelId& id, Wanted wanted
   std::optional<Remote> remote;
   Listing listing;
   try {
-    listing = remote.emplace(id, settings).list(missing ? kAttempts : 2);
+    listing = shared_listing(remote.emplace(id, settings), cache, settings.job_start,
+                             missing ? kAttempts : 2);
   } catch (const InputError& error) {
     if (missing) throw;
     log::warn("using the cached {} (commit {:.7}), which may be out of date: {}", name, *known,

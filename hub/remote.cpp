@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <regex>
 #include <thread>
 
 #include "base/hash.h"
@@ -13,7 +14,7 @@ namespace {
 
 constexpr size_t kLongestListing = size_t{64} << 20;
 constexpr int64_t kLargestFile = int64_t{1} << 46;
-constexpr int64_t kLongestPauseSeconds = 60;
+constexpr int64_t kLongestPauseSeconds = 600;  // The hub counts requests in windows of 300 s.
 
 std::string checksum_in(const Response& response) {
   std::string etag = response.header("x-linked-etag");
@@ -31,6 +32,16 @@ std::optional<int64_t> first_byte_of(const Response& response) {
   return as_count(range.substr(start, range.find('-') - start));
 }
 
+// `RateLimit: "api";r=0;t=55` says that no request is left for the next 55 s. Every answer has that
+// header, so it counts only when the quota is used up.
+int64_t asked_pause_seconds(const Response& response) {
+  static const std::regex used_up(R"(; *r *= *0 *; *t *= *(\d{1,9}))");
+  const std::string limits = response.header("ratelimit").substr(0, 1000);
+  if (std::smatch match; response.status == 429 && std::regex_search(limits, match, used_up))
+    return std::stoll(match.str(1)) + 1;  // It is rounded down.
+  return as_count(response.header("retry-after")).value_or(0);
+}
+
 }  // namespace
 
 Remote::Remote(ModelId id, const Settings& settings)
@@ -39,8 +50,7 @@ Remote::Remote(ModelId id, const Settings& settings)
 Listing Remote::list(int attempts) {
   const std::string source = "the answer of " + http_.origin();
   std::string body;
-  const Request request{.path = fmt::format("/api/models/{}/{}/revision/{}", id_.owner, id_.name,
-                                            url_encoded(id_.revision, false)),
+  const Request request{.path = listing_path(),
                         .patience_seconds = settings_.query_seconds,
                         .receive = [&](const Response&, std::string_view bytes) {
                           body += bytes;
@@ -84,9 +94,6 @@ RemoteFile Remote::describe(const std::string& commit, const std::string& name) 
   if (file.blob.empty() || file.blob == commit)
     file.blob = fmt::format("{}-{:016x}", commit, hash_bytes(name));
   if (!file.size && response.is_success()) file.size = as_count(response.header("content-length"));
-  if (!file.size && checksum_in(response) != file.blob)
-    log::warn("{} gives neither a size nor a checksum for {}, so it cannot be checked",
-              response.origin, name);
   require(file.size.value_or(0) <= kLargestFile, "{} gives {} an impossible size", response.origin,
           name);
   return file;
@@ -119,6 +126,11 @@ void Remote::pause(int failures, const TransientError& error) const {
   std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
 }
 
+std::string Remote::listing_path() const {
+  return fmt::format("/api/models/{}/{}/revision/{}", id_.owner, id_.name,
+                     url_encoded(id_.revision, false));
+}
+
 std::string Remote::path_of(const std::string& commit, const std::string& name) const {
   return fmt::format("/{}/{}/resolve/{}/{}", id_.owner, id_.name, commit, url_encoded(name, true));
 }
@@ -130,7 +142,7 @@ void Remote::require_success(const Response& response, const std::string& file) 
   const std::string answer = fmt::format("{} answers with status {}{}", response.origin, status,
                                          file.empty() ? "" : " for " + file);
   if (status == 408 || status == 429 || status >= 500)
-    throw TransientError(answer, as_count(response.header("retry-after")).value_or(0));
+    throw TransientError(answer, asked_pause_seconds(response));
   const std::string code = response.header("x-error-code");
   const char* remedy = settings_.token.empty()
                            ? "set HF_TOKEN to a token that may read it"

@@ -21,6 +21,8 @@ struct RemoteFile {
   std::string commit;
   std::string blob;  // Its checksum; or if the server gives none, another name that is its alone.
   std::optional<int64_t> size;
+
+  bool can_be_checked() const { return size || is_sha1(blob) || is_sha256(blob); }
 };
 
 // A model as the hub serves it.
@@ -28,6 +30,7 @@ class Remote {
  public:
   Remote(ModelId id, const Settings& settings);
 
+  std::string listing_url() const { return settings_.endpoint + listing_path(); }
   Listing list(int attempts);  // The commit that the revision names now, and its files.
   RemoteFile describe(const std::string& commit, const std::string& name);
   // One attempt. `receive` gets each piece with its offset in the file; a server that will not
@@ -38,6 +41,7 @@ class Remote {
   void pause(int failures, const TransientError& error) const;
 
  private:
+  std::string listing_path() const;
   std::string path_of(const std::string& commit, const std::string& name) const;
   void require_success(const Response& response, const std::string& file) const;
   void retry(int attempts, const std::function<void()>& action) const;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <string>
 
@@ -15,6 +16,8 @@ struct Settings {
   std::string endpoint = "https://huggingface.co";
   std::string token;
   bool offline = false;
+  // In seconds from 1970. What the hub has told any process since then is not asked again.
+  double job_start = INFINITY;
   // How long a server may be silent: when asked about a model or a file, and when sending one.
   int64_t query_seconds = 10;
   int64_t download_seconds = 30;
