@@ -32,6 +32,10 @@ constexpr TorchtitanKeys kTorchtitanKeys[] = {
     {"optimizer.implementation optimizer.early_step_in_backward",
      "remove it; clipping and the update are always one fused pass"},
     {"training.dataset training.dataset_path training.dataloader", "list your files in data.train"},
+    {"training.num_tokens_per_train_step training.num_tokens_per_microbatch_per_dp_rank "
+     "parallelism.num_pp_microbatches",
+     "batches count sequences of training.seq_len; write training.global_batch_size and "
+     "training.local_batch_size"},
     {"training.enable_cpu_offload",
      "nothing is offloaded; `switchyard plan` lists the layouts that fit"},
     {"training.dtype", "write training.mixed_precision_param; master weights are always float32"},
@@ -78,7 +82,8 @@ constexpr TorchtitanKeys kTorchtitanKeys[] = {
     {"validation.enable validation.dataset validation.dataset_path validation.dataloader",
      "list your files in data.validation"},
     {"validation.local_batch_size validation.seq_len",
-     "remove it; validation uses the sizes of training"},
+     "remove it; validation uses the sizes of training, and validation.steps counts batches of "
+     "training.global_batch_size"},
     {"debug.deterministic_warn_only", "set debug.deterministic"},
     {"debug.moe_force_load_balance", "routing is always real; moe.capacity_factor bounds the load"},
 };
