@@ -2,6 +2,7 @@
 
 #include <torch/csrc/autograd/autograd.h>
 
+#include "base/process.h"
 #include "compile/region.h"
 #include "tests/support.h"
 
@@ -55,14 +56,20 @@ inline std::string log_of(const std::function<void()>& action) {
 class ScopedVariable {
  public:
   ScopedVariable(const char* name, const std::string& value)
-      : name_(name), old_(std::getenv(name) ? std::getenv(name) : "") {
+      : name_(name), old_(environment(name)) {
     setenv(name, value.c_str(), 1);
   }
-  ~ScopedVariable() { setenv(name_, old_.c_str(), 1); }
+  ~ScopedVariable() {
+    if (old_) {
+      setenv(name_, old_->c_str(), 1);
+    } else {
+      unsetenv(name_);
+    }
+  }
 
  private:
   const char* name_;
-  std::string old_;
+  std::optional<std::string> old_;
 };
 
 }  // namespace switchyard::test

@@ -5,6 +5,7 @@
 
 #include <future>
 
+#include "base/build_cache.h"
 #include "compile/kernel_cache.h"
 #include "tests/compile/compare.h"
 
@@ -306,7 +307,35 @@ TEST(KernelCache, IsPrivateAndRebuildsADamagedEntry) {
 
   EXPECT_EQ(fs::status(entry.parent_path()).permissions(), fs::perms::owner_all);
   fs::permissions(entry.parent_path(), fs::perms::all);
+  fs::remove(entry);
+  const ScopedVariable temporary("TMPDIR", scratch / ".");
+  EXPECT_EQ(answer(), 42);
+  EXPECT_TRUE(fs::is_empty(entry.parent_path()));
+  const fs::path spare = expand_glob(scratch / "switchyard-kernels-*").at(0);
+  EXPECT_TRUE(fs::exists(spare / entry.filename()));
+  fs::permissions(spare, fs::perms::all);
   EXPECT_THROW(answer(), BuildError);
+}
+
+TEST(KernelCache, TakesItsFolderAsItIsSpelt) {
+  const Scratch scratch;
+  int number = 0;
+  for (const char* name : {"$ORIGIN/${PLATFORM}", "$LIB", "-a:b, 'c' \"d\";\n%s"}) {
+    const ScopedVariable cache("SWITCHYARD_CACHE", scratch / name);
+    const compile::KernelLibrary library(
+        fmt::format("extern \"C\" int answer() {{ return {}; }}", ++number));
+    EXPECT_EQ(reinterpret_cast<int (*)()>(library.find("answer"))(), number);
+    EXPECT_FALSE(fs::is_empty(scratch / name / "kernels"));
+  }
+}
+
+TEST(KernelCache, ABuildRemovesWhatAnInterruptedOneLeft) {
+  const Scratch scratch;
+  const ScopedVariable cache("SWITCHYARD_CACHE", scratch / "cache");
+  const auto interrupted = [](const fs::path&) -> std::string { throw BuildError("killed"); };
+  EXPECT_THROW(cached_build("key", ".so", interrupted), BuildError);
+  const fs::path entry = cached_build("key", ".so", [](const fs::path&) { return "code"; });
+  EXPECT_THAT(expand_glob(scratch / "cache/kernels/*"), ElementsAre(entry));
 }
 
 TEST(KernelCache, BuildersThatRaceLeaveOneWholeEntry) {

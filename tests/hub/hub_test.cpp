@@ -1,177 +1,15 @@
 #include "hub/hub.h"
 
 #include <array>
-#include <fstream>
 #include <future>
 
-#include "base/process.h"
-#include "hub/checksum.h"
+#include "base/log.h"
 #include "hub/file_lock.h"
-#include "hub/remote.h"
+#include "tests/hub/mock_hub.h"
 #include "tests/hub/mock_server.h"
-#include "tests/support.h"
 
-namespace switchyard::test {
+namespace switchyard::test::mock_hub {
 namespace {
-
-using hub::Wanted;
-using ::testing::IsEmpty;
-using ::testing::Not;
-using Reply = MockServer::Reply;
-using Request = MockServer::Request;
-
-const std::string kCommit(40, 'a');
-const std::string kNextCommit(40, 'b');
-const std::string kToken = "hf_notARealToken";
-const std::string kWeights = "model.safetensors";
-const std::string kIndex = "model.safetensors.index.json";
-
-std::string content(const fs::path& file) { return std::string(MappedFile(file).bytes()); }
-
-std::vector<std::string> files_in(const fs::path& folder) {
-  std::vector<std::string> names;
-  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder)) {
-    if (!entry.is_directory()) names.push_back(entry.path().lexically_relative(folder));
-  }
-  std::ranges::sort(names);
-  return names;
-}
-
-bool gets_weights(const Request& request) {
-  return request.method == "GET" && request.path.ends_with(kWeights);
-}
-
-bool is_listing(const Request& request) { return request.path.starts_with("/api/"); }
-
-// The hub has one model, acme/tiny. Like the real one, it redirects to a store for the weights.
-class Hub : public ::testing::Test {
- protected:
-  void SetUp() override {
-    for (const char* name :
-         {"HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "XDG_CACHE_HOME", "HF_TOKEN",
-          "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE",
-          "HF_HUB_DISABLE_IMPLICIT_TOKEN", "http_proxy", "all_proxy", "ALL_PROXY"})
-      set_variable(name, "");
-    set_variable("HOME", scratch / "home");
-    set_variable("HF_ENDPOINT", server.url());
-    set_variable("no_proxy", "*");
-    const std::string lack = rejection([&] {
-      checksums.emplace();
-      const hub::HttpClient client(server.url(), "");
-    });
-    if (lack != "(accepted)") GTEST_SKIP() << lack;
-    for (int i = 0; i < 1000; ++i) files[kWeights] += fmt::format("{:09} ", i);
-  }
-
-  void TearDown() override {
-    for (const auto& [name, value] : saved_variables_) {
-      if (value) {
-        setenv(name.c_str(), value->c_str(), 1);
-      } else {
-        unsetenv(name.c_str());
-      }
-    }
-  }
-
-  void set_variable(const char* name, const std::string& value) {
-    saved_variables_.try_emplace(name, environment(name));
-    setenv(name, value.c_str(), 1);
-  }
-
-  fs::path resolve(Wanted wanted = Wanted::kWeights, const std::string& name = "acme/tiny") const {
-    return hub::resolve(name, "model.path", wanted, settings);
-  }
-
-  std::string refusal(const std::string& name = "acme/tiny") const {
-    return rejection([&] { resolve(Wanted::kWeights, name); });
-  }
-
-  std::string blob_of(const std::string& name) const {
-    const fs::path file = scratch / "to be summed";
-    fs::remove(file);
-    std::ofstream(file) << files.at(name);  // Scratch::write would wait for the disk.
-    return name.ends_with(".safetensors") ? checksums->sha256(file) : checksums->git_blob(file);
-  }
-
-  void leave_partial_weights(std::string_view bytes) const {
-    scratch.write("cache/models--acme--tiny/blobs/" + blob_of(kWeights) + ".incomplete", bytes);
-  }
-
-  // Where each download of the weights was asked to start.
-  std::vector<std::string> ranges() {
-    std::vector<std::string> asked;
-    for (Request& request : store.take_requests()) {
-      if (gets_weights(request)) asked.push_back(request.headers["Range"]);
-    }
-    return asked;
-  }
-
-  void use_shards(const std::vector<std::string>& names) {
-    files.erase(kWeights);
-    nlohmann::json index = {{"weight_map", nlohmann::json::object()}};
-    for (const std::string& name : names) index["weight_map"]["in " + name] = files[name] = name;
-    files[kIndex] = index.dump();
-  }
-
-  Scratch scratch;
-  std::optional<hub::Checksums> checksums;
-  std::string commit = kCommit;
-  std::map<std::string, std::string> files{{"config.json", "{}"},
-                                           {"tokenizer.json", "hello\n"},
-                                           {"merges.txt", ""},
-                                           {"additional_chat_templates/tool use.jinja", "{{ x }}"},
-                                           {"pytorch_model.bin", "pickle"},
-                                           {"onnx/model.onnx", "graph"},
-                                           {"README.md", "words"}};
-  std::function<void(const Request&, Reply&)> tamper = [](const Request&, Reply&) {};
-  MockServer store{[this](const Request& request) { return answer(request, true); }};
-  MockServer server{[this](const Request& request) { return answer(request, false); }};
-  hub::Settings settings{
-      .cache = scratch / "cache", .endpoint = server.url(), .first_pause_seconds = 0};
-  const fs::path model = scratch / "cache/models--acme--tiny";
-
- private:
-  Reply answer(const Request& request, bool is_store) const {
-    Reply reply = is_listing(request) ? list(request) : serve(request, is_store);
-    tamper(request, reply);
-    return reply;
-  }
-
-  Reply list(const Request& request) const {
-    if (!request.path.starts_with("/api/models/acme/tiny/revision/")) return {401};
-    nlohmann::json listing = {{"sha", commit}};
-    for (const auto& [name, bytes] : files) listing["siblings"].push_back({{"rfilename", name}});
-    return {.body = listing.dump()};
-  }
-
-  Reply serve(const Request& request, bool is_store) const {
-    const std::string folder = "/acme/tiny/resolve/" + commit + "/";
-    for (const auto& [name, bytes] : files) {
-      if (!request.path.ends_with(folder + hub::url_encoded(name, true))) continue;
-      const std::string etag = '"' + blob_of(name) + '"';
-      if (name.ends_with(".safetensors") && request.path.starts_with(folder)) {
-        return {302,
-                {{"Location", store.url() + "/stored" + request.path},
-                 {"X-Linked-Etag", etag},
-                 {"X-Linked-Size", std::to_string(bytes.size())}},
-                "Found"};
-      }
-      if (request.path.starts_with(folder))
-        return {307, {{"Location", "/cached" + request.path}, {"X-Linked-Etag", etag}}, "Moved"};
-      Reply reply{200, {{"ETag", is_store ? std::string(64, 'f') : etag}}, bytes};
-      if (!request.headers.contains("Range")) return reply;
-      const size_t first = std::stoul(request.headers.at("Range").substr(6));
-      if (first >= bytes.size()) return {416};
-      return {
-          206,
-          {{"Content-Range", fmt::format("bytes {}-{}/{}", first, bytes.size() - 1, bytes.size())}},
-          bytes.substr(first)};
-    }
-    return {404, {{"X-Error-Code", "EntryNotFound"}}};
-  }
-
-  std::map<std::string, std::optional<std::string>> saved_variables_;
-};
 
 TEST_F(Hub, ChecksumsAreThoseOfSha256sumAndGit) {
   const fs::path file = scratch.write("file", "hello\n");
@@ -206,12 +44,14 @@ TEST_F(Hub, FetchesWeightsOnlyWhenTheyAreWantedAndNothingTwice) {
   EXPECT_THAT(server.take_requests(), IsEmpty());
 }
 
-TEST_F(Hub, FetchesATokenisersOwnCodeAndNoOther) {
+TEST_F(Hub, FetchesTheCodeOfTheTokeniserAndTheModelAndNoOther) {
   files["tokenization_own.py"] = "class Own: ...";
   files["modeling_own.py"] = "class Model: ...";
+  files["convert.py"] = "print()";
   const fs::path snapshot = resolve(Wanted::kDescription);
   EXPECT_EQ(content(snapshot / "tokenization_own.py"), "class Own: ...");
-  EXPECT_FALSE(fs::exists(snapshot / "modeling_own.py"));
+  EXPECT_EQ(content(snapshot / "modeling_own.py"), "class Model: ...");
+  EXPECT_FALSE(fs::exists(snapshot / "convert.py"));
 }
 
 TEST_F(Hub, ATokeniserNeedsNoConfig) {
@@ -330,6 +170,21 @@ TEST_F(Hub, DoesWithoutSizesAndChecksums) {
     EXPECT_EQ(content(snapshot / name), files.at(name));
 }
 
+TEST_F(Hub, AFileThatCannotBeCheckedMustArriveAlikeTwice) {
+  std::vector<size_t> cuts;  // Taken from the back.
+  tamper = [&](const Request& request, Reply& reply) {
+    for (const char* name : {"X-Linked-Etag", "X-Linked-Size", "ETag"}) reply.headers.erase(name);
+    reply.has_length = false;
+    if (!gets_weights(request) || reply.status != 200 || cuts.empty()) return;
+    reply.body.resize(cuts.back());
+    cuts.pop_back();
+  };
+  cuts = {1, 2, 3, 4};
+  EXPECT_THAT(refusal(), HasSubstr("neither a size nor a checksum, and differs each time"));
+  cuts = {4000};
+  EXPECT_EQ(content(resolve() / kWeights), files[kWeights]);
+}
+
 TEST_F(Hub, TakesAMirrorThatTagsEveryFileWithItsCommit) {
   tamper = [](const Request&, Reply& reply) {
     reply.headers.erase("X-Linked-Etag");
@@ -348,6 +203,50 @@ TEST_F(Hub, RetriesTransientErrorsAFewTimes) {
     if (seen.insert(request.method + request.path).second) reply = {429};
   };
   EXPECT_EQ(content(resolve() / kWeights), files[kWeights]);
+}
+
+TEST_F(Hub, WaitsUntilAQuotaThatIsUsedUpIsRenewed) {
+  const auto asked_pause = [&](int status, const MockServer::Headers& headers) -> int64_t {
+    tamper = [&](const Request&, Reply& reply) { reply = {status, headers}; };
+    try {
+      hub::Remote({"acme", "tiny"}, settings).list(1);
+    } catch (const hub::TransientError& error) {
+      return error.asked_pause_seconds();
+    }
+    return -1;
+  };
+  EXPECT_EQ(asked_pause(429, {{"RateLimit", R"("api";r=0;t=55)"}, {"Retry-After", "3"}}), 56);
+  EXPECT_EQ(asked_pause(429, {{"ratelimit", R"("pages";r=9;t=1, "api"; r=0; t=299)"}}), 300);
+  EXPECT_EQ(asked_pause(429, {{"RateLimit", R"("api";r=40;t=55)"}, {"Retry-After", "3"}}), 3);
+  EXPECT_EQ(asked_pause(503, {{"RateLimit", R"("api";r=0;t=55)"}}), 0);
+
+  const log::Stopwatch watch;
+  tamper = [&](const Request&, Reply& reply) {
+    if (watch.seconds() < 0.9) reply = {429, {{"RateLimit", R"("api";r=0;t=0)"}}};
+  };
+  EXPECT_EQ(content(resolve() / kWeights), files[kWeights]);
+}
+
+TEST_F(Hub, AJobAsksOnceForAllItsRanksAndKeepsToThatCommit) {
+  const auto listings_for_a_job = [&](const std::function<std::string()>& rank) {
+    settings.job_start = log::wall_time();
+    std::array<std::future<std::string>, 8> ranks;
+    for (auto& each : ranks) each = std::async(std::launch::async, rank);
+    std::set<std::string> outcomes;
+    for (auto& each : ranks) outcomes.insert(each.get());
+    EXPECT_EQ(outcomes.size(), 1);
+    return std::ranges::count_if(server.take_requests(), is_listing);
+  };
+  tamper = [](const Request&, Reply& reply) { reply = {503}; };
+  EXPECT_EQ(listings_for_a_job([&] { return refusal(); }), hub::kAttempts);
+  tamper = [](const Request&, Reply&) {};
+  const auto load = [&] { return resolve(Wanted::kDescription).string() + resolve().string(); };
+  EXPECT_EQ(listings_for_a_job(load), 1);
+
+  commit = kNextCommit;
+  EXPECT_EQ(resolve().filename(), kCommit);
+  EXPECT_EQ(listings_for_a_job(load), 1);
+  EXPECT_EQ(resolve().filename(), kNextCommit);
 }
 
 TEST_F(Hub, UsesAWholeSnapshotWithAWarningWhenTheHubFails) {
@@ -426,6 +325,20 @@ TEST_F(Hub, TheTokenFollowsNoRedirectToAnotherHostOrBackFromOne) {
   for (const Request& request : proxy.take_requests())
     had_token.push_back(request.headers.contains("Authorization"));
   EXPECT_THAT(had_token, ElementsAre(true, true, false, false));
+}
+
+TEST_F(Hub, ASavedTokenIsNotReadForAnEndpointWithoutEncryption) {
+  scratch.write("home/.cache/huggingface/token", kToken);
+  const auto token_for = [&](const char* endpoint) {
+    set_variable("HF_ENDPOINT", endpoint);
+    return hub::Settings::from_environment().token;
+  };
+  for (const char* endpoint : {"HTTPS://hub.invalid", "http://localhost:8/hf", "http://127.0.0.1"})
+    EXPECT_EQ(token_for(endpoint), kToken) << endpoint;
+  for (const char* endpoint : {"http://hub.invalid/https://", "http://127.0.0.1.hub.invalid"})
+    EXPECT_EQ(token_for(endpoint), "") << endpoint;
+  set_variable("HF_TOKEN", "given");
+  EXPECT_EQ(token_for("http://hub.invalid"), "given");
 }
 
 TEST_F(Hub, NoMessageRepeatsTheToken) {
@@ -528,4 +441,4 @@ TEST_F(Hub, TheEnvironmentChoosesTheCacheTheTokenAndTheEndpoint) {
 }
 
 }  // namespace
-}  // namespace switchyard::test
+}  // namespace switchyard::test::mock_hub

@@ -7,6 +7,7 @@
 #include "parallel/placement.h"
 #include "parallel/store.h"
 #include "tests/launch/jobs.h"
+#include "tests/launch/launchers.h"
 
 namespace switchyard::test {
 namespace {
@@ -15,40 +16,8 @@ using ::testing::ContainsRegex;
 using ::testing::Each;
 using ::testing::Not;
 
-constexpr const char* kFirstStep = " 1/100000 ";
-const Words kForLong{"--training.steps=100000", "--checkpoint.enable=false"};
 // Far more than it takes, and far less than any limit that would end the job by other means.
 constexpr double kPromptly = 20;
-
-class Launchers : public ::testing::Test {
- protected:
-  Words arguments(const std::string& folder = "out") const {
-    return {"train", job, "--compile.enable=false", "--parallelism.expert_parallel_degree=2",
-            "--job.dump_folder=" + (scratch / folder).string()};
-  }
-  Words train(const std::string& folder = "out") const {
-    return Words{program()} + arguments(folder);
-  }
-  // Without checkpoints, so that each starts from the first step.
-  Words train_for_long() const { return train() + kForLong; }
-
-  Words node(int rank, const Words& flags = {}, const Words& settings = {}) const {
-    return Words{program(), "launch", "--nnodes=2", fmt::format("--node-rank={}", rank),
-                 fmt::format("--master-port={}", port)} +
-           flags + arguments() + settings;
-  }
-
-  void expect_the_same_losses(const std::string& folder, const std::string& other) const {
-    const auto want = read_json_lines(scratch / folder / "metrics.jsonl");
-    const auto got = read_json_lines(scratch / other / "metrics.jsonl");
-    ASSERT_EQ(got.size(), 4);
-    for (size_t i = 0; i < got.size(); ++i) EXPECT_NEAR(got[i]["loss"], want.at(i)["loss"], 1e-6);
-  }
-
-  Scratch scratch;
-  std::string job = write_tiny_job(scratch);
-  int port = free_port();
-};
 
 TEST_F(Launchers, EveryGroupOperationWorksOverGloo) {
   Job ranks(Launcher::kSrun, 4, {own_program(), "--gtest_filter=Ranks.Groups*:Ranks.World*"});
@@ -92,25 +61,6 @@ TEST_F(Launchers, ABuildWithoutMpiRefusesMpirun) {
       run_process(Words{"env", "OMPI_COMM_WORLD_SIZE=2", "OMPI_COMM_WORLD_RANK=0"} + train());
   EXPECT_EQ(result.status, 2);
   EXPECT_THAT(result.output, ::testing::StartsWith("error: this build has no MPI"));
-}
-
-TEST_F(Launchers, AJobOnOneNodeListensOnLoopbackOnly) {
-  if (run_process({"ss", "-V"}).status != 0) GTEST_SKIP() << "ss, from iproute2, is not installed";
-  for (const Launcher launcher : {Launcher::kLaunch, Launcher::kSrun}) {
-    const Job run(launcher, 2, train_for_long());
-    ASSERT_TRUE(run.prints(kFirstStep));
-    const std::vector<pid_t> ours = run.processes();
-    std::istringstream sockets(run_process({"ss", "-Hltunp"}).output);
-    int listeners = 0;
-    for (std::string line; std::getline(sockets, line);) {
-      const auto owns = [&](pid_t pid) { return occurrences(line, fmt::format("pid={},", pid)); };
-      if (std::ranges::none_of(ours, owns)) continue;
-      EXPECT_THAT(line, HasSubstr(" 127.0.0.1:"));
-      ++listeners;
-    }
-    const bool by_pmix = launcher == Launcher::kLaunch && has_mpi();
-    EXPECT_EQ(listeners, by_pmix ? 1 : 3) << "PMIx, or a store and two ranks";
-  }
 }
 
 TEST_F(Launchers, ADeathEndsTheJobAndEveryNodeNamesTheRank) {
@@ -292,72 +242,6 @@ TEST_F(Launchers, JoiningHasTheJobsTimeLimitAndSaysWhoIsMissing) {
   EXPECT_THAT(lonely.output(0), HasSubstr("waited 1 s for nodes 1 and 2 to join"));
   EXPECT_THAT(lonely.output(1), HasSubstr("waited 1 s for node 0 at 127.0.0.1:" + elsewhere));
   EXPECT_THAT(lonely.output(2), HasSubstr("waited 1 s for rank 1 to join"));
-}
-
-// Two network namespaces, joined by a cable and to nothing else. Each is named by its address.
-class Network {
- public:
-  static constexpr const char* kSubnet = "10.77.0.0/24";
-  static constexpr const char* kHosts[] = {"10.77.0.1", "10.77.0.2"};
-
-  Network() {
-    for (const char* host : kHosts) ip({"netns", "add", prefix + host});
-    ip({"-n", prefix + kHosts[0], "link", "add", "cable", "type", "veth", "peer", "name", "cable",
-        "netns", prefix + kHosts[1]});
-    for (const std::string host : kHosts) {
-      ip({"-n", prefix + host, "address", "add", host + "/24", "dev", "cable"});
-      for (const char* link : {"lo", "cable"}) ip({"-n", prefix + host, "link", "set", link, "up"});
-    }
-  }
-  Network(const Network&) = delete;
-  Network& operator=(const Network&) = delete;
-  ~Network() {
-    for (const char* host : kHosts) run_process({"ip", "netns", "delete", prefix + host});
-  }
-
-  Words on(int node) const { return {"ip", "netns", "exec", prefix + kHosts[node]}; }
-
-  std::string prefix = fmt::format("switchyard-{}-{}-", getpid(), free_port());
-  std::string trouble;
-
- private:
-  void ip(const Words& words) {
-    if (!trouble.empty()) return;
-    const ProcessResult result = run_process(Words{"ip"} + words);
-    if (result.status != 0) trouble = "cannot make network namespaces: " + result.output;
-  }
-};
-
-TEST_F(Launchers, AJobTrainsAcrossTwoNetworkNamespaces) {
-  const Network network;
-  if (!network.trouble.empty()) GTEST_SKIP() << network.trouble;
-
-  Job launched;
-  // On node 0 the master's address leads to loopback, as a machine's own name often does.
-  launched.start(network.on(0) + node(0, {"--master-addr=0.0.0.0"}));
-  launched.start(network.on(1) + node(1, {"--master-addr", Network::kHosts[0]}));
-  ASSERT_THAT(launched.wait(), Each(0)) << launched.output();
-  EXPECT_EQ(launched.output(1), "");
-  if (!has_mpi()) return;
-
-  // In place of ssh. mpirun splits this setting at spaces, so the script is found through PATH.
-  const fs::path shell = scratch.write("bin/remote-shell", R"(#!/bin/sh
-host=$1
-shift
-exec ip netns exec "$NAMESPACES$host" unshare --uts sh -c "hostname other-node; $*"
-)");
-  fs::permissions(shell, fs::perms::owner_all);
-  Job mpi;
-  mpi.start(Words{"NAMESPACES=" + network.prefix,
-                  fmt::format("PATH={}:{}", shell.parent_path().string(), *environment("PATH"))} +
-            network.on(0) + mpirun() +
-            Words{"--host", fmt::format("{}", fmt::join(Network::kHosts, ",")), "--prtemca",
-                  "plm_ssh_agent", "remote-shell", "--prtemca", "prte_if_include", Network::kSubnet,
-                  "--mca", "pml", "ob1", "--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include",
-                  Network::kSubnet, "-n", "2"} +
-            train("mpi"));
-  ASSERT_THAT(mpi.wait(), Each(0)) << mpi.output();
-  expect_the_same_losses("mpi", "out");
 }
 
 TEST(Placement, TheFirstHostOfASlurmList) {
