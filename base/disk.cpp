@@ -79,4 +79,12 @@ fs::path unused_path(const fs::path& path) {
   return candidate;
 }
 
+fs::path move_aside(const fs::path& path, const fs::path& folder) {
+  fs::create_directories(folder);
+  while (true) {
+    fs::path aside = unused_path(folder / path.filename());
+    if (rename_if_free(path, aside)) return aside;
+  }
+}
+
 }  // namespace switchyard

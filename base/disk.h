@@ -26,5 +26,7 @@ void remove_whole(const fs::path& folder);
 
 // `path`, or if that is taken, the first of path.2, path.3, … that is not.
 fs::path unused_path(const fs::path& path);
+// Moves a file or folder into `folder`, which it makes, under an unused name. Returns its new path.
+fs::path move_aside(const fs::path& path, const fs::path& folder);
 
 }  // namespace switchyard

@@ -37,7 +37,7 @@ MappedFile::MappedFile(const fs::path& path) {
   const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
   if (descriptor < 0) reject("cannot read {}: {}", path.string(), last_error());
   const auto size = static_cast<size_t>(status.st_size);
-  if (size > 0) bytes_ = map_file(descriptor, size);
+  if (size > 0) bytes_ = map_file(descriptor, size, path);
   const std::string cause = last_error();
   close(descriptor);
   require(bytes_.size() == size, "cannot map {}: {}", path.string(), cause);

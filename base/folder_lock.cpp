@@ -6,8 +6,10 @@
 #include <unistd.h>
 
 #include <array>
+#include <csignal>
 #include <fstream>
 #include <random>
+#include <sstream>
 #include <thread>
 
 #include "base/error.h"
@@ -17,6 +19,7 @@ namespace switchyard {
 namespace {
 
 constexpr const char* kName = ".lock";
+constexpr int kOpenFlags = O_RDWR | O_NOFOLLOW | O_CLOEXEC;
 // For a killed holder to end, and for a network file system to show a new file.
 constexpr double kPatienceSeconds = 3;
 
@@ -29,6 +32,13 @@ bool soon(const Condition& condition) {
   return true;
 }
 
+std::string host_name() {
+  std::array<char, 256> host{};
+  gethostname(host.data(), host.size() - 1);
+  return host.data();
+}
+
+// What a lock file says: a token, and then "process PID on HOST".
 struct Holder {
   explicit Holder(const fs::path& file) {
     std::ifstream lines(file);
@@ -36,9 +46,25 @@ struct Holder {
     std::getline(lines, process);
   }
 
+  // Only a process of this machine can be known to have ended.
+  bool has_ended() const {
+    std::string word;
+    pid_t pid = 0;
+    std::istringstream(process) >> word >> pid;
+    return pid > 0 && process.ends_with(" on " + host_name()) && kill(pid, 0) != 0 &&
+           errno == ESRCH;
+  }
+
   std::string token;
   std::string process;
 };
+
+enum class Attempt : uint8_t { kLocked, kBusy, kUnsupported };
+
+Attempt try_to_lock(int descriptor) {
+  if (flock(descriptor, LOCK_EX | LOCK_NB) == 0) return Attempt::kLocked;
+  return errno == EWOULDBLOCK ? Attempt::kBusy : Attempt::kUnsupported;
+}
 
 bool is_still_named(int descriptor, const fs::path& path) {
   struct stat held{};
@@ -55,37 +81,44 @@ FolderLock::FolderLock(const fs::path& folder, std::string_view key) : file_(fol
   for (fs::path path = fs::absolute(folder); !fs::exists(path); path = path.parent_path())
     made_.push_back(path);
   if (!soon([&] { return take(key); })) {
-    reject("{} is in use by a job that is running ({}); stop that, or choose another {}",
-           folder.string(), Holder(file_).process, key);
+    reject("{} is in use by a job that is running ({}); stop that, or choose another {}{}",
+           folder.string(), Holder(file_).process, key,
+           has_system_lock_ ? ""
+                            : fmt::format(". This file system has no locks, so if that job has "
+                                          "ended, remove {}",
+                                          file_.string()));
   }
-  std::array<char, 256> host{};
-  gethostname(host.data(), host.size() - 1);
-  const std::string text = fmt::format("{}\nprocess {} on {}\n", token_, getpid(), host.data());
+  const std::string text = fmt::format("{}\nprocess {} on {}\n", token_, getpid(), host_name());
   if (ftruncate(descriptor_, 0) != 0 ||
       write(descriptor_, text.data(), text.size()) != std::ssize(text) || fsync(descriptor_) != 0) {
     const std::string cause = std::generic_category().message(errno);
+    unlink(file_.c_str());
     close(descriptor_);
     reject("{} = {} cannot be written: {}", key, folder.string(), cause);
   }
 }
 
-// NFS can lock a file that is open for writing, but not a folder.
+// NFS can lock a file that is open for writing, but not a folder. Where nothing can be locked, the
+// folder belongs to whoever creates the file.
 bool FolderLock::take(std::string_view key) {
-  std::error_code ignored;
-  fs::create_directories(file_.parent_path(), ignored);
-  descriptor_ = open(file_.c_str(), O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
+  std::error_code unmade;
+  fs::create_directories(file_.parent_path(), unmade);
+  descriptor_ = open(file_.c_str(), kOpenFlags | O_CREAT | O_EXCL, 0666);
+  const bool is_new = descriptor_ >= 0;
+  if (!is_new && errno == EEXIST) descriptor_ = open(file_.c_str(), kOpenFlags);
+  if (descriptor_ < 0 && errno == ENOENT && !unmade) return false;  // Its holder has just left.
   if (descriptor_ < 0) {
     reject("cannot write {}: {}; choose another {}", file_.string(),
            std::generic_category().message(errno), key);
   }
-  const int error = flock(descriptor_, LOCK_EX | LOCK_NB) == 0 ? 0 : errno;
-  if (error != 0 && error != EWOULDBLOCK) {
-    log::warn("cannot lock {}: {}; make sure that no other job writes there", file_.string(),
-              std::generic_category().message(error));
-    return true;
-  }
+  const Attempt attempt = try_to_lock(descriptor_);
+  has_system_lock_ = attempt != Attempt::kUnsupported;
   // The holder before may have removed the file between our opening and our locking it.
-  if (error == 0 && is_still_named(descriptor_, file_)) return true;
+  const bool is_ours = (has_system_lock_ ? attempt == Attempt::kLocked : is_new) &&
+                       is_still_named(descriptor_, file_);
+  if (is_ours) return true;
+  if (!has_system_lock_ && Holder(file_).has_ended() && is_still_named(descriptor_, file_))
+    unlink(file_.c_str());
   close(descriptor_);
   return false;
 }
@@ -101,11 +134,12 @@ void FolderLock::adopt_folder() {
 }
 
 bool FolderLock::is_held(const fs::path& folder) {
-  const int descriptor = open((folder / kName).c_str(), O_RDWR | O_NOFOLLOW | O_CLOEXEC);
+  const int descriptor = open((folder / kName).c_str(), kOpenFlags);
   if (descriptor < 0) return false;
-  const bool is_held = flock(descriptor, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+  const Attempt attempt = try_to_lock(descriptor);
   close(descriptor);
-  return is_held;
+  return attempt == Attempt::kUnsupported ? !Holder(folder / kName).has_ended()
+                                          : attempt == Attempt::kBusy;
 }
 
 bool FolderLock::is_on(const fs::path& folder, const std::string& token) {

@@ -5,7 +5,8 @@
 namespace switchyard {
 
 // One process's right to write to a folder. The system takes it back when that process ends,
-// however it does.
+// however it does. On a file system without locks, a killed holder is replaced only from its own
+// machine.
 class FolderLock {
  public:
   // Makes the folder if need be. Rejects one that a live process holds, naming it and `key`.
@@ -28,6 +29,7 @@ class FolderLock {
   std::string token_;
   std::vector<fs::path> made_;  // The innermost first.
   int descriptor_ = -1;
+  bool has_system_lock_ = true;
 };
 
 }  // namespace switchyard

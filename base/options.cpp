@@ -1,6 +1,7 @@
 #include "base/options.h"
 
 #include <algorithm>
+#include <set>
 
 #include "base/error.h"
 #include "base/process.h"
@@ -50,6 +51,10 @@ std::string with_home(const std::string& text) {
 // option's first key gives that text and the others give numbers.
 bool is_list(const Option::Target& target) {
   return std::holds_alternative<Json*>(target) && std::get<Json*>(target)->is_array();
+}
+
+bool takes_many(const Option::Target& target) {
+  return std::holds_alternative<std::vector<std::string>*>(target) || is_list(target);
 }
 
 }  // namespace
@@ -294,6 +299,7 @@ std::string key_of_flag(const std::string& word) {
 }
 
 void Options::read_flags(std::span<const std::string> arguments) {
+  std::set<const Option*> given;
   for (size_t i = 0; i < arguments.size(); ++i) {
     const std::string& argument = arguments[i];
     require(argument.starts_with("--"), "unexpected argument '{}'; options look like --key VALUE",
@@ -313,8 +319,22 @@ void Options::read_flags(std::span<const std::string> arguments) {
     }
     const bool as_typed =
         option && option->is_text() && (option->verbatim_ || !looks_like_yaml(text));
-    assigned_.clear();  // The last of two flags wins, so that a script's flags can be overridden.
-    assign(key, as_typed ? flag_text(text) : parse_yaml_flag(text));
+    const YamlNode node = as_typed ? flag_text(text) : parse_yaml_flag(text);
+    // The last of two flags wins, so that a script's flags can be overridden. But one more entry
+    // for a list must not silently drop the others.
+    const bool adds = option != nullptr && !given.insert(option).second &&
+                      takes_many(option->target_) && !option->value().empty() &&
+                      (node.kind == Kind::kScalar || node.kind == Kind::kMap);
+    const Json before = adds ? option->value() : Json();
+    assigned_.clear();
+    assign(key, node);
+    if (!adds || option->value() == before) continue;
+    require(key.find('.') == std::string::npos,
+            "--{0} is given twice; write --{0} '[A, B]' for both, or --{0} '[B]' to replace the "
+            "first",
+            key);
+    auto& entries = *std::get<std::vector<std::string>*>(option->target_);
+    entries.insert(entries.begin(), before.begin(), before.end());
   }
 }
 

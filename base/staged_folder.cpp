@@ -125,8 +125,7 @@ void StagedFolder::publish(const fs::path& last) {
   move_all(names, files_, destination_, [&](const fs::path& from, const fs::path& to) {
     if (rename_if_free(from, to)) return;
     take_back(staging_, destination_);
-    reject("{} exists, and is left as it is; choose another {}, or allow overwriting", to.string(),
-           key_);
+    reject("{} exists; choose another {}, or add --overwrite to replace it", to.string(), key_);
   });
 }
 

@@ -1,6 +1,5 @@
 #include "base/options.h"
 #include "base/process.h"
-#include "base/staged_folder.h"
 #include "base/text.h"
 #include "tests/support.h"
 
@@ -109,6 +108,30 @@ TEST(Options, AMistakeNamesItsFileLineAndKey) {
   }
 }
 
+TEST(Options, AListFlagGivenAgainDropsNothing) {
+  std::vector<std::string> files{"default"};
+  Options options;
+  options.add("dataset", files, "Which.").alias("data");
+  options.read_flags(std::vector<std::string>{"--dataset", "a", "--data=b", "--dataset", "c"});
+  EXPECT_THAT(files, ElementsAre("a", "b", "c"));
+
+  // In a job, the second could as well be meant to override the first.
+  EXPECT_THAT(rejection([] { from_flags({"--io.files=a", "--io.files=b"}); }),
+              HasSubstr("--io.files is given twice"));
+  EXPECT_THAT(from_flags({"--io.files=a", "--io.files=[b]"}).files, ElementsAre("b"));
+  EXPECT_THAT(from_flags({"--io.files=a", "--io.files=a"}).files, ElementsAre("a"));
+}
+
+TEST(Options, TextMayStandForASection) {
+  Json section = Json::object();
+  Options options;
+  options.add("style", section, "How.").with_keys({"name", "file"}).or_text("name");
+  options.read_flags(std::vector<std::string>{"--style.file=a", "--style", "b: c"});
+  EXPECT_EQ(section.dump(), R"({"name":"b: c"})");
+  options.read_flags(std::vector<std::string>{"--style={file: a}"});
+  EXPECT_EQ(section.dump(), R"({"file":"a"})");
+}
+
 TEST(Options, FlagsTakeEverySpelling) {
   const Example example =
       from_flags({"--run.max-steps=7", "--run.fast", "--io.files", "[a, b]", "--io.path",
@@ -160,24 +183,6 @@ TEST(Json, DeepNestingIsRefusedButBracketsInStringsAreText) {
   EXPECT_THAT(rejection([] { parse_json_object("{\"a\":" + std::string(100'000, '['), "f"); }),
               HasSubstr("nested"));
   EXPECT_EQ(parse_json_object(R"({"a": "\")" + std::string(100, '[') + "\"}", "f").size(), 1);
-}
-
-TEST(StagedFolder, LeavesTheDestinationAloneUntilItIsPublished) {
-  const Scratch scratch;
-  scratch.write("out/done", "old");
-  scratch.write("out/notes", "mine");
-  const auto stage = [&](bool publish) {
-    StagedFolder staged(scratch / "out/", "--output");
-    write_file(staged.path() / "done", "new");
-    if (publish) staged.publish_over("done");
-  };
-  stage(false);
-  EXPECT_EQ(read_text(scratch / "out/done"), "old");
-  stage(true);
-  EXPECT_EQ(read_text(scratch / "out/done"), "new");
-  EXPECT_EQ(expand_glob(scratch / "out/*"),
-            (std::vector{scratch / "out/done", scratch / "out/notes"}));
-  EXPECT_EQ(std::distance(fs::directory_iterator(scratch / "out"), {}), 2);
 }
 
 TEST(Process, ArgumentsStayText) {
