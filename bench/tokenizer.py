@@ -37,6 +37,7 @@ def ours(binary: str, folder: Path, texts: list[str]) -> tuple[float, list[int]]
     source, output = folder / "texts.jsonl", folder / "ids.npy"
     source.write_text("".join(json.dumps({"text": t}, ensure_ascii=False) + "\n" for t in texts))
     command = [binary, "tokenize", "--tokenizer", str(folder), "--output", str(output)]
+    command.append("--overwrite")
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
     subprocess.run([*command, "--no-special-tokens", str(source)], check=True, capture_output=True)
     after = resource.getrusage(resource.RUSAGE_CHILDREN)

@@ -1,6 +1,7 @@
 #include "trainer/report.h"
 
 #include "base/error.h"
+#include "base/staged_folder.h"
 #include "launch/commands.h"
 #include "trainer/run.h"
 
@@ -9,10 +10,12 @@ namespace {
 
 struct ReportFlags {
   std::optional<std::string> output;
+  bool overwrite = false;
 
   Options options() {
     Options options;
     options.add("output", output, "The page to write; if unset, report.html in the first folder.");
+    options.add("overwrite", overwrite, "Replace that file even if it is not an earlier report.");
     return options;
   }
 };
@@ -24,19 +27,23 @@ void report(Arguments arguments, parallel::World& world) {
     ReportFlags flags;
     std::vector<fs::path> folders;
     for (const std::string& word : take_own_flags(arguments, flags.options())) {
-      require(!word.starts_with("--"), "report has no option {}; it takes --output", word);
+      require(!word.starts_with("--"), "report has no option {}; it takes --output and --overwrite",
+              word);
       folders.emplace_back(word);
     }
     require(!folders.empty(), "report needs a run: switchyard report RUN_FOLDER...");
     const std::string page = trainer::report_page(folders);
     const fs::path file = flags.output.value_or(folders[0] / "report.html");
     require(file.extension() == ".html" || file.extension() == ".htm",
-            "--output must end in .html, so that it replaces nothing else; it is {}",
+            "--output must end in .html; it is {}", file.string());
+    require_writable_folder(fs::absolute(file).parent_path(), "--output");
+    StagedFolder staged = StagedFolder::for_file(file, "--output");
+    write_file(staged.path() / file.filename(), page);
+    const bool exists = fs::exists(fs::symlink_status(file));
+    require(!exists || flags.overwrite || trainer::is_report(file),
+            "{} exists, and is not an earlier report; add --overwrite to replace it",
             file.string());
-    const fs::path folder = fs::absolute(file).parent_path();
-    require_writable_folder(folder, "--output");
-    fs::create_directories(folder);
-    write_file(file, page);
+    exists ? staged.publish_over(file.filename()) : staged.publish(file.filename());
     fmt::print("{}\n", file.string());
   });
 }

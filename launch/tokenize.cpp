@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/options.h"
+#include "base/staged_folder.h"
 #include "data/tokenize_files.h"
 #include "formats/npy_layout.h"
 #include "launch/commands.h"
@@ -17,6 +18,7 @@ struct TokenizeFlags {
   std::string output;
   bool no_special_tokens = false;
   std::string text_field = "text";
+  bool overwrite = false;
   std::vector<std::string> inputs;
 
   Options options() {
@@ -26,6 +28,7 @@ struct TokenizeFlags {
     options.add("no_special_tokens", no_special_tokens,
                 "Leave out the begin and end tokens that training puts around each document.");
     options.add("text_field", text_field, "The field that holds a record's text.");
+    options.add("overwrite", overwrite, "Replace the file if it exists.");
     return options;
   }
 
@@ -35,7 +38,7 @@ struct TokenizeFlags {
       std::string open =
           flags.empty() || flags.back().find('=') != std::string::npos ? "" : flags.back();
       std::ranges::replace(open, '_', '-');
-      const bool is_value = open == "--no-special-tokens"
+      const bool is_value = open == "--no-special-tokens" || open == "--overwrite"
                                 ? argument == "true" || argument == "false"
                                 : open.starts_with("--");
       (is_value || argument.starts_with("--") ? flags : inputs).push_back(argument);
@@ -66,6 +69,9 @@ std::optional<int32_t> find_end_token(const fs::path& given, const models::Compa
 void write_ids(const TokenizeFlags& flags) {
   const fs::path folder = fs::absolute(flags.output).parent_path();
   require_writable_folder(folder, "the folder of --output");
+  StagedFolder staged = StagedFolder::for_file(flags.output, "--output");
+  require(flags.overwrite || !fs::exists(fs::symlink_status(flags.output)),
+          "--output {} exists; add --overwrite to replace it", flags.output);
   models::Companions companions;
   const bool is_bytes = flags.tokenizer == "bytes";
   const fs::path tokenizer = is_bytes ? "" : models::find_tokenizer(flags.tokenizer, "--tokenizer");
@@ -80,11 +86,12 @@ void write_ids(const TokenizeFlags& flags) {
     frame = vocabulary.frame();
     if (frame.end.empty()) log::warn("the tokeniser has no end token, so documents run together");
   }
-  fs::create_directories(folder);
-  formats::NpyWriter writer(flags.output, vocabulary.size);
+  const fs::path name = fs::path(flags.output).filename();
+  formats::NpyWriter writer(staged.path() / name, vocabulary.size);
   data::tokenize_files(flags.inputs, vocabulary, frame, flags.text_field,
                        [&](std::span<const int32_t> ids) { writer.append(ids); });
   writer.finish();
+  flags.overwrite ? staged.publish_over(name) : staged.publish(name);
   log::info("{} tokens in {}", log::with_commas(writer.count()), flags.output);
 }
 

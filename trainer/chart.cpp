@@ -111,6 +111,11 @@ std::string escape(std::string_view text) {
   return safe;
 }
 
+bool is_page(std::string_view text) {
+  const std::string empty = page("", "");
+  return text.starts_with(empty.substr(0, empty.find("<title>")));
+}
+
 std::string page(std::string_view title, std::string_view body) {
   return fmt::format(R"(<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">

@@ -10,6 +10,7 @@ namespace switchyard::trainer::html {
 std::string escape(std::string_view text);
 // `body` is HTML. The page has no script, and may load nothing.
 std::string page(std::string_view title, std::string_view body);
+bool is_page(std::string_view text);  // Whether it begins as those do.
 std::string table(const std::vector<std::vector<std::string>>& rows);  // The first is the heading.
 
 struct Series {

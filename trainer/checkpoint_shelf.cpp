@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <charconv>
+#include <set>
 
 #include "base/disk.h"
 #include "base/log.h"
+#include "hub/tokenizer_files.h"
 #include "trainer/manifest.h"
 
 namespace switchyard::trainer {
@@ -33,6 +35,17 @@ std::vector<int64_t> steps_in(const fs::path& folder) {
   return steps;
 }
 
+// Whatever a user has put into a checkpoint outlasts it, in a folder beside the others.
+void keep_foreign_files(const fs::path& checkpoint) {
+  std::set<std::string> own{Manifest::kName, hub::kMoreChatTemplates};
+  for (const SavedFile& file : read_manifest(checkpoint).files) own.insert(file.name);
+  const fs::path kept = checkpoint.parent_path() / ("files-from-" + checkpoint.filename().string());
+  for (const fs::path& path : std::set<fs::path>(fs::directory_iterator(checkpoint), {})) {
+    if (own.contains(path.filename())) continue;
+    log::info("{} is now {}", path.string(), move_aside(path, kept).string());
+  }
+}
+
 }  // namespace
 
 fs::path CheckpointShelf::path(int64_t step) const { return root_ / name_of(step); }
@@ -51,7 +64,11 @@ void CheckpointShelf::publish(int64_t step, const std::string& token, int64_t ke
   const std::vector<int64_t> all = steps();
   for (int64_t i = 0; keep > 0 && i < std::ssize(all) - keep; ++i) {
     try {
+      keep_foreign_files(path(all[i]));
       remove_whole(path(all[i]));
+    } catch (const InputError& error) {
+      log::warn("{} is now {}: {}", path(all[i]).string(), set_aside_as_damaged(all[i]).string(),
+                error.what());
     } catch (const fs::filesystem_error& error) {
       log::warn("cannot remove {}: {}", path(all[i]).string(), error.code().message());
     }

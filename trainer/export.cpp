@@ -71,7 +71,8 @@ void warn_of_lost_bias(const CheckpointReader& checkpoint) {
       "it");
 }
 
-void write_model(const fs::path& folder, const ExportSettings& settings, double shard_bytes) {
+void write_model(const fs::path& folder, const ExportSettings& settings, double shard_bytes,
+                 StagedFolder& staged) {
   const fs::path output = settings.output_dir;
   CheckpointReader checkpoint(folder);
   checkpoint.check_files();
@@ -83,11 +84,14 @@ void write_model(const fs::path& folder, const ExportSettings& settings, double 
   const at::ScalarType dtype = export_type(type);
   warn_of_lost_bias(checkpoint);
 
-  StagedFolder staged(output, "--output_dir");
   write_weights(checkpoint, config, dtype, shard_bytes, staged.path());
   models::Companions(folder).write(staged.path());
   models::write_config_json(staged.path(), config, dtype);
-  staged.publish_over("config.json", models::model_files(output));
+  if (settings.overwrite) {
+    staged.publish_over("config.json", models::model_files(output));
+  } else {
+    staged.publish("config.json");
+  }
   log::info("saved step {} as {}", checkpoint.manifest().progress.step, output.string());
 }
 
@@ -132,12 +136,13 @@ void export_checkpoint(const fs::path& source, const ExportSettings& settings) {
   require_writable_folder(output, "--output_dir");
   require(!fs::exists(output / Manifest::kName), "--output_dir {} is a checkpoint; choose another",
           output.string());
+  StagedFolder staged(output, "--output_dir");
   require(settings.overwrite || !models::holds_model(output),
           "--output_dir {} holds another result; add --overwrite to replace it", output.string());
 
   const fs::path folder = find_checkpoint(source, "export");
   try {
-    write_model(folder, settings, shard_bytes);
+    write_model(folder, settings, shard_bytes, staged);
   } catch (const Damaged& error) {
     if (folder == source) throw;
     reject("the newest checkpoint of {} is damaged: {}; name an earlier checkpoint/step-N",

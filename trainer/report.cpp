@@ -170,4 +170,6 @@ std::string report_page(std::span<const fs::path> folders) {
           part("Compiled regions", regions_of(runs), "div"));
 }
 
+bool is_report(const fs::path& file) { return html::is_page(MappedFile(file).bytes()); }
+
 }  // namespace switchyard::trainer
