@@ -10,6 +10,21 @@
 namespace switchyard::trainer {
 namespace {
 
+// GPT-OSS's config gives 0.9, which would outweigh cross-entropy. transformers applies it only when
+// asked for the routers' logits.
+double choose_aux_loss_coeff(const Job& job, const models::ModelConfig& config) {
+  constexpr double kLargestInherited = 0.1;
+  constexpr double kUsual = 0.001;
+  const double own = config.balance.aux_loss_coeff;
+  const bool is_inherited = job.model.path && !job.model.config.contains("router_aux_loss_coef") &&
+                            !job.model.config.contains("aux_loss_alpha");
+  if (job.moe.aux_loss_coeff || !is_inherited || own <= kLargestInherited)
+    return job.moe.aux_loss_coeff.value_or(own);
+  log::info("moe.aux_loss_coeff is {}, since the config's {} would outweigh cross-entropy", kUsual,
+            own);
+  return kUsual;
+}
+
 Inputs::Stage plan_stage(const Inputs& inputs) {
   const Job& job = inputs.job;
   const bool fits = can_quantize_on(inputs.device, inputs.config);
@@ -156,6 +171,7 @@ bool rounds_have_room(const Job& job, const parallel::Degrees& layout,
 
 Inputs::Inputs(Job given, int64_t ranks, int64_t ranks_here, at::Device on)
     : job(std::move(given)),
+      epochs(job.training.epochs),
       device(on),
       compute_dtype(choose_dtype(job.training.mixed_precision_param, device)),
       model_folder(find_model(job)),
@@ -182,13 +198,7 @@ Inputs::Inputs(Job given, int64_t ranks, int64_t ranks_here, at::Device on)
   }
   job.optimizer.lr = job.optimizer.lr.value_or(OptimizerSettings::kFromScratchLr);
   job.moe.load_balance_coeff = job.moe.load_balance_coeff.value_or(config.balance.bias_step);
-  if (!job.moe.aux_loss_coeff && config.balance.aux_loss_coeff > 0.1) {
-    log::warn(
-        "the model's config gives the balancing loss a weight of {}, which may outweigh "
-        "cross-entropy; moe.aux_loss_coeff overrides it",
-        config.balance.aux_loss_coeff);
-  }
-  job.moe.aux_loss_coeff = job.moe.aux_loss_coeff.value_or(config.balance.aux_loss_coeff);
+  job.moe.aux_loss_coeff = choose_aux_loss_coeff(job, config);
 
   // This may take hours, so it comes after the checks that do not need it.
   JobData data = open_data(job, companions.vocabulary(config));
@@ -198,6 +208,10 @@ Inputs::Inputs(Job given, int64_t ranks, int64_t ranks_here, at::Device on)
   warn_of_likely_mistakes(*this);
 }
 
-std::string Inputs::describe_data() const { return describe_passes(job, train); }
+std::string Inputs::describe_data() const {
+  Job rest = job;
+  rest.training.steps = std::max<int64_t>(job.training.steps - steps_taken, 0);
+  return describe_passes(rest, train);
+}
 
 }  // namespace switchyard::trainer

@@ -72,7 +72,8 @@ void declare_training(Job& job, Options& options) {
   options.section("moe");
   options
       .add("aux_loss_coeff", job.moe.aux_loss_coeff,
-           "Weight of the balancing loss; the model's router_aux_loss_coef if unset.")
+           "Weight of the balancing loss; if unset, the model's router_aux_loss_coef, or 0.001 if "
+           "model.path gives one above 0.1.")
       .at_least(0);
   options
       .add("aux_loss_scope", job.moe.aux_loss_scope,

@@ -112,6 +112,29 @@ json recorded_value(const json& record, const std::string& key) {
   return values.contains(key) ? values.at(key) : value_of(flatten(Job().values()), key);
 }
 
+Progress starting_progress(const Manifest& checkpoint, const Inputs& inputs) {
+  if (!inputs.epochs) return checkpoint.progress;
+  const json now = identity(inputs);
+  for (const char* key : {"data.train", "training.seq_len"}) {
+    if (recorded_value(checkpoint.job, key) != recorded_value(now, key))
+      return {checkpoint.progress.step, 0};
+  }
+  return checkpoint.progress;
+}
+
+int64_t last_step_of_epochs(const Manifest& checkpoint, const Inputs& inputs) {
+  const auto& training = inputs.job.training;
+  const Progress progress = starting_progress(checkpoint, inputs);
+  const int64_t cursor = progress.batches(training.global_batch_size);
+  int64_t trained = cursor;  // Skipped batches are made up for, as in a run from the start.
+  int64_t counted = 0;
+  for (const auto& [first, last] : inputs.job.checkpoint.skipped()) {
+    trained -= std::max<int64_t>(std::min(last, cursor) - std::max(first - 1, counted), 0);
+    counted = std::max(counted, last);
+  }
+  return std::clamp<int64_t>(progress.step + training.steps - trained, 1, INT32_MAX);
+}
+
 std::vector<Difference> find_changes(const json& record, const Inputs& inputs, int64_t batches) {
   const Values before = flatten(with_model_defaults(record));
   const Values now = flatten(recorded_job(inputs));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "trainer/agreement.h"
+#include "trainer/manifest.h"
 
 namespace switchyard::trainer {
 
@@ -12,6 +13,12 @@ nlohmann::json recorded_job(const Inputs& inputs);
 
 // The value of a dotted key in such a record. One that it lacks had its default.
 nlohmann::json recorded_value(const nlohmann::json& record, const std::string& key);
+
+// Where the job takes up a checkpoint's run. One that counts epochs reads other data from its
+// start.
+Progress starting_progress(const Manifest& checkpoint, const Inputs& inputs);
+// The step at which such a job has made its passes, when it goes on from that checkpoint.
+int64_t last_step_of_epochs(const Manifest& checkpoint, const Inputs& inputs);
 
 // Every difference that would make this another run, whose data cursor is past `batches`. The
 // length of the run and the type of its export do not.

@@ -44,9 +44,20 @@ void require_same_tensors(const CheckpointReader& checkpoint, const Inputs& inpu
 
 }  // namespace
 
-Origin::Origin(const Inputs& inputs)
+Origin::Origin(const Inputs& inputs, Unchecked)
     : inputs_(inputs), shelf_(inputs.job.job.dump_folder), steps_(shelf_.steps()) {
   choose();
+}
+
+Origin::Origin(const Inputs& inputs) : Origin(inputs, Unchecked()) { check(); }
+
+std::optional<Manifest> Origin::peek(const Inputs& inputs) {
+  try {
+    const Origin origin(inputs, Unchecked());
+    if (origin.exists()) return origin.checkpoint_->manifest();
+  } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): the constructor reports it.
+  }
+  return std::nullopt;
 }
 
 void Origin::pass_over(const std::string& damage) {
@@ -54,6 +65,7 @@ void Origin::pass_over(const std::string& damage) {
   if (is_rollback_) reject_damaged("checkpoint.load_step", damage);
   damaged_[step()] = damage;
   choose();
+  check();
 }
 
 void Origin::choose() {
@@ -71,7 +83,6 @@ void Origin::choose() {
   } catch (const Damaged& error) {
     reject_damaged(is_own() ? "checkpoint.load_step" : kBranchKey, error.what());
   }
-  if (exists()) check();
 }
 
 void Origin::choose_own() {
@@ -106,10 +117,12 @@ void Origin::open_own(int64_t number) {
 
 int64_t Origin::batches() const {
   if (!exists()) return 0;
-  return checkpoint_->manifest().progress.batches(inputs_.job.training.global_batch_size);
+  return starting_progress(checkpoint_->manifest(), inputs_)
+      .batches(inputs_.job.training.global_batch_size);
 }
 
 void Origin::check() const {
+  if (!exists()) return;
   const Job& job = inputs_.job;
   const nlohmann::json& record = checkpoint_->manifest().job;
   // A branch is made to differ, and harms nothing.

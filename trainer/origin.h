@@ -12,6 +12,8 @@ class Origin {
  public:
   // Rejects a checkpoint that this job may not go on from, and a run with none but damaged ones.
   explicit Origin(const Inputs& inputs);
+  // The manifest of the checkpoint that it would choose, whether or not the job may go on from it.
+  static std::optional<Manifest> peek(const Inputs& inputs);
 
   bool exists() const { return checkpoint_.has_value(); }
   bool is_own() const { return !steps_.empty(); }
@@ -27,6 +29,9 @@ class Origin {
   void announce() const;
 
  private:
+  struct Unchecked {};
+  Origin(const Inputs& inputs, Unchecked);
+
   void choose();
   void choose_own();
   void open(const fs::path& folder);

@@ -1,16 +1,17 @@
 #include "trainer/resume.h"
 
 #include "parallel/texts.h"
+#include "trainer/job_changes.h"
 
 namespace switchyard::trainer {
 namespace {
 
 // Returns the damage that this rank found, if any.
-std::string load(Trainer& trainer, const fs::path& path) {
+std::string load(Trainer& trainer, const Inputs& inputs, const fs::path& path) {
   try {
     CheckpointReader checkpoint(path);
     read_state(checkpoint, trainer.state());
-    trainer.go_on_from(checkpoint.manifest().progress);
+    trainer.go_on_from(starting_progress(checkpoint.manifest(), inputs));
     return "";
   } catch (const Damaged& error) {
     return error.what();
@@ -18,6 +19,18 @@ std::string load(Trainer& trainer, const fs::path& path) {
 }
 
 }  // namespace
+
+void count_steps_from_origin(Inputs& inputs, const parallel::World& world) {
+  const at::Tensor steps = at::tensor({int64_t{0}, inputs.job.training.steps}, at::kLong);
+  world.together([&] {
+    const std::optional<Manifest> origin = world.rank() == 0 ? Origin::peek(inputs) : std::nullopt;
+    if (origin) steps[0] = origin->progress.step;
+    if (origin && inputs.epochs) steps[1] = last_step_of_epochs(*origin, inputs);
+  });
+  world.all().broadcast(steps, 0);
+  inputs.steps_taken = steps[0].item<int64_t>();
+  inputs.job.training.steps = steps[1].item<int64_t>();
+}
 
 Start agree_on_start(const Inputs& inputs, RunFolder* folder, const parallel::World& world) {
   const bool is_first = folder != nullptr;
@@ -41,11 +54,11 @@ Start agree_on_start(const Inputs& inputs, RunFolder* folder, const parallel::Wo
   return {token, is_own ? CheckpointShelf(root).root() / path.filename() : path};
 }
 
-void resume(Trainer& trainer, fs::path checkpoint, RunFolder* folder,
+void resume(Trainer& trainer, const Inputs& inputs, fs::path checkpoint, RunFolder* folder,
             const parallel::World& world) {
   while (true) {
     std::string damage;
-    world.together([&] { damage = load(trainer, checkpoint); });
+    world.together([&] { damage = load(trainer, inputs, checkpoint); });
     std::vector<std::string> found = parallel::gather_texts(world.all(), damage);
     std::erase(found, "");
     std::string earlier;

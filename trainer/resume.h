@@ -7,6 +7,9 @@
 
 namespace switchyard::trainer {
 
+// Notes the steps that the job's checkpoint has taken, and counts training.epochs from there.
+void count_steps_from_origin(Inputs& inputs, const parallel::World& world);
+
 // What the first rank has found there.
 struct Start {
   std::string token;  // Of the folder's lock.
@@ -17,6 +20,7 @@ struct Start {
 Start agree_on_start(const Inputs& inputs, RunFolder* folder, const parallel::World& world);
 
 // Loads that start's checkpoint, or the newest before it that proves whole.
-void resume(Trainer& trainer, fs::path checkpoint, RunFolder* folder, const parallel::World& world);
+void resume(Trainer& trainer, const Inputs& inputs, fs::path checkpoint, RunFolder* folder,
+            const parallel::World& world);
 
 }  // namespace switchyard::trainer

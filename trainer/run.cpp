@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/mappings.h"
 #include "base/process.h"
 #include "base/stop_signals.h"
 #include "kernels/allocator.h"
@@ -19,6 +20,9 @@
 
 namespace switchyard::trainer {
 namespace {
+
+// A corpus may have tens of thousands of files to ask about.
+constexpr double kSecondsBetweenInputChecks = 10;
 
 // Of all that a step calls, only flash attention's backward and some scatters need telling.
 void make_gpus_deterministic() {
@@ -69,6 +73,7 @@ void run_steps(Trainer& trainer, Saver& saver, const Inputs& inputs, const RunFo
   const Job& job = inputs.job;
   Metrics metrics(inputs, folder, world.all());
   Profiler profiler(inputs, world.rank());
+  log::Stopwatch since_check;
   for (int64_t step = trainer.progress().step + 1; step <= job.training.steps; ++step) {
     const bool validates =
         inputs.validation && (step % job.validation.freq == 0 || step == job.training.steps);
@@ -82,6 +87,13 @@ void run_steps(Trainer& trainer, Saver& saver, const Inputs& inputs, const RunFo
     if (metrics.logs(step)) metrics.record_step(stats);
     world.set_timeout(job.comm.train_timeout_seconds);
     if (validates) metrics.record_validation(step, trainer.validation_loss());
+    if (saves || metrics.logs(step)) {
+      world.together([&] {
+        if (!saves && since_check.seconds() < kSecondsBetweenInputChecks) return;
+        require_unchanged_inputs();
+        since_check = {};
+      });
+    }
     if (!saves) continue;
     world.together([&] { metrics.sync(); });
     saver.save();
@@ -109,7 +121,10 @@ void run_and_save_steps(Trainer& trainer, const Inputs& inputs, const RunFolder*
 void save_model(Trainer& trainer, const Inputs& inputs, RunFolder* folder, parallel::World& world) {
   world.set_timeout(inputs.job.comm.init_timeout_seconds);
   std::optional<StagedFolder> staged;
-  if (folder != nullptr) staged.emplace(folder->model(), "job.dump_folder");
+  world.together([&] {
+    require_unchanged_inputs();
+    if (folder != nullptr) staged.emplace(folder->model(), "job.dump_folder");
+  });
   const at::ScalarType dtype = trainer.save(staged ? staged->path() / "model.safetensors" : "");
   world.together([&] {
     if (folder == nullptr) return;
@@ -127,7 +142,7 @@ void train(const Inputs& inputs, RunFolder* folder, parallel::World& world) {
   const auto [token, checkpoint] = agree_on_start(inputs, folder, world);
   const std::unique_ptr<Trainer> trainer =
       start_trainer(inputs, world, /*fills_weights=*/!checkpoint);
-  if (checkpoint) resume(*trainer, *checkpoint, folder, world);
+  if (checkpoint) resume(*trainer, inputs, *checkpoint, folder, world);
   world.together([&] {
     if (folder != nullptr) folder->begin();
   });
@@ -183,7 +198,11 @@ std::unique_ptr<Trainer> start_trainer(const Inputs& inputs, const parallel::Wor
   return trainer;
 }
 
-void run_job(const Job& job, parallel::World& world) { run_job(*open_inputs(job, world), world); }
+void run_job(const Job& job, parallel::World& world) {
+  const std::unique_ptr<Inputs> inputs = open_inputs(job, world);
+  count_steps_from_origin(*inputs, world);
+  run_job(*inputs, world);
+}
 
 void run_job(const Inputs& inputs, parallel::World& world) {
   std::optional<StopSignals> signals;

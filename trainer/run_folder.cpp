@@ -1,5 +1,7 @@
 #include "trainer/run_folder.h"
 
+#include <set>
+
 #include "base/disk.h"
 #include "base/log.h"
 #include "quantize/store.h"
@@ -18,10 +20,35 @@ fs::path checked_root(const Job& job) {
   return job.job.dump_folder;
 }
 
+// Of two files of a model's folder. Their configs may differ in the type of the weights.
+bool says_the_same(const fs::path& file, const fs::path& other) {
+  if (!fs::exists(other)) return false;
+  const MappedFile first(file);
+  const MappedFile second(other);
+  if (file.filename() != "config.json") return first.bytes() == second.bytes();
+  const auto without_type = [](const MappedFile& config) {
+    auto json = nlohmann::json::parse(config.bytes(), nullptr, /*allow_exceptions=*/false);
+    if (!json.is_object()) return nlohmann::json();
+    for (const char* key : {"dtype", "torch_dtype"}) json.erase(key);
+    return json;
+  };
+  return without_type(first) == without_type(second);
+}
+
+// Whether a job file has comments or a layout that a run would not have given it.
+bool is_edited(const fs::path& job_file) {
+  try {
+    return to_yaml(read_yaml(job_file).to_json()) != MappedFile(job_file).bytes();
+  } catch (const InputError&) {
+    return true;
+  }
+}
+
 }  // namespace
 
 RunFolder::RunFolder(const Inputs& inputs)
     : inputs_(inputs), root_(checked_root(inputs.job)), lock_(root_, kKey), shelf_(root_) {
+  for (const fs::path& result : {model(), quantized()}) StagedFolder::discard_unfinished(result);
   read_record();
   const bool has_model = models::holds_model(model());
   const bool has_checkpoints = !shelf_.steps().empty();
@@ -67,7 +94,17 @@ void RunFolder::write_record() {
              {{"version", kRecordVersion}, {"job", record_}, {"batches", recorded_batches_}});
 }
 
-void RunFolder::write_job() const { write_file(job_file(), to_yaml(inputs_.job.values())); }
+void RunFolder::write_job() const {
+  Json values = inputs_.job.values();
+  // Steps would not say that a branch reads other data from its start.
+  if (inputs_.epochs && inputs_.job.checkpoint.initial_load_path) {
+    values["training"].erase("steps");
+    values["training"]["epochs"] = *inputs_.epochs;
+  }
+  if (fs::exists(job_file()) && is_edited(job_file()))
+    log::info("{} is now {}", job_file().string(), move_aside(job_file(), replaced()).string());
+  write_file(job_file(), to_yaml(values));
+}
 
 int64_t RunFolder::recorded_steps() const { return recorded_value(record_, "training.steps"); }
 
@@ -152,7 +189,6 @@ bool RunFolder::needs_quantizing() const {
 
 void RunFolder::finish_quantizing() const {
   write_job();  // The run may have been trained without this stage.
-  if (fs::exists(outdated_quantized())) remove_whole(outdated_quantized());
 }
 
 void RunFolder::tidy() const {
@@ -163,6 +199,7 @@ void RunFolder::tidy() const {
 
 void RunFolder::begin() {
   tidy();
+  check_space();
   for (const auto& [step, cause] : origin_->damaged()) {
     const fs::path aside = shelf_.set_aside_as_damaged(step);
     log::warn("{} is damaged, and is now {}: {}", shelf_.path(step).string(), aside.string(),
@@ -180,7 +217,6 @@ void RunFolder::begin() {
     write_record();
   write_job();
   origin_->announce();
-  warn_of_little_space();
 }
 
 // The checkpoints go last: while one is left, a job that was killed in here comes here again.
@@ -209,11 +245,11 @@ void RunFolder::publish_model(StagedFolder& staged) {
                           !find_changes(record_, inputs_, recorded_batches_).empty();
   if (is_another) fs::remove_all(quantize::Store::within(quantized()));
   if (is_another && models::holds_model(quantized())) {
-    if (fs::exists(outdated_quantized())) remove_whole(outdated_quantized());
-    fs::rename(quantized(), outdated_quantized());
-    log::info("{} is of the earlier model, and is now {}", quantized().string(),
-              outdated_quantized().string());
+    const fs::path aside = unused_path(root_ / "outdated-quantized");
+    fs::rename(quantized(), aside);
+    log::info("{} is of the earlier model, and is now {}", quantized().string(), aside.string());
   }
+  keep_edited_files(staged.path());
   // Without that file a model is unfinished, so the record never describes the wrong one.
   const std::vector<fs::path> outdated = models::model_files(model());
   if (fs::remove(model() / "config.json")) sync_folder(model());
@@ -221,15 +257,31 @@ void RunFolder::publish_model(StagedFolder& staged) {
   staged.publish_over("config.json", outdated);
 }
 
-void RunFolder::warn_of_little_space() const {
+// Of the files that a new model replaces, all but the weights may be the user's work.
+void RunFolder::keep_edited_files(const fs::path& successor) const {
+  if (!fs::exists(model())) return;
+  std::vector<fs::path> names = models::Companions::files_in(model());
+  for (const fs::directory_entry& entry : fs::directory_iterator(successor)) {
+    if (entry.is_regular_file()) names.push_back(entry.path().filename());
+  }
+  for (const fs::path& name : models::model_files(model())) names.push_back(name);
+  for (const fs::path& name : std::set(names.begin(), names.end())) {
+    const bool is_weights = name.string().find(".safetensors") != std::string::npos;
+    if (is_weights || !fs::is_regular_file(model() / name) ||
+        says_the_same(model() / name, successor / name))
+      continue;
+    log::info("{} is now {}", (model() / name).string(),
+              move_aside(model() / name, replaced() / "model").string());
+  }
+}
+
+void RunFolder::check_space() const {
   const Job& job = inputs_.job;
   const SavingSettings& settings = job.checkpoint;
   const auto present = std::ssize(shelf_.steps());
   const int64_t steps = job.training.steps - origin_->step();
-  int64_t more = settings.interval_minutes && settings.keep_latest_k > 0
-                     ? steps
-                     : (job.training.steps + settings.interval - 1) / settings.interval -
-                           origin_->step() / settings.interval;
+  int64_t more = (job.training.steps + settings.interval - 1) / settings.interval -
+                 origin_->step() / settings.interval;
   // The new one is whole before the oldest goes.
   if (settings.keep_latest_k > 0)
     more = std::min(more, std::max<int64_t>(settings.keep_latest_k - present, 0) + 1);
@@ -237,11 +289,19 @@ void RunFolder::warn_of_little_space() const {
 
   const double gib = static_cast<double>(inputs_.config.num_parameters()) / 0x1p30;
   const double each = sizeof(float) * static_cast<double>(inputs_.census.saved()) / 0x1p30;
-  const double needed = each * static_cast<double>(more) +
-                        gib * static_cast<double>(at::elementSize(inputs_.export_dtype));
+  const double model_size = gib * static_cast<double>(at::elementSize(inputs_.export_dtype));
+  const double needed = each * static_cast<double>(more) + model_size;
   std::error_code unknown;
-  const double free = static_cast<double>(fs::space(root_, unknown).available) / 0x1p30;
-  if (unknown || free >= needed) return;
+  const fs::space_info space = fs::space(root_, unknown);
+  const double free = static_cast<double>(space.available) / 0x1p30;
+  // Some network file systems report no capacity at all.
+  if (unknown || space.capacity == 0 || free >= needed) return;
+  // Once one checkpoint is saved, a full disk costs only the steps since the last.
+  const double first = more > 0 ? each : model_size;
+  require(free >= first,
+          "{} has {:.3g} GiB of disk space free, but {} takes {:.3g}, so this job could save "
+          "nothing; make room, or choose another {}",
+          root_.string(), free, more > 0 ? "a checkpoint" : "the model", first, kKey);
   log::warn(
       "{} has {:.3g} GiB of disk space free, but the model and {} more checkpoints of {:.3g} GiB "
       "need {:.3g}; make room, or lower checkpoint.keep_latest_k",

@@ -36,8 +36,8 @@ class RunFolder {
 
  private:
   fs::path record_file() const { return root_ / "run.json"; }
+  fs::path replaced() const { return root_ / "replaced"; }
   fs::path job_file() const { return root_ / "config.yaml"; }
-  fs::path outdated_quantized() const { return root_ / "outdated-quantized"; }
 
   void read_record();
   void write_record();
@@ -50,7 +50,8 @@ class RunFolder {
   void require_no_foreign_files() const;
   uint64_t model_fingerprint() const;
   void roll_back();
-  void warn_of_little_space() const;
+  void keep_edited_files(const fs::path& successor) const;
+  void check_space() const;
 
   const Inputs& inputs_;
   fs::path root_;

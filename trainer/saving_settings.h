@@ -15,7 +15,7 @@ struct SavingSettings {
 
   bool enable = true;
   int64_t interval = 500;
-  std::optional<double> interval_minutes;
+  std::optional<double> interval_minutes = 30;
   int64_t keep_latest_k = 3;
   std::string async_mode = "disabled";
   int64_t load_step = -1;

@@ -16,10 +16,12 @@ Tensor own_positions(int64_t seq_len, const parallel::Axis& context, at::Device 
   return parallel::own_chunks(at::arange(seq_len, device).unsqueeze(0), context)[0];
 }
 
-parallel::DispatchLimits dispatch_limits(const Job& job, const parallel::Group& experts) {
+parallel::DispatchLimits dispatch_limits(const Job& job, const parallel::Group& experts,
+                                         bool is_training) {
   const int64_t chunks =
       job.parallelism.expert_chunks.value_or(experts.works_in_background() ? 2 : 1);
-  return {job.moe.max_rows_per_round, job.moe.capacity_factor, experts.communicates() ? chunks : 1};
+  return {job.moe.max_rows_per_round, is_training ? job.moe.capacity_factor : std::nullopt,
+          experts.communicates() ? chunks : 1};
 }
 
 }  // namespace
@@ -41,7 +43,6 @@ Stages::Stages(const Inputs& inputs, const parallel::Mesh& mesh, bool fills_weig
   const bool is_first_copy = mesh.whole_shards.rank() == 0 && mesh.replicas.rank() == 0;
   for (const auto& [layer, unit] : block_units_)
     std::ranges::move(balancer_.hold(layer, is_first_copy), std::back_inserter(pieces_));
-  runner_.expert_bias_LE = balancer_.expert_bias();
   if (!fills_weights) return;
   if (inputs.weights) {
     inputs.weights->load_into(pieces_, inputs.job.debug.seed);
@@ -56,9 +57,6 @@ parallel::ShardedWeights Stages::parallelize() {
   job.optimizer.apply_freeze(model_);
   parallel::shard_matrices(model_, mesh_.sequence.tensor);
   parallel::shard_experts(model_, mesh_.expert);
-  runner_.dispatcher = parallel::TokenDispatcher(
-      inputs_.config.num_experts, mesh_.expert, dispatch_limits(job, mesh_.expert), mesh_.sequence);
-
   runner_.checkpoint_every = job.activation_checkpoint.every_nth_block();
 
   compile::RegionOptions options = job.compile.region_options("model");
@@ -115,6 +113,14 @@ std::vector<Unit> Stages::list_units() {
 
 Totals Stages::run(const std::vector<data::Batch>& microbatches,
                    const std::optional<Counts>& counts) {
+  // Without gradients this is the model as it will be saved: it drops no token, and has no bias for
+  // which its files have no place.
+  const bool is_training = counts.has_value();
+  runner_.dispatcher = parallel::TokenDispatcher(
+      inputs_.config.num_experts, mesh_.expert,
+      dispatch_limits(inputs_.job, mesh_.expert, is_training), mesh_.sequence);
+  runner_.expert_bias_LE = is_training ? balancer_.expert_bias() : Tensor();
+
   Sweep plan{counts};
   // Unless one forward sees it all, a backward would start before the load was known.
   if (counts && balancer_.needs_whole_load() &&

@@ -1,5 +1,6 @@
 #include "tests/families.h"
 #include "tests/parallel/training.h"
+#include "tests/trainer/checkpoints.h"
 #include "trainer/routing_log.h"
 #include "trainer/run.h"
 
@@ -97,6 +98,29 @@ TEST(Balance, TheLogHasEachLayersFiguresAndWarnsOnceOfACollapse) {
   EXPECT_EQ(warnings_in(2, collapsed), "");
   EXPECT_THAT(warnings_in(1, collapsed), AllOf(HasSubstr("collapsing"), HasSubstr("layer 1 ")));
   EXPECT_EQ(warnings_in(5, collapsed), "");
+}
+
+using BalancedRun = Checkpoints;
+
+TEST_F(BalancedRun, ValidationMeasuresTheModelThatIsSaved) {
+  ASSERT_THAT(run({"--moe.capacity_factor=0.5", "--moe.load_balance_coeff=0.5"}), saves_a_model());
+  const trainer::Inputs saved(job({"--model.path", scratch / "out/model", "--optimizer.lr=0",
+                                   "--moe.load_balance_coeff=0"}),
+                              1);
+  EXPECT_NEAR(read_json_lines(scratch / "out/validation.jsonl").back()["loss"],
+              trainer::Trainer(saved, {}).validation_loss(), 1e-6);
+}
+
+TEST_F(BalancedRun, AConfigsBalancingWeightIsNotInheritedIfItWouldOutweighTheLoss) {
+  run({"--model.config.router_aux_loss_coef=0.9", "--training.steps=1"});
+  const auto weight = [&](const Words& flags) {
+    const Words tuning{"--model.path", scratch / "out/model", "--optimizer.lr=0",
+                       "--moe.aux_loss_coeff=null"};
+    return trainer::Inputs(job(tuning + flags), 1).job.moe.aux_loss_coeff;
+  };
+  EXPECT_EQ(weight({}), 0.001);
+  EXPECT_EQ(weight({"--moe.aux_loss_coeff=0.9"}), 0.9);
+  EXPECT_EQ(weight({"--model.config.router_aux_loss_coef=0.5"}), 0.5);
 }
 
 TEST(Balance, ADenseModelHasNoExpertsToSplit) {
