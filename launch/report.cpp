@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/staged_folder.h"
+#include "base/terminal.h"
 #include "launch/commands.h"
 #include "trainer/run.h"
 
@@ -44,7 +45,7 @@ void report(Arguments arguments, parallel::World& world) {
             "{} exists, and is not an earlier report; add --overwrite to replace it",
             file.string());
     exists ? staged.publish_over(file.filename()) : staged.publish(file.filename());
-    fmt::print("{}\n", file.string());
+    fmt::print("{}\n", terminal::printable(file.string()));
   });
 }
 

@@ -45,7 +45,7 @@ json settings_without_paths(const Job& job) {
   all["job"].erase("dump_folder");
   all["model"].erase("path");
   for (const char* key : {"train", "validation", "tokenizer", "cache_dir"}) all["data"].erase(key);
-  all["data"]["chat_template"].erase("file");
+  for (const char* key : {"file", "name"}) all["data"]["chat_template"].erase(key);
   all["quantize"].erase("dataset");
   return all;
 }

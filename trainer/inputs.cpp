@@ -6,6 +6,7 @@
 #include "trainer/job_data.h"
 #include "trainer/job_model.h"
 #include "trainer/memory.h"
+#include "trainer/torchtitan_defaults.h"
 
 namespace switchyard::trainer {
 namespace {
@@ -170,7 +171,7 @@ bool rounds_have_room(const Job& job, const parallel::Degrees& layout,
 }
 
 Inputs::Inputs(Job given, int64_t ranks, int64_t ranks_here, at::Device on)
-    : job(std::move(given)),
+    : job(with_global_batch_size(std::move(given), ranks)),
       epochs(job.training.epochs),
       device(on),
       compute_dtype(choose_dtype(job.training.mixed_precision_param, device)),

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "models/config.h"
 #include "models/upcycle.h"
+#include "trainer/torchtitan_defaults.h"
 #include "trainer/torchtitan_keys.h"
 
 namespace switchyard::trainer {
@@ -46,8 +47,9 @@ void declare_training(Job& job, Options& options) {
   options.add("seq_len", job.training.seq_len, "Tokens per sequence.").at_least(1).at_most(1 << 24);
   options
       .add("global_batch_size", job.training.global_batch_size,
-           "Sequences per step, over all ranks.")
-      .at_least(1)
+           "Sequences per step, over all ranks. -1 is a local batch for each data-parallel rank, "
+           "and is the default if local_batch_size is set; a resumed run then keeps its batch.")
+      .at_least(-1)
       .at_most(1 << 24);
   options
       .add("local_batch_size", job.training.local_batch_size,
@@ -172,6 +174,17 @@ void read_length_once(Job& job, const std::string& where, const std::function<vo
   if (!has_steps) training.steps = steps;
 }
 
+// Templating tools quote numbers and truth values, which the other sections take too.
+void unquote_numbers(Json& section) {
+  for (const auto& [key, value] : section.items()) {
+    if (value.is_object()) unquote_numbers(value);
+    if (!value.is_string() || key == "transformers_version") continue;
+    const Json plain =
+        YamlNode{.kind = YamlNode::Kind::kScalar, .text = value.get<std::string>()}.to_json();
+    if (plain.is_number() || plain.is_boolean()) value = plain;
+  }
+}
+
 void require_subfolder(const char* key, const fs::path& folder) {
   require(folder.is_relative() && std::ranges::find(folder, "..") == folder.end(),
           "{} must lie within job.dump_folder, and {} does not", key, folder.string());
@@ -196,11 +209,14 @@ Job read_job(const fs::path& file, std::span<const std::string> overrides) {
   refuse_toml(file);
   const YamlNode root = read_yaml(file);
   refuse_torchtitan_keys(root, overrides);
-  read_length_once(job, file, [&] { options.read(root); });
-  // A flag overrides the file even where the two spell a model's key differently.
-  const Json from_file = std::exchange(job.model.config, Json::object());
-  read_length_once(job, "command line", [&] { options.read_flags(overrides); });
-  job.model.config = models::merge_model_config(from_file, job.model.config);
+  read_with_torchtitan_defaults(job, [&] {
+    read_length_once(job, file, [&] { options.read(root); });
+    // A flag overrides the file even where the two spell a model's key differently.
+    const Json from_file = std::exchange(job.model.config, Json::object());
+    read_length_once(job, "command line", [&] { options.read_flags(overrides); });
+    job.model.config = models::merge_model_config(from_file, job.model.config);
+  });
+  for (Json* section : {&job.model.config, &job.model.upcycle}) unquote_numbers(*section);
 
   require(job.model.path || !job.model.config.empty(),
           "the job has no model: set model.path or model.config");

@@ -69,10 +69,10 @@ std::string step_advice(const Inputs& inputs) {
     if (helps) remedies.push_back(std::move(remedy));
   };
   offer(inputs.microbatch_size > 1,
-        fmt::format("lower {} from {}",
+        fmt::format("lower {} from {} at training.global_batch_size = {}",
                     layout.pipeline > 1 ? "parallelism.pipeline_parallel_microbatch_size"
                                         : "training.local_batch_size",
-                    inputs.microbatch_size));
+                    inputs.microbatch_size, job.training.global_batch_size));
   offer(job.activation_checkpoint.mode != "full", "set activation_checkpoint.mode to full");
   offer(layout.pipeline > 1 && layout.pipeline_schedule != "1F1B",
         "set parallelism.pipeline_parallel_schedule to 1F1B");

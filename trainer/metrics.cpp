@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "base/process.h"
+#include "base/stderr.h"
 #include "base/terminal.h"
 #include "kernels/matmul.h"
 #include "trainer/device.h"
@@ -96,7 +97,7 @@ void Metrics::record_step(const StepStats& stats) {
           ? "?"
           : log::as_clock(step_seconds * static_cast<double>(last - stats.step));
   using terminal::Color;
-  log::info(
+  log::write_verbatim(fmt::format(
       "step: {:>{}}/{}  {}  grad_norm: {:7.4f}  lr: {:.2e}  memory: {:.2f}GiB  {}  mfu: {}{}  "
       "left: {}",
       stats.step, std::to_string(last).size(), last,
@@ -104,7 +105,7 @@ void Metrics::record_step(const StepStats& stats) {
       stats.lr, (gpu_ ? gpu_mb : memory_mb) / 1024,
       terminal::paint(Color::kCyan,
                       fmt::format("tps: {:>6}", log::with_commas(std::llround(tokens_per_second)))),
-      std::isnan(mfu) ? "unknown" : fmt::format("{:4.1f}%", 100 * mfu), routing, left);
+      std::isnan(mfu) ? "unknown" : fmt::format("{:4.1f}%", 100 * mfu), routing, left));
 }
 
 void Metrics::record_validation(int64_t step, double loss) {

@@ -6,6 +6,7 @@
 #include "trainer/device.h"
 #include "trainer/estimate.h"
 #include "trainer/inputs.h"
+#include "trainer/torchtitan_defaults.h"
 
 namespace switchyard::trainer {
 namespace {
@@ -70,9 +71,11 @@ struct Planner {
     for (int64_t i = 0; i < std::min(cluster.top, std::ssize(found)); ++i) {
       const Arrangement& each = found[i].second;
       std::string flags = each.layout.as_flags(job.parallelism);
-      flags +=
-          fmt::format("{}--activation_checkpoint.mode={} --training.local_batch_size={}",
-                      flags.empty() ? "" : " ", each.checkpointing.mode, each.local_batch_size);
+      flags += fmt::format(
+          "{}--activation_checkpoint.mode={} --training.global_batch_size={} "
+          "--training.local_batch_size={}",
+          flags.empty() ? "" : " ", each.checkpointing.mode, job.training.global_batch_size,
+          each.local_batch_size);
       if (each.checkpointing.mode == "selective" &&
           job.activation_checkpoint.selective_ac_option != "op")
         flags += " --activation_checkpoint.selective_ac_option=op";
@@ -138,11 +141,12 @@ void Cluster::declare(Options& options) {
   options.add("top", top, "How many layouts to list.").at_least(0);
 }
 
-Json plan_job(const Job& job, Cluster cluster) {
+Json plan_job(const Job& given, Cluster cluster) {
+  cluster.world_size = cluster.world_size.value_or(given.parallelism.fewest_ranks());
+  const Job job = with_global_batch_size(given, *cluster.world_size);
   const bool on_gpus =
       job.job.device == "cuda" || (job.job.device == "auto" && kernels::why_no_cuda().empty());
   const at::ScalarType dtype = choose_dtype(job.training.mixed_precision_param, on_gpus);
-  cluster.world_size = cluster.world_size.value_or(job.parallelism.fewest_ranks());
   fill_in(cluster, on_gpus);
   const models::ModelConfig config = describe_model_alone(job);
   check_layout(job, config, *cluster.world_size);

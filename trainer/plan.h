@@ -18,7 +18,7 @@ struct Cluster {
   void declare(Options& options);
 };
 
-Json plan_job(const Job& job, Cluster cluster);
+Json plan_job(const Job& given, Cluster cluster);
 std::string describe_plan(const Json& plan);
 
 }  // namespace switchyard::trainer

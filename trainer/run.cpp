@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "base/mappings.h"
 #include "base/process.h"
+#include "base/stderr.h"
 #include "base/stop_signals.h"
 #include "kernels/allocator.h"
 #include "kernels/simd.h"
@@ -45,7 +46,7 @@ void introduce(const Inputs& inputs, const parallel::World& world) {
             : job.model.upcycle.empty() ? "weights from " + job.model.path.value_or("")
                                         : "upcycled from " + job.model.path.value_or(""));
   log::info("optimizer: {}", inputs.census.describe());
-  log::info("{}", inputs.describe_data());
+  log::write_verbatim(inputs.describe_data());
   const std::string layout = job.parallelism.describe(world.size());
   const kernels::Gpu* gpu = kernels::find_gpu(inputs.device);
   const std::string device = gpu ? "device: " + gpu->info.name

@@ -14,6 +14,13 @@ Tensor is_healthy(const Tensor& record) { return (record[kLoss] + record[kGradNo
 
 void check_finite(double value, const char* what, int64_t step) {
   if (std::isfinite(value)) return;
+  if (step == 1) {
+    throw JobError(
+        fmt::format("the {} is {} at step 1, before any update, so the cause is in the starting "
+                    "weights or the data, such as a sequence that starts with a token whose "
+                    "embedding is zero, as pad_token_id's is",
+                    what, std::abs(value)));
+  }
   throw JobError(
       fmt::format("the {} is {} at step {}, so training stopped before that update; try a lower "
                   "optimizer.lr or more lr_scheduler.warmup_steps",
