@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "tests/compile/compare.h"
 #include "tests/words.h"
+#include "trainer/run.h"
 #include "trainer/torchtitan_keys.h"
 
 namespace switchyard::test {
@@ -48,6 +49,66 @@ TEST(Torchtitan, ItsKeysAndFilesGetAdvice) {
       EXPECT_THAT(page, HasSubstr("`" + key + "`"));
     }
   }
+}
+
+TEST(Job, TakesQuotedNumbersInTheModelAsElsewhere) {
+  const Scratch scratch;
+  const trainer::Job job = tiny_job(
+      scratch,
+      {"--model.config={hidden_size: '48', rms_norm_eps: '1e-5'}", "--training.steps='7'"});
+  EXPECT_EQ(job.model.config["hidden_size"], 48);
+  EXPECT_EQ(job.model.config["rms_norm_eps"], 1e-5);
+  EXPECT_EQ(job.training.steps, 7);
+}
+
+// The tiny job, less its global batch size.
+trainer::Job job_without_a_batch(const Scratch& scratch, const Words& flags) {
+  Json file = read_yaml(write_tiny_job(scratch)).to_json();
+  file["training"].erase("global_batch_size");
+  return trainer::read_job(scratch.write("job.yaml", file.dump()), flags);
+}
+
+TEST(Torchtitan, ALocalBatchAloneGoesToEachDataParallelRank) {
+  const Scratch scratch;
+  const auto batch = [&](const Words& flags, int64_t ranks) {
+    return trainer::Inputs(job_without_a_batch(scratch, flags), ranks)
+        .job.training.global_batch_size;
+  };
+  const Words two{"--training.local_batch_size=2"};
+  EXPECT_EQ(batch(two, 1), 2);
+  EXPECT_EQ(batch(two + Words{"--parallelism.expert_parallel_degree=4"}, 4), 8);
+  EXPECT_EQ(batch(two + Words{"--parallelism.tensor_parallel_degree=2"}, 4), 4);
+  EXPECT_EQ(batch(two + Words{"--training.global_batch_size=12"}, 2), 12);
+  EXPECT_EQ(batch({"--training.global_batch_size=-1"}, 2), 16);
+  EXPECT_EQ(batch({}, 2), 32);
+  EXPECT_THAT(rejection([&] { batch({"--training.global_batch_size=0"}, 1); }),
+              HasSubstr("must be -1 or at least 1"));
+}
+
+TEST(Torchtitan, ARunKeepsTheBatchOfItsCheckpoint) {
+  const Scratch scratch;
+  const Words flags{"--training.local_batch_size=2", "--compile.enable=false"};
+  trainer::run_job(job_without_a_batch(scratch, flags + Words{"--training.global_batch_size=32",
+                                                              "--training.steps=1"}),
+                   world());
+  const Words branch{"--job.dump_folder", scratch / "branch", "--checkpoint.initial_load_path",
+                     scratch / "out"};
+  for (const Words& more : {Words{}, branch})
+    EXPECT_EQ(trainer::Inputs(job_without_a_batch(scratch, flags + more), 2)
+                  .job.training.global_batch_size,
+              32);
+  trainer::run_job(job_without_a_batch(scratch, flags), world());
+  EXPECT_EQ(read_json_lines(scratch / "out/metrics.jsonl").size(), 4);
+}
+
+TEST(Torchtitan, ASelectiveOptionNeedsNoMode) {
+  const Scratch scratch;
+  const auto every_nth = [&](const Words& flags) {
+    return tiny_job(scratch, flags).activation_checkpoint.every_nth_block();
+  };
+  EXPECT_EQ(every_nth({"--activation_checkpoint.selective_ac_option=2"}), 2);
+  EXPECT_EQ(every_nth({"--activation_checkpoint={mode: none, selective_ac_option: 2}"}), 0);
+  EXPECT_EQ(tiny_job(scratch).activation_checkpoint.mode, "none");
 }
 
 // From the text of --help.
