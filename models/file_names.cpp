@@ -73,10 +73,11 @@ FileLayout one_by_one(const FileLayout& layout) {
 
 std::vector<FileLayout> accepted_layouts(const FileLayout& published) {
   std::vector<FileLayout> layouts;
-  // transformers 5 writes its own names, which are ours, if save_original_format is false.
-  for (const std::string_view block : {published.block, kInMemory.block}) {
-    FileLayout layout = published;
-    layout.block = block;
+  // transformers 5 writes its own names if save_original_format is false. Those are ours, except
+  // that GraniteMoE keeps its block's, and calls its router `router`.
+  FileLayout renamed = published;
+  renamed.block = kInMemory.block;
+  for (FileLayout layout : {published, renamed, {.block = published.block, .router = "router"}}) {
     layouts.push_back(layout);
     layout.stacked = !layout.stacked;
     layouts.push_back(layout);

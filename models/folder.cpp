@@ -30,13 +30,12 @@ ModelConfig read_model_config(const fs::path& folder, std::string_view key) {
 }
 
 void write_config_json(const fs::path& folder, const ModelConfig& config, at::ScalarType dtype,
-                       const nlohmann::json& quantization) {
+                       const Carried& carried, const nlohmann::json& quantization) {
   nlohmann::json json = config.json;
   // transformers 5 reads the first, transformers 4 the second.
   json["dtype"] = json["torch_dtype"] = std::string(c10::getDtypeNames(dtype).first);
-  // Neither the layers for multi-token prediction nor a folder's own Python code are saved.
-  if (json.contains("num_nextn_predict_layers")) json["num_nextn_predict_layers"] = 0;
-  json.erase("auto_map");
+  carried.write_code(folder);
+  carried.describe(json);
   json.erase("quantization_config");
   if (!quantization.is_null()) json["quantization_config"] = quantization;
   write_json(folder / "config.json", json);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "data/corpus.h"
+#include "models/carried.h"
 #include "models/companions.h"
 #include "models/weights.h"
 
@@ -11,9 +12,10 @@ namespace switchyard::models {
 nlohmann::json read_config_json(const fs::path& folder, std::string_view key);
 // For a model that is run and not trained: it may ask for dropout and jitter.
 ModelConfig read_model_config(const fs::path& folder, std::string_view key);
-// Says that the weights beside it are floats of `dtype`, or packed as `quantization` describes.
+// Says that the weights beside it are floats of `dtype`, or packed as `quantization` describes,
+// and that the carried tensors are among them. The code that it names is written with it.
 void write_config_json(const fs::path& folder, const ModelConfig& config, at::ScalarType dtype,
-                       const nlohmann::json& quantization = {});
+                       const Carried& carried = {}, const nlohmann::json& quantization = {});
 
 // Whether a folder holds a model, or part of one.
 bool holds_model(const fs::path& folder);

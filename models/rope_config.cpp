@@ -12,6 +12,8 @@ using nlohmann::json;
 using enum RopeConfig::Scaling;
 
 constexpr double kTurn = 2 * std::numbers::pi;
+constexpr double kBetaFast = 32;
+constexpr double kBetaSlow = 1;
 constexpr const char* kOriginalLength = "original_max_position_embeddings";
 
 // Llama 3 (arXiv:2407.21783) goes by how many turns a frequency made in the original context.
@@ -30,8 +32,8 @@ void read_yarn(ConfigReader& section, RopeConfig& rope, double length) {
     return static_cast<double>(rope.dim) / 2 * std::log(length / (turns * kTurn)) /
            std::log(rope.theta);
   };
-  const double fast = index_with(section.positive("beta_fast", 32));
-  const double slow = index_with(section.positive("beta_slow", 1));
+  const double fast = index_with(section.positive("beta_fast", kBetaFast));
+  const double slow = index_with(section.positive("beta_slow", kBetaSlow));
   const bool truncates = section.flag("truncate", true);
   rope.kept = std::max(truncates ? std::floor(fast) : fast, 0.0);
   rope.divided = std::min(truncates ? std::ceil(slow) : slow, static_cast<double>(rope.dim - 1));
@@ -100,8 +102,13 @@ void read_rope(ConfigReader& file, ModelConfig& config, int64_t dim, const HeadD
   if (config.rope.scaling == kNone) return;
   // transformers insists on these, and would otherwise take the length from a key that jobs raise.
   if (config.rope.scaling != kLinear) scaling.emplace(kOriginalLength, length);
-  // Some releases of transformers 4 take YaRN's factor from the ratio of the two lengths.
-  if (config.rope.scaling == kYarn) file.write("max_position_embeddings", config.max_positions);
+  if (config.rope.scaling == kYarn) {
+    // Some releases of transformers 4 take YaRN's factor from the ratio of the two lengths.
+    file.write("max_position_embeddings", config.max_positions);
+    // vLLM's GPT-OSS has no defaults for these.
+    scaling.emplace("beta_fast", kBetaFast);
+    scaling.emplace("beta_slow", kBetaSlow);
+  }
   if (config.rope.scaling == kLlama3) {
     scaling.emplace("low_freq_factor", 1.0);
     scaling.emplace("high_freq_factor", 4.0);

@@ -12,7 +12,7 @@ json as_mixtral(const ModelConfig& llama) {
           "model.upcycle makes a Mixtral of a Llama, and that has no attention_bias or mlp_bias");
   json moe = llama.json;
   moe["model_type"] = "mixtral";
-  moe["sliding_window"] = nullptr;  // Some releases of transformers would take 4,096.
+  moe["sliding_window"] = nullptr;
   for (const char* key : {"attention_bias", "mlp_bias", "pretraining_tp"}) moe.erase(key);
   return moe;
 }

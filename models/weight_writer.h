@@ -2,6 +2,7 @@
 #pragma once
 
 #include "formats/shards.h"
+#include "models/carried.h"
 #include "models/file_tensors.h"
 #include "models/language_model.h"
 
@@ -14,11 +15,11 @@ at::ScalarType saved_type(const FileTensor& tensor, at::ScalarType dtype);
 class WeightWriter {
  public:
   WeightWriter(LanguageModel& model, const fs::path& file, at::ScalarType dtype,
-               double shard_bytes = formats::kUsualShardBytes);
+               double shard_bytes = formats::kUsualShardBytes, Carried carried = {});
 
   // Takes each of file_tensors(model), in that order.
   void write(const FileTensor& tensor, const Tensor& value);
-  void finish() { shards_.finish(); }
+  void finish();  // Adds the carried tensors.
 
  private:
   struct Stack {
@@ -30,8 +31,13 @@ class WeightWriter {
 
   FileLayout layout_;
   at::ScalarType dtype_;
+  Carried carried_;
   std::map<std::string, Stack> stacks_;
   formats::ShardWriter shards_;
 };
+
+// All of `ranks` call it, and the first writes `file`, or shards beside it if the model is large.
+void save_weights(LanguageModel& model, Pieces pieces, const fs::path& file, at::ScalarType dtype,
+                  const parallel::Group& ranks, const Carried& carried);
 
 }  // namespace switchyard::models

@@ -133,22 +133,19 @@ Json choose_options(const Task& task) {
   const auto inputs_of = [](const MaybeScheme& option) {
     return option ? option->inputs : std::nullopt;
   };
-  const bool mixes_experts =
-      budget.mixes_experts && find_format(task.plan.format, task.plan.prefix)->mixes_experts() &&
-      std::ranges::count(budget.options, inputs_of(budget.options[0]), inputs_of) ==
-          std::ssize(budget.options);
+  const std::unique_ptr<Format> format = find_format(task.plan.format, task.plan.prefix);
+  const bool mixes_experts = budget.mixes_experts && format->mixes_experts() &&
+                             std::ranges::count(budget.options, inputs_of(budget.options[0]),
+                                                inputs_of) == std::ssize(budget.options);
   const Costs costs = estimate_costs(task);
   std::map<std::string, size_t> unit_named;
   std::vector<BudgetUnit> units;
   std::vector<std::pair<std::string, size_t>> unit_of_tensor;
   double bits = 0;
-  for (const FileTensor& tensor : task.layout.tensors) {
-    const MaybeScheme now = scheme_of(task.layout, tensor);
-    if (!now || !tensor.name.starts_with("model.layers.")) continue;
-    const auto weights = static_cast<double>(tensor.sizes[0] * tensor.sizes[1]);
-    bits += weights * budget.bits;
+  for (const FileTensor& tensor : budgeted_matrices(task.layout)) {
+    bits += static_cast<double>(tensor.sizes[0] * tensor.sizes[1]) * budget.bits;
     if (!costs.contains(tensor.name)) {
-      bits -= weights * bits_per_weight(now, tensor, budget.counts_scales);
+      bits -= budgeted_bits(task.plan, *format, scheme_of(task.layout, tensor), tensor);
       continue;
     }
     const auto [named, is_new] =
@@ -157,7 +154,7 @@ Json choose_options(const Task& task) {
     if (is_new) units.push_back({zeros, zeros});
     BudgetUnit& unit = units[named->second];
     for (size_t i = 0; i < zeros.size(); ++i) {
-      unit.bits[i] += weights * bits_per_weight(budget.options[i], tensor, budget.counts_scales);
+      unit.bits[i] += budgeted_bits(task.plan, *format, budget.options[i], tensor);
       unit.costs[i] += costs.at(tensor.name)[i];
     }
     unit_of_tensor.emplace_back(tensor.name, named->second);

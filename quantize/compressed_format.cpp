@@ -3,6 +3,7 @@
 
 #include <set>
 
+#include "models/file_names.h"
 #include "quantize/folder_format.h"
 
 namespace switchyard::quantize {
@@ -65,14 +66,64 @@ json config_group(const Scheme& scheme, const std::set<std::string>& targets) {
   return group;
 }
 
+// transformers turns the experts into floats as it loads them, and passes on only their scales.
+bool transformers_expands(const Scheme& scheme) {
+  const Encoding& weights = scheme.weights;
+  if (weights.grid == kFp8) return weights.group_size < 1;
+  if (weights.grid == kMx) return weights.bits == 4;
+  return weights.grid == kSymmetric && !is_int8_product(scheme);
+}
+
+// Of the schemes that round inputs or have FP8 weights, vLLM's GPU kernels take only some.
+bool vllm_multiplies(const Scheme& scheme, bool is_expert) {
+  const Encoding& weights = scheme.weights;
+  if (weights.is_integer()) {
+    if (is_int8_product(scheme))
+      return weights.grid == kSymmetric && weights.group_size == kWholeRow;
+    return !scheme.inputs || !is_expert;
+  }
+  if (weights.grid != kFp8 || weights.group_rows > 1) return true;
+  if (!is_expert) return weights.group_size < 1;
+  return scheme.inputs && scheme.inputs->group_size == weights.group_size;
+}
+
 class CompressedFormat final : public PackedFormat {
  public:
   using PackedFormat::PackedFormat;
 
  private:
-  std::optional<models::FileLayout> expert_layout(
-      const models::FileLayout& published) const override {
-    return published.stacked ? std::nullopt : std::optional(published);
+  models::FileLayout expert_layout(const models::FileLayout& published) const override {
+    return published.stacked ? models::one_by_one(published) : published;
+  }
+
+  // transformers unpacks experts only for the families whose files have them one by one.
+  bool packs_experts_unasked(const models::FileLayout& published) const override {
+    return !published.stacked;
+  }
+
+  std::optional<Obstacle> find_experts_obstacle(
+      const models::FileLayout& published, const std::optional<Scheme>& scheme) const override {
+    if (!scheme || !published.interleaved) return std::nullopt;
+    return Obstacle{"its readers cannot load this family's experts packed", "fake"};
+  }
+
+  std::vector<Unloadable> find_unloadable(const models::ModelConfig& config, const FolderPlan& plan,
+                                          const FolderLayer& layer) const override {
+    std::vector<Unloadable> all;
+    if (layer.is_expert()) {
+      if (layer.scheme != std::ranges::find_if(plan.layers, &FolderLayer::is_expert)->scheme)
+        all.push_back({kTransformers, "it gives the experts of all layers one scheme"});
+      if (layer.scheme && (config.file_layout.stacked || !transformers_expands(*layer.scheme)))
+        all.push_back({kTransformers, "it cannot unpack such experts"});
+    }
+    if (!layer.scheme) return all;
+    if (!vllm_multiplies(*layer.scheme, layer.is_expert())) {
+      all.push_back({kVllm, "it has no GPU kernel for such a layer"});
+    } else if (layer.scheme->weights.is_integer() && !is_int8_product(*layer.scheme) &&
+               !has_served_groups(config, layer)) {
+      all.push_back({kVllm, kServedGroups});
+    }
+    return all;
   }
 
   Scheme as_stored(Scheme scheme, int64_t inputs) const override {
@@ -107,11 +158,14 @@ class CompressedFormat final : public PackedFormat {
     for (const FolderLayer& layer : plan.layers) {
       if (layer.scheme == plan.usual) continue;
       std::set<std::string>& targets = layer.scheme ? exceptions[*layer.scheme] : ignored;
-      if (layer.is_expert) {
-        targets.insert("re:" + layer.pattern());
-      } else {
+      if (!layer.is_expert()) {
         targets.insert(layer.names.begin(), layer.names.end());
+      } else if (!layer.is_uniform) {
+        targets.insert("re:" + whole_names_pattern(layer.names));
       }
+      // vLLM renames the projections in a pattern, and then looks them up under their old names.
+      for (const std::string& name : layer.experts_names())
+        targets.insert("re:" + name_pattern(name) + ".*");
     }
     json groups = {{"group_0", config_group(plan.usual, {"Linear"})}};
     std::string format = format_of(plan.usual);

@@ -30,6 +30,7 @@ struct Rounded {
   at::ScalarType dtype;                                         // Of the float model's files.
   WeightReader floats;                                          // The float model's.
   std::function<QuantizedWeight(const FileTensor&)> quantized;  // Those with a scheme.
+  models::Carried carried;                                      // Only a folder holds it.
 };
 
 class Format {
@@ -43,11 +44,16 @@ class Format {
   virtual std::optional<Scheme> own_scheme() const { return std::nullopt; }
   // Whether the experts of one layer may have different schemes.
   virtual bool mixes_experts() const = 0;
-  // Makes the exceptions that the format is defined by or cannot do without, with a warning for the
-  // latter. It may give the embedding and the head a scheme. The user's own exceptions come later.
+  // Whether even symmetric integers are stored with a zero point for each group.
+  virtual bool always_stores_zeros() const { return false; }
+  // Makes the exceptions that the format is defined by or cannot do without. It
+  // may give the embedding and the head a scheme. The user's own exceptions come later.
   virtual void adapt(Layout& /*layout*/) const {}
   // Rejects a model, a tokeniser, a scheme or a shape that the format or its readers cannot hold.
   virtual void check(const Layout& layout, const models::Companions& companions) const = 0;
+  // What a user must hear before a layout that has passed check() is tuned, such as the loaders
+  // that will not take the files. Each is a sentence.
+  virtual std::vector<std::string> drawbacks(const Layout& /*layout*/) const { return {}; }
 
   // `folder` is empty. Returns the file whose presence says that it is whole.
   virtual fs::path write(const Rounded& model, const fs::path& folder) const = 0;

@@ -19,6 +19,8 @@ constexpr const char* kAwqPacking = "auto_round:auto_awq";
 
 bool is_symmetric(const Scheme& scheme) { return scheme.weights.grid == Grid::kSymmetric; }
 
+bool is_awq(const Scheme& scheme) { return !is_symmetric(scheme) && scheme.weights.bits == 4; }
+
 bool is_head(const FolderLayer& layer) { return layer.names[0] == kHeadLayer; }
 
 json describe(const Scheme& scheme) {
@@ -32,34 +34,60 @@ bool is_exception(const FolderLayer& layer, const Scheme& usual) {
   return is_head(layer) ? layer.scheme.has_value() : layer.scheme != usual;
 }
 
+// vLLM looks a layer's experts up only under the name of their module.
+std::vector<std::string> names_with_experts(const FolderLayer& layer) {
+  std::vector<std::string> names = layer.names;
+  std::ranges::move(layer.experts_names(), std::back_inserter(names));
+  return names;
+}
+
 // vLLM looks exceptions up under the names of its fused layers, for which the first part speaks.
 std::string with_fused_names(const FolderLayer& layer) {
   constexpr std::pair<std::string_view, std::string_view> kFused[] = {
       {".q_proj", ".qkv_proj"},
       {".gate_proj", ".gate_up_proj"},
       {".q_a_proj", ".fused_qkv_a_proj"}};
-  constexpr std::string_view kExperts = ".experts";
-  FolderLayer all = layer;
+  std::vector<std::string> names = names_with_experts(layer);
   for (const auto& [first, fused] : kFused) {
-    if (!layer.names.back().ends_with(first)) continue;
-    for (const std::string& name : layer.names) {
-      all.names.push_back(layer.is_expert ? name.substr(0, name.find(kExperts) + kExperts.size())
-                                          : name.substr(0, name.rfind('.')).append(fused));
-    }
+    const std::string& name = layer.names.back();
+    if (!layer.is_expert() && name.ends_with(first))
+      names.push_back(name.substr(0, name.rfind('.')).append(fused));
   }
-  return all.pattern();
+  return whole_names_pattern(names);
 }
 
 class IntegerFormat : public PackedFormat {
  public:
   using PackedFormat::PackedFormat;
 
+  bool always_stores_zeros() const override { return true; }
+
  protected:
-  // auto-round's loader takes apart only the stacks that have transformers' usual names.
-  std::optional<models::FileLayout> expert_layout(
-      const models::FileLayout& published) const override {
-    if (published.gate_up_stack != models::FileLayout().gate_up_stack) return std::nullopt;
+  // auto-round's loader takes every family's experts apart, under the usual names.
+  models::FileLayout expert_layout(const models::FileLayout& published) const override {
     return models::one_by_one(published);
+  }
+
+  bool packs_experts_unasked(const models::FileLayout& /*published*/) const override {
+    return true;
+  }
+
+  std::optional<Obstacle> find_experts_obstacle(
+      const models::FileLayout& published, const std::optional<Scheme>& /*scheme*/) const override {
+    if (!published.interleaved) return std::nullopt;
+    return Obstacle{"vLLM would leave this family's experts unfilled", "mxfp4"};
+  }
+
+  std::vector<Unloadable> find_unloadable(const models::ModelConfig& config,
+                                          const FolderPlan& /*plan*/,
+                                          const FolderLayer& layer) const override {
+    std::vector<Unloadable> all;
+    if (layer.is_expert() && config.file_layout.interleaved)
+      all.push_back({kVllm, "it leaves this family's experts unfilled, except in mxfp4"});
+    if (layer.is_expert() && config.file_layout.gate != models::FileLayout().gate)
+      all.push_back({"SGLang", "it knows only the published names, which llm_compressor keeps"});
+    if (layer.scheme && !has_served_groups(config, layer)) all.push_back({kVllm, kServedGroups});
+    return all;
   }
 
   Scheme as_stored(Scheme scheme, int64_t inputs) const override {
@@ -96,6 +124,25 @@ class AutoRoundFormat final : public IntegerFormat {
   bool mixes_experts() const override { return true; }
 
  private:
+  // Unlike the others, it gives GPT-OSS a folder that transformers loads.
+  std::optional<Obstacle> find_experts_obstacle(
+      const models::FileLayout& /*published*/,
+      const std::optional<Scheme>& /*scheme*/) const override {
+    return std::nullopt;
+  }
+
+  std::vector<Unloadable> find_unloadable(const models::ModelConfig& config, const FolderPlan& plan,
+                                          const FolderLayer& layer) const override {
+    std::vector<Unloadable> all = IntegerFormat::find_unloadable(config, plan, layer);
+    if (!layer.scheme ||
+        (is_symmetric(*layer.scheme) ? is_symmetric(plan.usual)
+                                     : is_awq(*layer.scheme) && is_awq(plan.usual)))
+      return all;
+    for (const char* loader : {kVllm, "SGLang"})
+      all.push_back({loader, "it takes zero points only if every layer has them, at 4 bits"});
+    return all;
+  }
+
   static const char* packing_format(const FolderPlan& plan) {
     const auto all = [&](const auto& holds) {
       return std::ranges::all_of(plan.layers, [&](const FolderLayer& layer) {
@@ -103,8 +150,7 @@ class AutoRoundFormat final : public IntegerFormat {
       });
     };
     if (all(is_symmetric)) return kGptqPacking;
-    if (all([](const Scheme& each) { return !is_symmetric(each) && each.weights.bits == 4; }))
-      return kAwqPacking;
+    if (all(is_awq)) return kAwqPacking;
     return "auto_round";
   }
 
@@ -118,7 +164,7 @@ class AutoRoundFormat final : public IntegerFormat {
     json extra = json::object();
     for (const FolderLayer& layer : plan.layers) {
       if (!is_exception(layer, plan.usual)) continue;
-      for (const std::string& name : layer.names) {
+      for (const std::string& name : names_with_experts(layer)) {
         extra[name] = layer.scheme ? describe(*layer.scheme) : json{{"bits", 16}};
         extra[name]["data_type"] = layer.scheme ? "int" : "fp";
       }
@@ -126,7 +172,7 @@ class AutoRoundFormat final : public IntegerFormat {
     json config = describe(plan.usual);
     config.update({{"quant_method", "auto-round"},
                    {"packing_format", packing_format(plan)},
-                   {"autoround_version", "0.15.0"},  // The release whose format this is.
+                   {"autoround_version", "0.16.1"},  // The release whose format this is.
                    {"data_type", "int"},
                    {"block_name_to_quantize", "model.layers"},
                    {"extra_config", extra}});
@@ -145,6 +191,16 @@ class GptqFormat final : public IntegerFormat {
     if (is_symmetric(scheme)) return std::nullopt;
     return Obstacle{"it stores each zero point less one, and an asymmetric one may be 0",
                     "auto_round"};
+  }
+
+  std::vector<Unloadable> find_unloadable(const models::ModelConfig& config, const FolderPlan& plan,
+                                          const FolderLayer& layer) const override {
+    std::vector<Unloadable> all = IntegerFormat::find_unloadable(config, plan, layer);
+    if (!layer.scheme) return all;
+    if (layer.scheme->weights.bits < 4) all.push_back({kVllm, "it takes GPTQ at 4 or 8 bits"});
+    if (layer.is_expert() && layer.scheme != plan.usual && !suits_marlin_experts(config))
+      all.push_back({kVllm, "at this hidden_size it gives all experts the usual scheme"});
+    return all;
   }
 
   Packing packing(const Scheme& /*scheme*/, const json& /*config*/) const override {
@@ -204,9 +260,10 @@ class AwqFormat final : public IntegerFormat {
   }
 
   json quantization_config(const FolderPlan& plan) const override {
-    std::vector<std::string> floats;
+    std::set<std::string> floats;
     for (const FolderLayer& layer : plan.layers) {
-      if (!layer.scheme) std::ranges::copy(layer.names, std::back_inserter(floats));
+      if (!layer.scheme)
+        std::ranges::move(names_with_experts(layer), std::inserter(floats, floats.end()));
     }
     json config = describe(plan.usual);
     config.update({{"quant_method", "awq"},

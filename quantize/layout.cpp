@@ -36,6 +36,22 @@ bool has_even_sides(const FileTensor& tensor) {
   return tensor.sizes[0] % 32 == 0 && tensor.sizes[1] % 32 == 0;
 }
 
+// By served_name(): those that stay float unless asked for, since one of the matrices that a server
+// fuses has a side that 32 does not divide.
+std::set<std::string> find_unfit(const Layout& layout) {
+  std::set<std::string> unfit;
+  for (const FileTensor& tensor : projections(layout)) {
+    if (!has_even_sides(tensor)) unfit.insert(served_name(tensor));
+  }
+  return unfit;
+}
+
+bool asks_for_head(const Plan& plan) {
+  return plan.rounds_head || std::ranges::any_of(plan.exceptions, [](const auto& each) {
+           return each.scheme && matches(each.pattern, {.name = std::string(kHead)});
+         });
+}
+
 void make_exceptions(const Plan& plan, Layout& layout) {
   const std::vector<FileTensor> candidates = projections(layout);
   for (const auto& [flag, pattern, scheme] : plan.exceptions) {
@@ -44,12 +60,8 @@ void make_exceptions(const Plan& plan, Layout& layout) {
     for (const FileTensor& tensor : scheme ? candidates : layout.tensors) {
       if (!matches(pattern, tensor)) continue;
       was_used = true;
-      if (!scheme || has_even_sides(tensor) || layout.schemes.contains(tensor.name)) {
+      if (!scheme || has_even_sides(tensor) || layout.schemes.contains(tensor.name))
         set_scheme(layout, tensor, scheme);
-      } else if (tensor.name == kHead) {  // warn_of_layout() speaks for the others.
-        log::warn("lm_head stays float in spite of {}{}, since 32 does not divide both its sides",
-                  plan.prefix, flag);
-      }
     }
     require(was_used,
             "{0}{1}: no layer's name contains '{2}'; they look like {3}0.self_attn.q_proj, "
@@ -88,6 +100,7 @@ Layout mixed(const Plan& plan, Layout layout, const Scheme& other) {
 
 void check_budget(const Plan& plan, const Plan::Budget& budget, const Layout& layout,
                   const std::function<void(const Layout&)>& check) {
+  const std::unique_ptr<Format> format = find_format(plan.format, plan.prefix);
   double least = INFINITY;
   double most = 0;
   MaybeScheme last;
@@ -95,12 +108,10 @@ void check_budget(const Plan& plan, const Plan::Budget& budget, const Layout& la
     Layout all_so = layout;
     double bits = 0;
     double weights = 0;
-    for (const FileTensor& tensor : layout.tensors) {
-      if (!layout.schemes.contains(tensor.name) || !tensor.name.starts_with(kBlocks)) continue;
+    for (const FileTensor& tensor : budgeted_matrices(layout)) {
       if (is_free(plan, layout, tensor)) set_scheme(all_so, tensor, option);
-      const auto count = static_cast<double>(tensor.sizes[0] * tensor.sizes[1]);
-      bits += count * bits_per_weight(scheme_of(all_so, tensor), tensor, budget.counts_scales);
-      weights += count;
+      bits += budgeted_bits(plan, *format, scheme_of(all_so, tensor), tensor);
+      weights += static_cast<double>(tensor.sizes[0] * tensor.sizes[1]);
     }
     if (option) {
       check(all_so);
@@ -136,6 +147,20 @@ double bits_per_weight(const MaybeScheme& scheme, const FileTensor& tensor, bool
                        : static_cast<double>(scheme->weights.bits);
 }
 
+std::vector<FileTensor> budgeted_matrices(const Layout& layout) {
+  std::vector<FileTensor> all = projections(layout);
+  std::erase_if(all, [](const FileTensor& tensor) { return !tensor.name.starts_with(kBlocks); });
+  return all;
+}
+
+double budgeted_bits(const Plan& plan, const Format& format, MaybeScheme scheme,
+                     const FileTensor& tensor) {
+  if (scheme && scheme->weights.is_integer() && format.always_stores_zeros())
+    scheme->weights.grid = Grid::kAsymmetric;
+  return static_cast<double>(tensor.sizes[0] * tensor.sizes[1]) *
+         bits_per_weight(scheme, tensor, plan.budget && plan.budget->counts_scales);
+}
+
 bool is_free(const Plan& plan, const Layout& layout, const FileTensor& tensor) {
   return layout.schemes.contains(tensor.name) && tensor.name.starts_with(kBlocks) &&
          std::ranges::none_of(plan.exceptions,
@@ -150,8 +175,10 @@ Layout choose_layout(const Plan& plan, const models::ModelConfig& config,
   layout.tensors = models::file_tensors(*layout.shapes);
   require(!plan.rounds_head || !config.tie_embeddings,
           "{}quant_lm_head: this model's head is its embedding, which stays float", plan.prefix);
+  const std::set<std::string> unfit = find_unfit(layout);
   for (const FileTensor& tensor : projections(layout)) {
-    if (!has_even_sides(tensor) || (tensor.name == kHead && !plan.rounds_head)) continue;
+    if (unfit.contains(served_name(tensor)) || (tensor.name == kHead && !plan.rounds_head))
+      continue;
     layout.schemes[tensor.name] = tensor.expert ? plan.scheme : plan.scheme_outside_experts;
   }
   const bool had_any = !layout.schemes.empty();
@@ -188,33 +215,42 @@ std::string fused_name(const FileTensor& tensor) {
 }
 
 std::string served_name(const FileTensor& tensor) {
-  constexpr std::string_view kExperts = ".experts";
-  return tensor.expert ? tensor.name.substr(0, tensor.name.find(kExperts) + kExperts.size())
-                       : fused_name(tensor);
+  return experts_module(tensor.name).value_or(fused_name(tensor));
+}
+
+std::optional<std::string> experts_module(const std::string& name) {
+  constexpr std::string_view kExperts = ".experts.";
+  const size_t at = name.find(kExperts);
+  if (at == std::string::npos) return std::nullopt;
+  return name.substr(0, at + kExperts.size() - 1);
+}
+
+std::optional<std::string> find_fused_mix(const Layout& layout) {
+  std::map<std::string, FileTensor> first;  // By served_name().
+  for (const FileTensor& tensor : projections(layout)) {
+    const FileTensor& other = first.try_emplace(served_name(tensor), tensor).first->second;
+    if (scheme_of(layout, other) != scheme_of(layout, tensor))
+      return fmt::format("{} and {}", other.name, tensor.name);
+  }
+  return std::nullopt;
 }
 
 void warn_of_layout(const Plan& plan, const Layout& layout) {
-  std::vector<std::string> unfit;
-  std::map<std::string, const FileTensor*> first;  // By served_name().
-  std::string pair;
-  const std::vector<FileTensor> all = projections(layout);
-  for (const FileTensor& tensor : all) {
-    if (!has_even_sides(tensor) && !layout.schemes.contains(tensor.name) &&
-        (tensor.name != kHead || plan.rounds_head))
-      unfit.push_back(tensor.name);
-    const FileTensor& other = *first.try_emplace(served_name(tensor), &tensor).first->second;
-    if (pair.empty() && scheme_of(layout, other) != scheme_of(layout, tensor))
-      pair = fmt::format("{} and {}", other.name, tensor.name);
+  const std::set<std::string> unfit = find_unfit(layout);
+  std::vector<std::string> floats;
+  for (const FileTensor& tensor : projections(layout)) {
+    if (unfit.contains(served_name(tensor)) && !layout.schemes.contains(tensor.name) &&
+        (tensor.name != kHead || asks_for_head(plan)))
+      floats.push_back(tensor.name);
   }
-  if (!unfit.empty()) {
-    log::warn("{} weights stay float, since 32 does not divide both their sides; the first is {}",
-              unfit.size(), unfit[0]);
+  if (!floats.empty()) {
+    log::warn(
+        "{} weights stay float, since 32 does not divide both their sides, or those of a matrix "
+        "that servers fuse them with; the first is {}",
+        floats.size(), floats[0]);
   }
-  if (pair.empty() || plan.format == "fake" || plan.format.starts_with("gguf")) return;
-  log::warn("vLLM cannot load this mix: it fuses {}, which have different schemes{}", pair,
-            plan.budget && plan.budget->mixes_experts && layout.config.num_experts > 0
-                ? fmt::format("; {}uniform_experts keeps a layer's experts alike", plan.prefix)
-                : "");
+  for (const std::string& drawback : find_format(plan.format, plan.prefix)->drawbacks(layout))
+    log::warn("{}", drawback);
 }
 
 }  // namespace switchyard::quantize

@@ -21,9 +21,19 @@ void set_scheme(Layout& layout, const FileTensor& tensor, const MaybeScheme& sch
 std::string fused_name(const FileTensor& tensor);
 // The same, but vLLM also takes all of a layer's experts for one.
 std::string served_name(const FileTensor& tensor);
+// The name of the module that holds all of a layer's experts, if `name` is within it.
+std::optional<std::string> experts_module(const std::string& name);
+// Two matrices that vLLM fuses, but that have different schemes, as "A and B".
+std::optional<std::string> find_fused_mix(const Layout& layout);
 
-// Of what stays float for its shape, and of a mix that vLLM could not load.
+// Of what stays float for its shape, and of the format's drawbacks.
 void warn_of_layout(const Plan& plan, const Layout& layout);
+
+// The matrices that a budget averages over: those of the blocks' linear layers, rounded or not.
+std::vector<FileTensor> budgeted_matrices(const Layout& layout);
+// What one of them takes from the plan's budget in this scheme and format, in bits.
+double budgeted_bits(const Plan& plan, const Format& format, MaybeScheme scheme,
+                     const FileTensor& tensor);
 
 // Floats count 16.
 double bits_per_weight(const MaybeScheme& scheme, const FileTensor& tensor, bool counts_scales);

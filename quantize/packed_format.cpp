@@ -1,25 +1,27 @@
-#include <c10/util/accumulate.h>
-
 #include <ranges>
+#include <set>
 
 #include "base/error.h"
-#include "base/log.h"
-#include "models/file_names.h"
 #include "models/halved_experts.h"
-#include "models/weight_writer.h"
 #include "quantize/folder_format.h"
+#include "quantize/folder_weights.h"
+#include "quantize/layout.h"
 
 namespace switchyard::quantize {
 namespace {
 
 using formats::TensorEntry;
 
-constexpr std::string_view kEmbedding = "model.embed_tokens.weight";
-
 std::string layer_of(const std::string& name) { return name.substr(0, name.rfind('.')); }
 
-bool is_layer(const FileTensor& tensor) {
-  return tensor.sizes.size() == 2 && tensor.name.ends_with(".weight") && tensor.name != kEmbedding;
+bool is_layer(const std::string& name, const std::vector<int64_t>& sizes) {
+  return sizes.size() == 2 && name.ends_with(".weight") && !name.ends_with(".embed_tokens.weight");
+}
+
+bool rounds_experts(const Layout& layout) {
+  return std::ranges::any_of(layout.tensors, [&](const FileTensor& tensor) {
+    return tensor.expert && layout.schemes.contains(tensor.name);
+  });
 }
 
 bool halves_experts(const Layout& layout, const models::FileLayout& names) {
@@ -35,92 +37,64 @@ void halve(std::function<Value(const FileTensor&)>& read) {
   };
 }
 
-// What is made at one time: a tensor of floats, a stack of them, or the parts of a packed layer.
-struct Item {
-  std::vector<const FileTensor*> sources;
-  std::optional<formats::PackedLayer> packed;
-  std::vector<TensorEntry> entries;
-};
-
-// In the order of its entries.
-std::vector<Tensor> make_tensors(const Item& item, const Rounded& model,
-                                 const models::FileLayout& names) {
-  if (item.packed) {
-    const formats::Parts parts = item.packed->pack(model.quantized(*item.sources[0]));
-    std::vector<Tensor> tensors;
-    for (const TensorEntry& entry : item.packed->entries()) tensors.push_back(parts.at(entry.name));
-    return tensors;
-  }
-  Tensor stack;
-  for (const FileTensor* source : item.sources) {
-    const models::Location location = models::locate(*source, names);
-    if (!location.is_stack) return {model.floats(*source)};
-    location.put(stack, *source->expert, model.floats(*source), item.entries[0].dtype);
-  }
-  return {stack};
+FolderItem packed_item(const Rounded& model, const FileTensor& tensor, const std::string& name,
+                       const formats::PackedLayer& layer) {
+  FolderItem item{layer.entries(), [&model, &tensor, layer] {
+                    const formats::Parts parts = layer.pack(model.quantized(tensor));
+                    std::vector<Tensor> tensors;
+                    for (const TensorEntry& entry : layer.entries())
+                      tensors.push_back(parts.at(entry.name));
+                    return tensors;
+                  }};
+  for (TensorEntry& entry : item.entries) entry.name.insert(0, name + ".");
+  return item;
 }
 
-// Readers that map a file need each tensor aligned. So the few whose bytes would misalign the next,
-// such as single scales, wait until the end, where they go widest type first.
-void write_items(const std::vector<Item>& items, const Rounded& model,
-                 const models::FileLayout& names, const fs::path& file) {
-  const auto waits = [](const TensorEntry& entry) {
-    return c10::multiply_integers(entry.shape) * at::elementSize(entry.dtype) % 8 != 0;
+// Finds the layers that vLLM fuses, and notes on each whether all of them have one scheme.
+void mark_uniform_layers(std::vector<FolderLayer>& layers) {
+  const auto fused_in = [](const FolderLayer& layer) {
+    return served_name({.name = layer.names.back() + ".weight"});
   };
-  std::vector<TensorEntry> entries;
-  for (const Item& item : items) std::ranges::copy(item.entries, std::back_inserter(entries));
-  std::ranges::stable_sort(entries, std::greater(), [&](const TensorEntry& entry) -> size_t {
-    return waits(entry) ? at::elementSize(entry.dtype) : SIZE_MAX;
-  });
-
-  formats::ShardWriter writer(file, entries);
-  std::map<std::string, Tensor> waiting;
-  for (const Item& item : items) {
-    const std::vector<Tensor> tensors = make_tensors(item, model, names);
-    for (size_t i = 0; i < tensors.size(); ++i) {
-      if (waits(item.entries[i])) {
-        waiting[item.entries[i].name] = tensors[i].clone();
-      } else {
-        writer.write(tensors[i]);
-      }
-    }
-  }
-  for (const TensorEntry& entry : entries) {
-    if (waits(entry)) writer.write(waiting.at(entry.name));
-  }
-  writer.finish();
+  std::map<std::string, std::set<MaybeScheme>> schemes;
+  for (const FolderLayer& layer : layers) schemes[fused_in(layer)].insert(layer.scheme);
+  for (FolderLayer& layer : layers) layer.is_uniform = schemes.at(fused_in(layer)).size() == 1;
 }
 
 }  // namespace
 
-std::string FolderLayer::pattern() const {
-  std::vector<std::string> patterns;
+bool FolderLayer::is_expert() const { return experts_module(names[0]).has_value(); }
+
+std::vector<std::string> FolderLayer::experts_names() const {
+  std::vector<std::string> modules;
   for (const std::string& name : names) {
-    std::vector<std::string> words;
-    for (const auto word : std::views::split(name, '.')) {
-      const bool is_index = is_expert && !words.empty() && words.back() == "experts";
-      words.push_back(is_index ? "\\d+" : std::string(word.begin(), word.end()));
-    }
-    patterns.push_back(fmt::format("^{}$", fmt::join(words, "\\.")));
+    if (const auto module = experts_module(name); module && is_uniform) modules.push_back(*module);
   }
-  return fmt::format("{}", fmt::join(patterns, "|"));
+  return modules;
+}
+
+std::string name_pattern(const std::string& name) {
+  std::vector<std::string> words;
+  for (const auto word : std::views::split(name, '.')) {
+    const bool is_index = !words.empty() && words.back() == "experts";
+    words.push_back(is_index ? "\\d+" : std::string(word.begin(), word.end()));
+  }
+  return fmt::format("^{}", fmt::join(words, "\\."));
+}
+
+std::string whole_names_pattern(const std::vector<std::string>& names) {
+  return fmt::format("{}$", fmt::join(std::views::transform(names, name_pattern), "$|"));
 }
 
 void PackedFormat::adapt(Layout& layout) const {
-  if (expert_layout(layout.config.file_layout)) return;
-  size_t dropped = 0;
+  if (packs_experts_unasked(layout.config.file_layout)) return;
   for (const FileTensor& tensor : layout.tensors) {
-    if (tensor.expert) dropped += layout.schemes.erase(tensor.name);
+    if (tensor.expert) layout.schemes.erase(tensor.name);
   }
-  if (dropped == 0) return;
-  log::warn(
-      "the experts stay float, since readers of the {} format cannot load this family's packed; "
-      "{}format fake rounds them too",
-      name_, prefix_);
 }
 
 void PackedFormat::check(const Layout& layout, const models::Companions& /*companions*/) const {
   const Scheme usual = plan(layout).usual;
+  const bool is_halved = halves_experts(layout, file_layout(layout));
   std::map<std::string, std::optional<Scheme>> of_first_expert;
   for (const FileTensor& tensor : layout.tensors) {
     const std::optional<Scheme> scheme = stored_scheme(layout, tensor);
@@ -129,13 +103,16 @@ void PackedFormat::check(const Layout& layout, const models::Companions& /*compa
              layer_of(tensor.name), scheme ? "in " + scheme->name() : "as floats", obstacle.reason,
              obstacle.other_format);
     };
+    if (tensor.expert) {
+      if (const auto obstacle = find_experts_obstacle(layout.config.file_layout, scheme))
+        refuse(*obstacle);
+    }
     if (scheme) {
-      if (!is_layer(tensor)) refuse({"its readers unpack only linear layers", "fake"});
-      if (tensor.expert && !expert_layout(layout.config.file_layout))
-        refuse({"its readers cannot load this family's experts packed", "fake"});
+      if (!is_layer(tensor.name, tensor.sizes))
+        refuse({"its readers unpack only linear layers", "fake"});
       if (const auto obstacle = find_obstacle(tensor, *scheme, usual)) refuse(*obstacle);
     }
-    if (halves_experts(layout, file_layout(layout))) {
+    if (is_halved) {
       const auto pair = models::GateAndUp::of(tensor);
       if (pair && stored_scheme(layout, pair->gate) != scheme)
         refuse({"in this family, an expert's gate_proj and up_proj must have one scheme", "fake"});
@@ -148,43 +125,70 @@ void PackedFormat::check(const Layout& layout, const models::Companions& /*compa
   }
 }
 
+std::vector<std::string> PackedFormat::drawbacks(const Layout& layout) const {
+  const FolderPlan folder = plan(layout);
+  const models::FileLayout& published = layout.config.file_layout;
+  std::vector<std::string> all;
+  if (layout.config.num_experts > 0 && !packs_experts_unasked(published) &&
+      !rounds_experts(layout)) {
+    all.push_back(fmt::format(
+        "the experts stay float, since transformers cannot load this family's packed in {}; "
+        "{}format {} packs them",
+        name_, prefix_, published.interleaved ? "mxfp4" : "auto_round"));
+  }
+  std::map<std::string, std::string> reasons;  // The first for each loader.
+  for (const FolderLayer& layer : folder.layers) {
+    const auto note = [&](const Unloadable& problem) {
+      reasons.try_emplace(
+          problem.loader,
+          fmt::format("{} {}: {}", layer.names.back(),
+                      layer.scheme ? "in " + layer.scheme->name() : "as floats", problem.reason));
+    };
+    if (!layer.is_uniform) note({kVllm, "it fuses that with matrices of another scheme"});
+    if (layer.scheme && layer.names[0] == kHeadLayer && layout.config.family == "gpt_oss")
+      note({kVllm, "it takes this family's head only as floats"});
+    std::ranges::for_each(find_unloadable(layout.config, folder, layer), note);
+  }
+  for (const auto& [loader, reason] : reasons)
+    all.push_back(fmt::format("{} will not load this {} folder, for {}", loader, name_, reason));
+  return all;
+}
+
 fs::path PackedFormat::write(const Rounded& model, const fs::path& folder) const {
   Layout layout = model.layout;
-  Rounded stored{layout, model.companions, model.dtype, model.floats, model.quantized};
-  const nlohmann::json config = quantization_config(plan(layout));
+  Rounded stored{layout,       model.companions, model.dtype,
+                 model.floats, model.quantized,  model.carried};
+  const nlohmann::json config = quantization_config(plan(layout, model.carried));
   const models::FileLayout names = file_layout(layout);
   if (halves_experts(layout, names)) {
     halve(stored.floats);
     halve(stored.quantized);
     layout.config.json.erase("transformers_version");  // A 4 would say that they are not halved.
   }
-  std::vector<Item> items;
-  std::map<std::string, size_t> item_of;
-  for (const FileTensor& tensor : layout.tensors) {
-    const models::Location location = models::locate(tensor, names);
-    const auto [found, is_new] = item_of.try_emplace(location.name, items.size());
-    Item& item = is_new ? items.emplace_back() : items[found->second];
-    item.sources.push_back(&tensor);
-    if (const auto scheme = stored_scheme(layout, tensor)) {
-      item.packed = {packing(*scheme, config), *scheme, tensor.sizes[0], tensor.sizes[1]};
-      item.entries = item.packed->entries();
-      for (TensorEntry& entry : item.entries) entry.name.insert(0, layer_of(location.name) + ".");
-    } else if (is_new) {
-      item.entries.push_back(
-          {location.name, stored_type(model, tensor), location.as_stored(location.sizes)});
-    }
-  }
-  write_items(items, stored, names, folder / "model.safetensors");
+  const auto pack = [&](const std::vector<const FileTensor*>& weights) {
+    const FileTensor& tensor = *weights[0];
+    const Scheme scheme = as_stored(layout.schemes.at(tensor.name), tensor.sizes[1]);
+    return packed_item(stored, tensor, layer_of(models::locate(tensor, names).name),
+                       {packing(scheme, config), scheme, tensor.sizes[0], tensor.sizes[1]});
+  };
+  write_folder_weights(stored, names, pack, folder);
   return finish(stored, folder, config);
 }
 
-at::ScalarType PackedFormat::stored_type(const Rounded& model, const FileTensor& tensor) const {
-  return model.layout.schemes.contains(tensor.name) ? at::kFloat
-                                                    : models::saved_type(tensor, model.dtype);
+bool PackedFormat::has_served_groups(const models::ModelConfig& config, const FolderLayer& layer) {
+  const int64_t size = layer.scheme.value_or(Scheme()).weights.group_size;
+  if (size == formats::kWholeRow) return !layer.is_expert() || suits_marlin_experts(config);
+  return size == 32 || size == 64 || size == 128;
+}
+
+bool PackedFormat::suits_marlin_experts(const models::ModelConfig& config) {
+  return config.hidden_size % 128 == 0 && config.expert_size % 64 == 0;
 }
 
 models::FileLayout PackedFormat::file_layout(const Layout& layout) const {
-  return expert_layout(layout.config.file_layout).value_or(layout.config.file_layout);
+  const models::FileLayout& published = layout.config.file_layout;
+  return packs_experts_unasked(published) || rounds_experts(layout) ? expert_layout(published)
+                                                                    : published;
 }
 
 std::optional<Scheme> PackedFormat::stored_scheme(const Layout& layout,
@@ -194,20 +198,24 @@ std::optional<Scheme> PackedFormat::stored_scheme(const Layout& layout,
   return as_stored(found->second, tensor.sizes.back());
 }
 
-FolderPlan PackedFormat::plan(const Layout& layout) const {
-  const models::FileLayout names = file_layout(layout);
+FolderPlan PackedFormat::plan(const Layout& layout, const models::Carried& carried) const {
+  // A config names experts one by one, even where the file has them in float stacks.
+  const models::FileLayout names = expert_layout(layout.config.file_layout);
   FolderPlan all{layout.usual};
   std::map<Scheme, int64_t> counts;
   for (const FileTensor& tensor : layout.tensors) {
-    const models::Location location = models::locate(tensor, names);
-    if (!is_layer(tensor) || location.is_stack) continue;
-    FolderLayer layer{
-        {layer_of(location.name)}, tensor.expert.has_value(), stored_scheme(layout, tensor)};
-    if (location.name != tensor.name) layer.names.push_back(layer_of(tensor.name));
+    if (!is_layer(tensor.name, tensor.sizes)) continue;
+    const std::string name = models::locate(tensor, names).name;
+    FolderLayer layer{{layer_of(name)}, stored_scheme(layout, tensor)};
+    if (name != tensor.name) layer.names.push_back(layer_of(tensor.name));
     if (layer.scheme) ++counts[*layer.scheme];
     all.layers.push_back(std::move(layer));
   }
-  if (layout.config.tie_embeddings) all.layers.push_back({{std::string(kHeadLayer)}, false});
+  if (layout.config.tie_embeddings) all.layers.push_back({{std::string(kHeadLayer)}});
+  for (const TensorEntry& entry : carried.entries()) {
+    if (is_layer(entry.name, entry.shape)) all.layers.push_back({{layer_of(entry.name)}});
+  }
+  mark_uniform_layers(all.layers);
   require(!counts.empty(), "no layer is left for {0}format {1} to pack; {0}format fake needs none",
           prefix_, name_);
   if (!counts.contains(all.usual)) {

@@ -41,8 +41,9 @@ void read_router(ConfigReader& file, ModelConfig& config) {
   require(config.top_k <= router.groups_kept * each,
           "num_experts_per_tok = {} exceeds the {} experts of topk_group = {} groups", config.top_k,
           router.groups_kept * each, router.groups_kept);
-  file.only_if_given("scoring_func", "sigmoid");
-  file.only_if_given("topk_method", "noaux_tc");
+  // Without these two in the file, vLLM would take a softmax, and no expert bias.
+  file.only("scoring_func", "sigmoid");
+  file.only("topk_method", "noaux_tc");
 
   // The paper's loss is a sum over layers, of 1 each when balanced; ours is a mean, of top-k each.
   const double alpha = file.optional_real("aux_loss_alpha").value_or(0);
@@ -77,7 +78,7 @@ ModelConfig read_deepseek_v3(ConfigReader& file) {
   config.dense_size = file.size("intermediate_size", 18432, 1 << 18);
   const int64_t num_dense = file.count("first_k_dense_replace", 3);
   for (int64_t i = 0; i < config.num_layers; ++i) config.layers[i].has_experts = i >= num_dense;
-  file.only_if_given("moe_layer_freq", 1);
+  file.only("moe_layer_freq", 1);
   read_router(file, config);
   file.pass_on({"num_nextn_predict_layers", "pretraining_tp", "ep_size"});
   return config;

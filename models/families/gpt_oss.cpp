@@ -8,10 +8,11 @@ namespace switchyard::models {
 namespace {
 
 constexpr double kLimit = 7;
+constexpr double kAlpha = 1.702;
 
 at::Tensor clamped_swiglu(const at::Tensor& gate, const at::Tensor& up) {
   const at::Tensor capped = gate.clamp_max(kLimit);
-  return (up.clamp(-kLimit, kLimit) + 1) * (capped * at::sigmoid(capped * 1.702));
+  return (up.clamp(-kLimit, kLimit) + 1) * (capped * at::sigmoid(capped * kAlpha));
 }
 
 }  // namespace
@@ -42,7 +43,10 @@ ModelConfig read_gpt_oss(ConfigReader& file) {
   config.router = {.has_bias = true, .normalizes = true};
   config.experts_have_biases = true;
   config.activation = clamped_swiglu;
-  file.only_if_given("swiglu_limit", kLimit);  // transformers would ignore another.
+  file.only("swiglu_limit", kLimit);
+  file.only_if_given("swiglu_alpha", kAlpha);
+  // OpenAI's own code reads this spelling.
+  if (file.has("experts_per_token")) file.write("experts_per_token", config.top_k);
   config.balance.aux_loss_coeff = file.real("router_aux_loss_coef", 0.001);
 
   config.file_layout = {

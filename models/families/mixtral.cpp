@@ -10,6 +10,8 @@ ModelConfig read_mixtral(ConfigReader& file) {
                                            .norm_eps = 1e-5});
   read_heads(file, config, {.rope_theta = 1e6});
   const int64_t window = file.optional_size("sliding_window", std::nullopt).value_or(0);
+  // Some releases of transformers would take a missing key for 4,096.
+  if (window == 0) file.write("sliding_window", nullptr);
   for (LayerConfig& layer : config.layers) layer.window = window;
   file.only_if_given("attention_bias", false);
 

@@ -28,13 +28,13 @@ def rewrite(folder, tensors, **changes):
     (folder / "config.json").write_text(json.dumps(config | changes))
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "mixtral", "olmoe"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "mixtral", "olmoe", "granitemoe"])
 def test_stacked_experts_in_bfloat16_shards(switchyard, tmp_path, family):
     parity.make_case(tmp_path, family, {}, seed=3)
     model = parity.load(tmp_path / "start").bfloat16()
     model.save_pretrained(tmp_path / "stacked", max_shard_size="100KB", save_original_format=False)
     index = json.loads((tmp_path / "stacked/model.safetensors.index.json").read_text())
-    assert "model.layers.1.mlp.experts.gate_up_proj" in index["weight_map"]
+    assert any(name.endswith(".experts.gate_up_proj") for name in index["weight_map"])
     expect_the_same_loss(switchyard, tmp_path / "stacked", parity.load(tmp_path / "stacked"))
 
 

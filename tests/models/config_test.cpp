@@ -48,6 +48,17 @@ TEST(ModelConfig, EitherGenerationOfRopeKeysOverridesTheOther) {
   }
 }
 
+TEST(ModelConfig, WritesTheKeysWhoseDefaultsDifferBetweenLoaders) {
+  const json deepseek = parse(tiny_family("deepseek_v3")).json;
+  EXPECT_EQ(deepseek.at("scoring_func"), "sigmoid");
+  EXPECT_EQ(deepseek.at("topk_method"), "noaux_tc");
+  const json gpt_oss = parse(tiny_family("gpt_oss"), {{"experts_per_token", 4}}).json;
+  EXPECT_EQ(gpt_oss.at("rope_scaling").at("beta_fast"), 32);
+  EXPECT_EQ(gpt_oss.at("rope_scaling").at("beta_slow"), 1);
+  EXPECT_EQ(gpt_oss.at("experts_per_token"), 2);
+  EXPECT_TRUE(parse({{"model_type", "mixtral"}}).json.at("sliding_window").is_null());
+}
+
 TEST(ModelConfig, WhatItWritesReadsBackUnchanged) {
   for (const char* family : kFamilies) {
     json file = tiny_family(family);

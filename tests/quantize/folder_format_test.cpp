@@ -170,7 +170,7 @@ class FolderFormats : public ::testing::Test {
           close(read(tensor), want.to(format->stored_type(model, tensor)).to(at::kFloat), 0))
           << tensor.name;
       const std::optional<QuantizedWeight> codes = files.read_quantized(tensor);
-      EXPECT_EQ(codes.has_value(), is_rounded && name != "fake") << tensor.name;
+      EXPECT_EQ(codes.has_value(), is_rounded && name != "fake" && name != "mxfp4") << tensor.name;
       if (codes) expect_same(*codes, rounded[tensor.name]);
     }
     return read_json_object(folder / "config.json").value("quantization_config", json());
@@ -243,6 +243,10 @@ TEST_F(FolderFormats, AutoRoundListsItsExceptionsDownToOneExpert) {
   EXPECT_EQ(extra.at(query).at("bits"), 16);
   EXPECT_EQ(extra.at("model.layers.0.mlp.gate").at("bits"), 16);
   EXPECT_EQ(extra.at("model.layers.0.mlp.experts.1.up_proj").at("group_size"), 16);
+  // vLLM reads only this key, which is true only of experts that are all alike.
+  EXPECT_EQ(round_trip("auto_round", w4, {{"experts", named("W8A16G32")}})
+                .at("/extra_config/model.layers.0.mlp.experts/bits"_json_pointer),
+            8);
 }
 
 TEST_F(FolderFormats, GptqAndAwqListTheirExceptions) {
@@ -257,7 +261,7 @@ TEST_F(FolderFormats, GptqAndAwqListTheirExceptions) {
   EXPECT_EQ(round_trip("auto_awq", w4).at("zero_point"), false);
   EXPECT_EQ(
       round_trip("auto_awq", asymmetric(4), {{"q_proj", std::nullopt}})["modules_to_not_convert"],
-      json({query, "model.layers.0.mlp.gate", "lm_head"}));
+      json({"lm_head", "model.layers.0.mlp.gate", query}));
 }
 
 TEST_F(FolderFormats, CompressedTensorsHoldsEveryFloatAndIntegerScheme) {
@@ -295,13 +299,22 @@ TEST_F(FolderFormats, ExpertsHaveTheNamesThatEachReaderKnowsOrStayFloat) {
 
   config["model_type"] = "granitemoe";
   config["tie_word_embeddings"] = true;
-  for (const char* name : {"auto_round", "auto_gptq", "auto_awq", "llm_compressor"}) {
-    ::testing::internal::CaptureStderr();
+  for (const char* name : {"auto_round", "auto_gptq", "auto_awq"}) {
     round_trip(name, w4);
-    EXPECT_THAT(::testing::internal::GetCapturedStderr(), HasSubstr("the experts stay float"));
-    EXPECT_TRUE(stored().contains("model.layers.0.block_sparse_moe.input_linear.weight"));
-    EXPECT_THAT(refusal(name, w4, {{"experts", w4}}), HasSubstr("--format fake can"));
+    EXPECT_TRUE(stored().contains(expert + "gate_proj.qweight")) << name;
   }
+  EXPECT_THAT(round_trip("llm_compressor", w4).at("ignore").dump(), HasSubstr("experts.*"));
+  EXPECT_TRUE(stored().contains("model.layers.0.block_sparse_moe.input_linear.weight"));
+  round_trip("llm_compressor", w4, {{"experts", w4}});
+  EXPECT_TRUE(stored().contains(expert + "gate_proj.weight_packed"));
+}
+
+TEST_F(FolderFormats, GptOssIsWrittenAsItIsPublished) {
+  config.update({{"model_type", "gpt_oss"}, {"head_dim", 32}});
+  EXPECT_EQ(round_trip("mxfp4", named("MXFP4A16")).at("quant_method"), "mxfp4");
+  EXPECT_THAT(stored().at("model.layers.0.mlp.experts.gate_up_proj_blocks").sizes().vec(),
+              ElementsAre(2, 64, 2, 16));
+  EXPECT_THAT(refusal("mxfp4", w4), HasSubstr("every expert in MXFP4A16"));
 }
 
 TEST_F(FolderFormats, InterleavedExpertsAreStoredAsHalvesUnlessTransformers4WroteThem) {

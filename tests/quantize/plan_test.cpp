@@ -106,12 +106,12 @@ TEST(Layout, LaterPatternsWinAndMayNameOneExpert) {
     quantize::warn_of_layout(plan_of({}), subject);
     return ::testing::internal::GetCapturedStderr();
   };
-  EXPECT_THAT(warnings(layout), HasSubstr("vLLM"));
-  EXPECT_THAT(warnings(layout_of({"--ignore_layers=k_proj"})), HasSubstr("k_proj"));
-  EXPECT_EQ(warnings(layout_of({"--ignore_layers=o_proj"})), "");
+  EXPECT_THAT(warnings(layout_of({"--ignore_layers=k_proj"})),
+              AllOf(HasSubstr("vLLM will not load"), HasSubstr("self_attn.q_proj")));
+  EXPECT_EQ(warnings(layout_of({"--ignore_layers=o_proj,experts"})), "");
   ::testing::internal::CaptureStderr();
-  layout_of({"--layer_config={lm_head: W8A16}"});
-  EXPECT_THAT(::testing::internal::GetCapturedStderr(), HasSubstr("lm_head stays float"));
+  quantize::warn_of_layout(plan_of({"--format=fake", "--layer_config={lm_head: W8A16}"}), layout);
+  EXPECT_THAT(::testing::internal::GetCapturedStderr(), HasSubstr("the first is lm_head"));
 }
 
 TEST(Budget, KeepsWithinItAndFindsTheBestChoice) {
