@@ -127,11 +127,13 @@ TEST_F(Networks, AJobOnOneMachineListensOnLoopbackOnly) {
                                             {Launcher::kSrun, 3},
                                             {Launcher::kMpirun, 0}}) {
     if (launcher == Launcher::kMpirun && !has_mpi()) continue;
-    const Job run(launcher, 2, train_for_long());
+    Job run(launcher, 2, train_for_long());
     ASSERT_TRUE(run.prints(kFirstStep));
     EXPECT_THAT(listening_addresses(run),
                 AllOf(Each(::testing::StartsWith("127.0.0.1")), ::testing::SizeIs(listeners)))
         << "PMIx, or a store and two ranks, or nothing";
+    kill(run.command(0), SIGTERM);  // An mpirun that is killed leaves its shared memory behind.
+    run.wait();
   }
 }
 
