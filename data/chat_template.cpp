@@ -1,366 +1,216 @@
 #include "data/chat_template.h"
 
 #include <algorithm>
-#include <atomic>
-#include <charconv>
-#include <cstdlib>
-#include <ctime>
-#include <optional>
 
 #include "base/error.h"
 #include "base/hash.h"
-#include "base/log.h"
-#include "base/text.h"
-#include "data/jinja.h"
-#include "data/unicode.h"
+#include "data/chat_answers.h"
 
 namespace switchyard::data {
 namespace {
 
-using jinja::strip;
-using jinja::Value;
-
 // Raise it when the same template and record come to give other text or answers.
-constexpr uint64_t kRenderingVersion = 2;
-constexpr size_t kMaxTemplateBytes = 256 << 10;
-constexpr int kMaxRecordDepth = 60;
-// Each rendering may take this many steps, and more for each byte and value of its record.
-constexpr size_t kSteps = 1 << 20;
-constexpr size_t kStepsPerByte = 16;
-constexpr size_t kStepsPerValue = 1 << 12;
-
-constexpr std::string_view kContent = "{content}";
-
-// Training data is written as on 1 January 2025, so that it is the same on any day.
-constexpr std::time_t kTrainingTime = 1'735'689'600;
-
-bool writes_the_date(std::string_view jinja) {
-  return jinja.find("strftime_now") != std::string_view::npos;
-}
-
-std::optional<std::time_t> source_date_epoch() {
-  constexpr std::time_t kYear10000 = 253'402'300'800;
-  const char* variable = std::getenv("SOURCE_DATE_EPOCH");
-  const std::string_view text = variable == nullptr ? "" : variable;
-  if (text.empty()) return std::nullopt;
-  std::time_t seconds = -1;
-  const char* end = std::from_chars(text.begin(), text.end(), seconds).ptr;
-  require(end == text.end() && seconds >= 0 && seconds < kYear10000,
-          "SOURCE_DATE_EPOCH must be a number of seconds since 1970, not {:?}", text);
-  return seconds;
-}
-
-Value to_value(const Json& json, size_t& steps, int depth = 0) {
-  require(depth <= kMaxRecordDepth, "the record is nested more than {} deep", kMaxRecordDepth);
-  steps += kStepsPerValue;
-  if (json.is_string()) {
-    steps += kStepsPerByte * json.get_ref<const std::string&>().size();
-    return json.get<std::string>();
-  }
-  if (json.is_array()) {
-    jinja::List items;
-    for (const Json& item : json) items.push_back(to_value(item, steps, depth + 1));
-    return items;
-  }
-  if (json.is_object()) {
-    jinja::Dict entries;
-    for (const auto& [key, item] : json.items())
-      entries.emplace_back(key, to_value(item, steps, depth + 1));
-    return entries;
-  }
-  if (json.is_boolean()) return json.get<bool>();
-  if (json.is_number_float() || (json.is_number_unsigned() && json.get<uint64_t>() > INT64_MAX))
-    return json.get<double>();
-  return json.is_null() ? Value(nullptr) : Value(json.get<int64_t>());
-}
-
-void check_messages(const Json& messages) {
-  require(messages.is_array() && !messages.empty(), "messages must be a list of at least one turn");
-  for (size_t i = 0; i < messages.size(); ++i) {
-    const Json& message = messages[i];
-    const auto has = [&](const char* key) {
-      return message.contains(key) && !message[key].is_null();
-    };
-    require(has("role") && message["role"].is_string(),
-            R"(message {} has no role; write it as {{"role": ..., "content": ...}})", i + 1);
-    require(has("content") || has("tool_calls"), "message {} has no content", i + 1);
-    require(!has("content") || message["content"].is_string() || message["content"].is_array(),
-            "the content of message {} is not text", i + 1);
-  }
-}
-
-// A weight of 0 keeps an assistant's turn as context only.
-bool is_muted(const Json& messages, size_t index) {
-  const Json weight = messages[index].value("weight", Json());
-  if (weight.is_null()) return false;
-  require(weight == 0 || weight == 1, "the weight of message {} must be 0 or 1", index + 1);
-  return weight == 0;
-}
-
-jinja::Dict special_tokens(const nlohmann::json& settings) {
-  jinja::Dict tokens;
-  for (const auto& [key, value] : settings.items()) {
-    const nlohmann::json& text = value.contains("content") ? value["content"] : value;
-    if (key.ends_with("_token") && text.is_string())
-      tokens.emplace_back(key, text.get<std::string>());
-  }
-  return tokens;
-}
-
-bool has_generation_block(const jinja::Node& node) {
-  return node.kind == jinja::Node::Kind::kGeneration ||
-         std::ranges::any_of(node.children, has_generation_block);
-}
-
-std::string_view common_start(std::string_view a, std::string_view b) {
-  size_t size = std::ranges::mismatch(a, b).in1 - a.begin();
-  while (size > 0 && size < a.size() && is_continuation(a[size])) --size;
-  return a.substr(0, size);
-}
-
-// An end marker does not include the line break that sets the next turn off, unless that is all.
-std::string_view end_marker_in(std::string_view footer) {
-  const std::string_view marker = strip(footer, false, true);
-  return marker.empty() ? footer : marker;
-}
-
-std::string literal(std::string_view text) { return Json(text).dump(); }
+constexpr uint64_t kRenderingVersion = 3;
 
 }  // namespace
 
-// A template that does not mark its answers with {% generation %} is watched as it loops over the
-// messages. Rendering ever longer conversations would not do, since some templates write a turn
-// differently once it is no longer the last.
 class ChatTemplate::Format {
  public:
-  Format(std::string_view jinja, jinja::Dict tokens, std::string source)
-      : source_(std::move(source)), tokens_(std::move(tokens)) {
-    require(jinja.size() <= kMaxTemplateBytes, "{} is larger than {} KB", source_,
-            kMaxTemplateBytes >> 10);
-    require(find_invalid_utf8(jinja) == std::string::npos, "{} is not UTF-8", source_);
-    try {
-      program_ = jinja::parse(jinja);
-    } catch (const InputError& error) {
-      reject("{}, {}", source_, error.what());
-    }
-    marks_answers_ = has_generation_block(program_);
-    if (writes_the_date(jinja)) chosen_time_ = source_date_epoch();
-    learn_markers();
-  }
+  Format(std::string_view jinja, const nlohmann::json& settings, std::string source)
+      : program_(jinja, settings, std::move(source)), style_(ChatStyle::of(program_)) {}
 
-  struct Rendering {
-    std::string text;
-    std::vector<jinja::Span> turns;  // For each message. Empty where it is not known.
-    std::vector<jinja::Span> generations;
-  };
+  const ChatProgram& program() const { return program_; }
+  const ChatStyle& style() const { return style_; }
 
-  std::time_t training_time() const { return chosen_time_.value_or(kTrainingTime); }
-
-  Rendering run(const Json& messages, const Json& tools, bool add_generation_prompt,
-                bool is_live = false, const Json& kwargs = nullptr) const {
-    check_messages(messages);
-    require(tools.is_null() || tools.is_array(), "tools must be a list");
-    size_t steps = kSteps;
-    const Value turns = to_value(messages, steps);
-    jinja::Dict variables = {{"messages", turns},
-                             {"tools", to_value(tools, steps)},
-                             {"documents", nullptr},
-                             {"add_generation_prompt", add_generation_prompt}};
-    variables.insert(variables.end(), tokens_.begin(), tokens_.end());
-    require(kwargs.is_null() || kwargs.is_object(), "chat_template_kwargs must be an object");
-    for (const auto& [name, value] : kwargs.items())
-      jinja::assign(variables, name, to_value(value, steps));
-    std::tm now{};
-    const bool is_today = is_live && !chosen_time_;
-    const std::time_t seconds = is_today ? std::time(nullptr) : training_time();
-    (is_today ? localtime_r : gmtime_r)(&seconds, &now);
-    try {
-      jinja::Output output = jinja::run(program_, std::move(variables), now, jinja::Budget(steps));
-      Rendering rendering{std::move(output.text), {}, std::move(output.generations)};
-      for (const Value& turn : *turns.list()) rendering.turns.push_back(output.visits[turn.dict()]);
-      return rendering;
-    } catch (const InputError& error) {
-      reject("{}, {}", source_, error.what());
-    }
-  }
-
-  RenderedChat render(const Json& messages, const Json& tools, size_t first_answer,
-                      const Json& kwargs) const {
-    require(ends_answers_,
+  // Works from the end of the conversation towards its start.
+  std::vector<RenderedChat> render(Conversation conversation, size_t first_answer) const {
+    require(!style_.last_marker.empty(),
             "{} has no end marker inside the assistant's turn, so the model could not learn to "
             "stop; in data.chat_template give role markers, or a copy that writes one after the "
             "content (inside any {{% generation %}} block)",
-            source_);
-    Rendering all = run(messages, tools, false, false, kwargs);
-    warn_if_dropped(messages[0], all.text);
-    size_t done = 0;
-    for (size_t i = 0; i < std::min(first_answer, messages.size()); ++i)
-      done = std::max(done, all.turns[i].end);
-    require(first_answer == 0 || done > 0, "{} does not show where the prompt ends", source_);
-    std::vector<jinja::Span> spans = std::move(all.generations);
-    for (size_t i = first_answer; i < messages.size(); ++i) {
-      if (messages[i]["role"] != "assistant") continue;
-      const jinja::Span turn = all.turns[i];
-      if (is_muted(messages, i)) {
-        require(!marks_answers_ || turn.end > turn.begin,
-                "{} does not show where message {} is, which has weight 0", source_, i + 1);
-        std::erase_if(spans, [&](jinja::Span span) {
-          return span.begin < turn.end && turn.begin < span.end;
-        });
-      } else if (!marks_answers_) {
-        spans.push_back(answer_in(all.text, turn));
-      }
+            program_.source());
+    conversation = style_.adapt(std::move(conversation));
+    rename_developer(conversation);
+    std::vector<RenderedChat> chats;
+    while (true) {
+      auto [chat, left] = render_end(conversation, first_answer);
+      if (!chat.answers.empty() || (left == 0 && chats.empty())) chats.push_back(std::move(chat));
+      if (left == 0) break;
+      conversation = conversation.first(left);
     }
-    std::ranges::sort(spans, {}, &jinja::Span::begin);
-    RenderedChat chat{std::move(all.text)};
-    for (const auto& [begin, end] : spans) {
-      if (end > std::max(begin, done)) chat.answers.push_back({std::max(begin, done), end});
-      done = std::max(done, end);
-    }
-    return chat;
+    std::ranges::reverse(chats);
+    return chats;
   }
 
-  const std::string& end_marker() const { return end_marker_; }
+  std::string prompt(const Conversation& conversation) const {
+    Rendering rendering = program_.run(style_.adapt(conversation), ChatProgram::Mode::kLivePrompt);
+    for (const Rendering::Fault& fault : rendering.faults) {
+      if (!fault.is_reasoning) refuse(fault);
+    }
+    return std::move(rendering.text);
+  }
 
  private:
-  jinja::Span answer_in(std::string_view text, jinja::Span turn) const {
-    std::string_view answer = text.substr(turn.begin, turn.end - turn.begin);
-    answer.remove_prefix(common_start(answer, header_).size());
-    if (answer.ends_with(separator_)) answer.remove_suffix(separator_.size());
-    const size_t begin = answer.data() - text.data();
-    return {begin, begin + answer.size()};
+  struct Ending {
+    RenderedChat chat;
+    size_t left;  // So many messages at the start have answers that need a text of their own.
+  };
+
+  [[noreturn]] void refuse(const Rendering::Fault& fault) const {
+    reject(
+        "{} {} {}, at {:?}; remove that from the record, or set data.chat_template to a template "
+        "that writes it{}",
+        program_.source(), fault.is_doubled ? "repeats" : "leaves out", fault.part, fault.excerpt,
+        fault.is_doubled ? " once" : ", such as chatml");
   }
 
-  // Some of Mistral's templates write the system message only if the user has the last word.
-  void warn_if_dropped(const Json& message, std::string_view text) const {
-    if (message["role"] != "system" || !message.value("content", Json()).is_string()) return;
-    const std::string_view content =
-        strip(message["content"].get_ref<const std::string&>(), true, true);
-    if (text.find(content.substr(0, 32)) == std::string::npos && !has_warned_.exchange(true))
-      log::warn("{} leaves out a record's system message; data.chat_template can replace it",
-                source_);
+  // As servers do, for a template that knows only the role's older name.
+  void rename_developer(Conversation& conversation) const {
+    for (size_t i = 0; i < conversation.size(); ++i) {
+      if (!conversation.has_role(i, "developer")) continue;
+      const std::optional<Rendering> rendering = program_.try_run(conversation);
+      if (!rendering || rendering->has_fault_in(i)) conversation.messages[i]["role"] = "system";
+    }
   }
 
-  // Renders a made-up conversation, to see what stands around an answer.
-  void learn_markers() {
-    constexpr std::string_view kAnswer = "Probe answer";
-    constexpr std::string_view kLast = "Last";
-    const auto turn = [](const char* role, std::string_view content) {
-      return Json{{"role", role}, {"content", content}};
+  Ending render_end(const Conversation& given, size_t first_answer) const {
+    const Conversation* conversation = &given;
+    std::optional<Conversation> changed;
+    Rendering rendering = program_.run(given);
+    size_t left = 0;
+    if (const auto question = question_that_takes_system(given, rendering)) {
+      conversation = &changed.emplace(with_system_in(given, *question));
+      rendering = program_.run(*conversation);
+      left = *question > 1 ? *question : 0;
+    }
+    const size_t last = given.size() - 1;
+    const auto is_context = [&](size_t index) {
+      return index < first_answer || given.is_muted(index);
     };
-    const Json question = Json::array({turn("user", "Probe question")});
-    const Rendering whole = run(
-        {question[0], turn("assistant", kAnswer), turn("user", "Next"), turn("assistant", kLast)},
-        nullptr, false);
-    const bool is_marked = !whole.generations.empty();
-    const jinja::Span span = is_marked ? whole.generations.front() : whole.turns[1];
-    const auto text = std::string_view(whole.text).substr(span.begin, span.end - span.begin);
-    const size_t content = text.find(kAnswer);
-    require(
-        content != std::string::npos,
-        "{} does not show which text is the assistant's; mark that with {{% generation %}} in a "
-        "copy, or give role markers, in data.chat_template",
-        source_);
-    const std::string_view footer = text.substr(content + kAnswer.size());
-    end_marker_ = end_marker_in(footer);
-    separator_ = footer.substr(end_marker_.size());
-    // Some templates end only the last answer, and GPT-OSS's ends it in its own way.
-    const jinja::Span last = is_marked ? whole.generations.back() : whole.turns[3];
-    const auto so_far = std::string_view(whole.text).substr(0, last.end);
-    ends_answers_ = !footer.empty() || !so_far.ends_with(kLast);
-    if (const size_t at = so_far.rfind(kLast); at != std::string::npos && !so_far.ends_with(kLast))
-      end_marker_ = end_marker_in(so_far.substr(at + kLast.size()));
-
-    // The header is what the model is given when it is asked to answer.
-    const std::string asked = run(question, nullptr, true).text;
-    const std::string_view cue = std::string_view(asked).substr(
-        common_start(asked, run(question, nullptr, false).text).size());
-    const std::string_view before = text.substr(0, content);
-    header_ = common_start(before, cue);
-    if (header_.empty()) header_ = before.substr(0, before.find_last_not_of(' ') + 1);
+    std::string last_answer;
+    if (!is_context(last) && loses_last_reasoning(*conversation, rendering)) {
+      Conversation asked = conversation->first(last);
+      rendering = program_.run(asked, ChatProgram::Mode::kPrompt);
+      last_answer = answer_after(rendering.text, given.messages[last]);
+      conversation = &changed.emplace(std::move(asked));
+    }
+    for (const Rendering::Fault& fault : rendering.faults) {
+      if (!fault.message || fault.is_doubled || !given.is_answer(*fault.message)) refuse(fault);
+      // A server does not show the model that reasoning either.
+      if (fault.is_reasoning && is_context(*fault.message)) continue;
+      if (*fault.message == last) refuse(fault);
+      left = std::max(left, *fault.message + 1);
+    }
+    RenderedChat chat = find_answers(program_, style_, *conversation, std::move(rendering),
+                                     std::max(first_answer, left));
+    if (!last_answer.empty()) {
+      chat.answers.push_back({chat.text.size(), chat.text.size() + last_answer.size()});
+      chat.text += last_answer;
+    }
+    return {std::move(chat), left};
   }
 
-  std::string source_;
-  jinja::Dict tokens_;
-  jinja::Node program_{};
-  std::optional<std::time_t> chosen_time_;
-  bool marks_answers_ = false;
-  bool ends_answers_ = false;
-  std::string header_;
-  std::string end_marker_;
-  std::string separator_;
-  mutable std::atomic<bool> has_warned_ = false;
+  static Conversation with_system_in(Conversation conversation, size_t question) {
+    Json& system = conversation.messages[0]["content"];
+    Json& content = conversation.messages[question]["content"];
+    content = system.get<std::string>() + "\n\n" + content.get<std::string>();
+    system = "";
+    return conversation;
+  }
+
+  // Some of Mistral's templates write the system message into the last question, and only while
+  // that is unanswered. Moving it there is right if it gives the prompt that a server would.
+  std::optional<size_t> question_that_takes_system(const Conversation& conversation,
+                                                   const Rendering& rendering) const {
+    if (!conversation.has_role(0, "system") || !rendering.has_fault_in(0) || style_.needs_parts)
+      return std::nullopt;
+    size_t question = conversation.size() - 1;
+    while (question > 0 && !conversation.has_role(question, "user")) --question;
+    if (question == 0 || conversation.has_calls(0) || conversation.has_calls(question))
+      return std::nullopt;
+    const auto prompt =
+        program_.try_run(conversation.first(question + 1), ChatProgram::Mode::kPrompt);
+    const auto moved = program_.try_run(with_system_in(conversation, question));
+    const bool agrees =
+        prompt && moved && !prompt->has_fault_in(0) && moved->text.starts_with(prompt->text);
+    return agrees ? std::optional(question) : std::nullopt;
+  }
+
+  // DeepSeek-R1's template is made for prompts only: it strips the reasoning of every answer.
+  bool loses_last_reasoning(const Conversation& conversation, const Rendering& rendering) const {
+    const size_t last = conversation.size() - 1;
+    const auto is_other = [&](const Rendering::Fault& fault) {
+      return fault.message == last && (!fault.is_reasoning || fault.is_doubled);
+    };
+    return last > 0 && conversation.is_answer(last) && !conversation.has_calls(last) &&
+           !style_.needs_parts && program_.mentions(kEndThink) && rendering.has_fault_in(last) &&
+           std::ranges::none_of(rendering.faults, is_other);
+  }
+
+  // What a model that reasons would generate after `prompt`.
+  std::string answer_after(std::string_view prompt, const Json& message) const {
+    std::string answer = message["content"];
+    if (const std::string reasoning = message.value(kReasoning, ""); !reasoning.empty())
+      answer = fmt::format("{}\n{}\n{}\n\n{}", kThink, reasoning, kEndThink, answer);
+    const std::string_view cue = jinja::strip(prompt, false, true);
+    require(
+        !cue.ends_with(kEndThink),
+        "{} leaves out the reasoning of an answer, since its prompt turns thinking off; turn it "
+        "on in the record's chat_template_kwargs, or remove the reasoning",
+        program_.source());
+    std::string_view rest = answer;
+    if (const auto start = jinja::strip(rest, true, false);
+        cue.ends_with(kThink) && start.starts_with(kThink))
+      rest = jinja::strip(start.substr(kThink.size()), /*left=*/cue.size() < prompt.size(), false);
+    return std::string(rest) + style_.last_marker;
+  }
+
+  ChatProgram program_;
+  ChatStyle style_;
 };
 
 ChatTemplate::ChatTemplate(std::string_view jinja, const nlohmann::json& settings,
-                           const std::string& source)
-    : format_(std::make_shared<Format>(jinja, special_tokens(settings), source)),
-      fingerprint_(hash_bytes(jinja, kRenderingVersion)) {
-  for (const auto& [name, token] : special_tokens(settings))
-    fingerprint_ = hash_bytes(name + "=" + token.as_string(), fingerprint_);
-  if (writes_the_date(jinja)) fingerprint_ = hash_number(format_->training_time(), fingerprint_);
+                           const std::string& source, const std::optional<std::string>& for_tools)
+    : format_(std::make_shared<Format>(jinja, settings, source)),
+      fingerprint_(format_->program().fingerprint(kRenderingVersion)) {
+  if (!for_tools) return;
+  try {
+    tool_format_ =
+        std::make_shared<Format>(*for_tools, settings, "the tool_use version of " + source);
+    fingerprint_ = tool_format_->program().fingerprint(fingerprint_);
+  } catch (const InputError& error) {
+    tool_error_ = error.what();
+    fingerprint_ = hash_bytes(*for_tools, fingerprint_);
+  }
 }
 
-RenderedChat ChatTemplate::render(const Json& messages, const Json& tools, size_t first_answer,
-                                  const Json& kwargs) const {
-  return format_->render(messages, tools, first_answer, kwargs);
+std::vector<RenderedChat> ChatTemplate::render(const Json& messages, const Json& tools,
+                                               size_t first_answer, const Json& kwargs) const {
+  Conversation conversation(messages, tools, kwargs);
+  const bool has_tools = !conversation.tools.is_null();
+  require(!has_tools || tool_error_.empty(), "{}", tool_error_);
+  return (has_tools && tool_format_ ? tool_format_ : format_)
+      ->render(std::move(conversation), first_answer);
 }
 
 std::string ChatTemplate::prompt(const Json& messages) const {
-  return format_->run(messages, nullptr, true, /*is_live=*/true).text;
+  return format_->prompt(Conversation(messages));
 }
 
-const std::string& ChatTemplate::end_marker() const { return format_->end_marker(); }
+const std::string& ChatTemplate::end_marker() const { return format_->style().last_marker; }
 
-std::string declared_chat_template(const Json& declared, std::string_view begin) {
-  require(declared.is_object(), "data.chat_template must give a file, or a text for each role");
-  for (const auto& [key, value] : declared.items())
-    require(value.is_string(), "data.chat_template.{} must be text; put it in quotes", key);
-  if (declared.contains("file")) {
-    require(declared.size() == 1, "data.chat_template takes either a file or roles, not both");
-    return read_text(declared["file"].get<std::string>());
-  }
-  for (const char* role : {"user", "assistant"})
-    require(declared.contains(role), "data.chat_template.{} is missing", role);
-
-  std::string branches;
-  std::string_view cue;
-  for (const auto& [role, value] : declared.items()) {
-    const std::string_view marked = value.get_ref<const std::string&>();
-    const size_t at = marked.find(kContent);
-    require(at != std::string::npos && at == marked.rfind(kContent),
-            "data.chat_template.{} must hold {} once", role, kContent);
-    const std::string_view header = marked.substr(0, at);
-    const std::string_view footer = marked.substr(at + kContent.size());
-    branches += fmt::format("  {{%- {} message.role == {} %}}\n", branches.empty() ? "if" : "elif",
-                            literal(role));
-    if (!header.starts_with(begin))
-      branches += fmt::format("    {{{{- {} if loop.first }}}}\n", literal(begin));
-    const auto write = [](std::string_view before, std::string_view after) {
-      return fmt::format("{{{{- {} + message.content + {} }}}}", literal(before), literal(after));
-    };
-    if (role != "assistant") {
-      branches += "    " + write(header, footer) + "\n";
-      continue;
+std::vector<std::string> ChatTemplate::stop_markers() const {
+  std::vector<std::string> markers;
+  for (const auto& format : {format_, tool_format_}) {
+    if (!format) continue;
+    const ChatStyle& style = format->style();
+    for (const std::string& marker : style.end_markers()) {
+      const bool continues = style.inner_marker_continues && marker == style.inner_marker &&
+                             marker != style.last_marker;
+      if (!continues && std::ranges::count(markers, marker) == 0) markers.push_back(marker);
     }
-    require(!footer.empty(),
-            "data.chat_template.assistant needs an end marker after {}, or the model cannot learn "
-            "to stop",
-            kContent);
-    cue = header.substr(0, header.find_last_not_of(' ') + 1);  // A space belongs to the next word.
-    const std::string_view marker = end_marker_in(footer);
-    branches += fmt::format(
-        "    {{{{- {} }}}}\n    {{%- generation %}}{}{{% endgeneration %}}\n    {{{{- {} }}}}\n",
-        literal(cue), write(header.substr(cue.size()), marker),
-        literal(footer.substr(marker.size())));
   }
-  return "{%- for message in messages %}\n" + branches +
-         "  {%- else %}\n"
-         "    {{- raise_exception('no markers are declared for the role ' + message.role) }}\n"
-         "  {%- endif %}\n"
-         "{%- endfor %}\n"
-         "{{- " +
-         literal(cue) + " if add_generation_prompt }}\n";
+  return markers;
 }
 
 }  // namespace switchyard::data

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/error.h"
+
 namespace switchyard::data {
 namespace {
 
@@ -34,9 +36,9 @@ ExampleEncoder::ExampleEncoder(const Vocabulary& vocabulary, Frame frame)
 Example ExampleEncoder::completion(std::string_view prompt, std::string_view completion) {
   const std::string text = std::string(prompt).append(completion);
   const RenderedChat::Span scored{prompt.size(), text.size()};
-  Example example{frame_.begin, {}};
+  Example example;
+  if (!text.starts_with(tokenizer_.decode(frame_.begin))) example.ids = frame_.begin;
   append(text, {&scored, 1}, example);
-  // A completion may spell out the end token itself.
   const bool is_ended = !completion.empty() && frame_.end.size() == 1 && !example.ids.empty() &&
                         example.ids.back() == frame_.end[0];
   if (!is_ended) example.ids.insert(example.ids.end(), frame_.end.begin(), frame_.end.end());
@@ -44,13 +46,21 @@ Example ExampleEncoder::completion(std::string_view prompt, std::string_view com
   return example;
 }
 
+std::vector<Example> ExampleEncoder::conversation(const Json& messages, const Json& tools,
+                                                  size_t first_scored,
+                                                  const Json& template_kwargs) {
+  std::vector<Example> examples;
+  for (const RenderedChat& chat :
+       vocabulary_.chat_template().render(messages, tools, first_scored, template_kwargs))
+    append(chat.text, chat.answers, examples.emplace_back());
+  return examples;
+}
+
 Example ExampleEncoder::chat(const Json& messages, const Json& tools, size_t first_scored,
                              const Json& template_kwargs) {
-  const RenderedChat chat =
-      vocabulary_.chat_template().render(messages, tools, first_scored, template_kwargs);
-  Example example;
-  append(chat.text, chat.answers, example);
-  return example;
+  std::vector<Example> examples = conversation(messages, tools, first_scored, template_kwargs);
+  require(examples.size() == 1, "the chat template leaves out a part of an earlier answer");
+  return std::move(examples[0]);
 }
 
 // The ids are those of the whole text. A token that is partly in a span is scored.

@@ -18,11 +18,16 @@ class ExampleEncoder {
   // Refers to `vocabulary`. `frame` goes around a prompt with its completion.
   ExampleEncoder(const Vocabulary& vocabulary, Frame frame);
 
-  // The two are encoded as one text. Scores the completion and the end token.
+  // The two are encoded as one text. Scores the completion and the end token. The text may spell
+  // out the frame itself.
   Example completion(std::string_view prompt, std::string_view completion);
   // `messages` is the record's list of {role, content, ...}, as it was read; this checks it.
   // Scores each assistant turn from number `first_scored` on, with its end marker, unless its
   // weight is 0. The entries of `template_kwargs` become variables of the template.
+  // ChatTemplate::render() says when there are several examples.
+  std::vector<Example> conversation(const Json& messages, const Json& tools = nullptr,
+                                    size_t first_scored = 0, const Json& template_kwargs = nullptr);
+  // The same for a conversation that gives one example. Rejects any other.
   Example chat(const Json& messages, const Json& tools = nullptr, size_t first_scored = 0,
                const Json& template_kwargs = nullptr);
 

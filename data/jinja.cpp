@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "data/jinja_builtins.h"
+#include "data/jinja_operators.h"
 
 namespace switchyard::data::jinja {
 namespace {
@@ -138,10 +139,15 @@ class Interpreter {
     Arguments all;
     for (const Node& each : std::span(node.children).subspan(first)) {
       Value value = evaluate(each, scope);
-      if (each.kind == kKeyword)
-        all.keywords.emplace_back(each.name, std::move(value));
-      else
+      if (each.kind != kKeyword) {
         all.positional.push_back(std::move(value));
+      } else if (each.name != "**") {
+        all.keywords.emplace_back(each.name, std::move(value));
+      } else {
+        require(value.dict() != nullptr, "** needs a mapping");
+        budget_.spend(value.dict()->size());
+        all.keywords.insert(all.keywords.end(), value.dict()->begin(), value.dict()->end());
+      }
     }
     budget_.spend(all.keywords.size() * all.keywords.size() / 16);
     return all;
@@ -150,8 +156,9 @@ class Interpreter {
   Value make_dict(const List& parts) {
     Dict entries;
     for (size_t i = 0; i < parts.size(); i += 2) {
-      budget_.spend_on_text(parts[i].as_string().size() + i);
-      assign(entries, parts[i].as_string(), parts[i + 1]);
+      const std::string key = key_of(parts[i]);
+      budget_.spend_on_text(key.size() + i);
+      assign(entries, key, parts[i + 1]);
     }
     return entries;
   }
@@ -174,12 +181,14 @@ class Interpreter {
     return capture(macro->children.back(), inner);
   }
 
+  size_t written() const { return out_.text.bytes().size(); }
+
   void write_all(const Node& statements, Scope& scope) {
     for (const Node& statement : statements.children) {
       const Value value = evaluate(statement, scope);
       if (jump_) return;
       line_ = statement.line;
-      out_.text += to_text(value, budget_);
+      out_.text.append(to_text(value, budget_));
     }
   }
 
@@ -194,10 +203,10 @@ class Interpreter {
   }
 
   void generation(const Node& body, const Scope& scope) {
-    const size_t begin = out_.text.size();
+    const size_t begin = written();
     Scope inner{&scope};
     evaluate(body, inner);
-    out_.generations.push_back({begin, out_.text.size()});
+    out_.generations.push_back({begin, written()});
   }
 
   void bind(const Node& target, const Value& value, Scope& scope) {
@@ -225,10 +234,9 @@ class Interpreter {
       budget_.spend(16);
       Scope inner{&scope, {{"loop", loop_state(items, i)}}};
       bind(target, items[i], inner);
-      const size_t begin = out_.text.size();
+      const size_t begin = written();
       evaluate(node.children[3], inner);
-      if (items[i].dict() && out_.text.size() > begin)
-        out_.visits[items[i].dict()] = {begin, out_.text.size()};
+      if (items[i].dict() && written() > begin) out_.visits[items[i].dict()] = {begin, written()};
       if (std::exchange(jump_, std::nullopt) == kBreak) break;
     }
     in_loop_ = was_in_loop;

@@ -8,14 +8,8 @@
 
 namespace switchyard::data::jinja {
 
-// Offsets in the text.
-struct Span {
-  size_t begin = 0;
-  size_t end = 0;
-};
-
 struct Output {
-  std::string text;
+  Text text;
   std::vector<Span> generations;  // What each {% generation %} block wrote.
   // For each mapping that a loop was at while it wrote something, the last such stretch.
   std::unordered_map<const Dict*, Span> visits;

@@ -2,29 +2,18 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
-#include <cstdlib>
+#include <charconv>
+#include <cmath>
 #include <ctime>
 
 #include "base/error.h"
 #include "base/text.h"
+#include "data/jinja_operators.h"
+#include "data/jinja_strings.h"
 #include "data/unicode.h"
 
 namespace switchyard::data::jinja {
 namespace {
-
-struct Call {
-  const Value& subject;
-  const Arguments& given;
-  List bound;
-  Budget& budget;
-  const std::tm* now;  // For functions only.
-
-  const Value& operator[](size_t index) const { return bound[index]; }
-  bool has(size_t index) const { return bound[index].is_defined() && !bound[index].is_none(); }
-  std::string text() const { return to_text(subject, budget); }
-  List items() const { return items_of(subject, budget); }
-};
 
 struct Builtin {
   std::string_view name;
@@ -42,77 +31,6 @@ Value run(std::span<const Builtin> table, std::string_view kind, std::string_vie
       {subject, given, takes_any ? List() : given.bind(found->parameters, name), budget, now});
 }
 
-// Searching takes the product of the two lengths at worst.
-void spend_on_search(std::string_view text, std::string_view sought, Budget& budget) {
-  budget.spend_on_text(text.size() * (1 + sought.size() / 64));
-}
-
-Value stripped(const Call& call, bool left, bool right) {
-  const std::string* characters = call.has(0) ? &call[0].as_string() : nullptr;
-  const std::string text = call.text();
-  if (characters) spend_on_search(text, *characters, call.budget);
-  return strip(text, left, right, characters);
-}
-
-// Beyond ASCII, Python's case rules depend on context.
-Value with_case(const Call& call, bool first_upper, bool rest_upper) {
-  std::string text = call.text();
-  for (char& letter : text) {
-    require(static_cast<uint8_t>(letter) < 0x80, "changing case beyond ASCII is not supported");
-    const bool upper = &letter == text.data() ? first_upper : rest_upper;
-    letter = static_cast<char>(upper ? std::toupper(letter) : std::tolower(letter));
-  }
-  return text;
-}
-
-std::vector<std::string_view> split_at(std::string_view text, std::string_view separator,
-                                       int64_t most, Budget& budget) {
-  require(!separator.empty(), "an empty separator is not supported");
-  spend_on_search(text, separator, budget);
-  std::vector<std::string_view> parts;
-  for (size_t at = text.find(separator); at != std::string::npos && std::ssize(parts) != most;
-       at = text.find(separator)) {
-    budget.spend(4);
-    parts.push_back(text.substr(0, at));
-    text.remove_prefix(at + separator.size());
-  }
-  parts.push_back(text);
-  return parts;
-}
-
-Value split(const Call& call) {
-  require(call.has(0), "split() without a separator is not supported");
-  const auto parts = split_at(call.subject.as_string(), call[0].as_string(),
-                              call.has(1) ? call[1].as_integer() : -1, call.budget);
-  return List(parts.begin(), parts.end());
-}
-
-Value replace(const Call& call) {
-  const std::string text = call.text();
-  const auto parts =
-      split_at(text, call[0].as_string(), call.has(2) ? call[2].as_integer() : -1, call.budget);
-  call.budget.spend_on_text((parts.size() - 1) * call[1].as_string().size());
-  return fmt::to_string(fmt::join(parts, call[1].as_string()));
-}
-
-Value join(const List& items, std::string_view separator, Budget& budget) {
-  std::string text;
-  for (const Value& item : items) {
-    budget.spend_on_text(separator.size());
-    text.append(&item == items.data() ? "" : separator).append(to_text(item, budget));
-  }
-  return text;
-}
-
-Value has_affix(const Call& call, bool at_start) {
-  const std::string_view text = call.subject.as_string();
-  const List affixes = call[0].list() ? items_of(call[0], call.budget) : List{call[0]};
-  return std::ranges::any_of(affixes, [&](const Value& affix) {
-    call.budget.spend_on_text(affix.as_string().size());
-    return at_start ? text.starts_with(affix.as_string()) : text.ends_with(affix.as_string());
-  });
-}
-
 const Dict& entries_of(const Call& call) {
   if (!call.subject.dict()) reject("expected a mapping, not {}", call.subject.describe());
   call.budget.spend(call.subject.dict()->size());
@@ -123,7 +41,7 @@ Value pairs(const Call& call) {
   List all;
   for (const auto& [key, value] : entries_of(call)) {
     call.budget.spend_on_text(key.size() + 128);
-    all.emplace_back(List{key, value});
+    all.emplace_back(List{value_of_key(key), value});
   }
   return all;
 }
@@ -135,21 +53,20 @@ Value values(const Call& call) {
 }
 
 Value get(const Call& call) {
-  const Value* found = find(entries_of(call), call[0].as_string());
-  return found ? *found : call[1].is_defined() ? call[1] : nullptr;
+  const Value found = item_of(call.subject, call[0], call.budget);
+  return found.is_defined() ? found : call[1].is_defined() ? call[1] : nullptr;
 }
 
 Value length(const Call& call) {
   if (call.subject.list()) return std::ssize(*call.subject.list());
   if (!call.subject.string()) return static_cast<int64_t>(call.items().size());
-  const std::string text = call.text();
+  const std::string& text = *call.subject.string();
+  call.budget.spend_on_text(text.size());
   return std::ssize(text) - std::ranges::count_if(text, is_continuation);
 }
 
 Value tojson(const Call& call) {
-  require(!call[0].is_true() && !call[3].is_true(),
-          "tojson with ensure_ascii or sort_keys is not supported");
-  JsonStyle style;
+  JsonStyle style{.sorts_keys = call[3].is_true(), .is_ascii = call[0].is_true()};
   if (call.has(1)) {
     style.indent = apply_operator("*", " ", call[1], call.budget).as_string();
     style.comma = ",";
@@ -162,6 +79,7 @@ Value tojson(const Call& call) {
 }
 
 Value attribute_of(Value item, const Value& path, Budget& budget) {
+  if (path.integer()) return item_of(item, path, budget);
   for (const std::string_view key : split_at(path.as_string(), ".", -1, budget))
     item = item_of(item, key, budget);
   return item;
@@ -193,6 +111,87 @@ Value map(const Call& call) {
   return items;
 }
 
+// What the filters that order items compare: an attribute if one is named, by default in lower
+// case.
+Value sort_key(const Value& item, const Value& is_case_sensitive, const Value& attribute,
+               Budget& budget) {
+  Value key = attribute.is_defined() ? attribute_of(item, attribute, budget) : item;
+  if (!key.string() || is_case_sensitive.is_true()) return key;
+  return with_case(to_text(key, budget), Case::kLower);
+}
+
+List sorted(List items, const Value& is_case_sensitive, const Value& attribute, bool descends,
+            Budget& budget) {
+  std::ranges::stable_sort(
+      items,
+      [&](const Value& a, const Value& b) {
+        return descends ? less(b, a, budget) : less(a, b, budget);
+      },
+      [&](const Value& item) { return sort_key(item, is_case_sensitive, attribute, budget); });
+  return items;
+}
+
+Value dictsort(const Call& call) {
+  const int64_t by_value = call.has(1) && call[1].as_string() == "value";
+  return sorted(*pairs(call).list(), call[0], by_value, call[2].is_true(), call.budget);
+}
+
+Value extreme(const Call& call, bool largest) {
+  return item_of(sorted(call.items(), call[0], call[1], largest, call.budget), int64_t{0},
+                 call.budget);
+}
+
+Value unique(const Call& call) {
+  List keys;
+  List kept;
+  for (const Value& item : call.items()) {
+    Value key = sort_key(item, call[0], call[1], call.budget);
+    if (std::ranges::any_of(keys, [&](const Value& seen) { return equal(seen, key, call.budget); }))
+      continue;
+    keys.push_back(std::move(key));
+    kept.push_back(item);
+  }
+  return kept;
+}
+
+Value sum(const Call& call) {
+  Value total = call.has(1) ? call[1] : int64_t{0};
+  for (const Value& item : call.items())
+    total = apply_operator("+", total, sort_key(item, true, call[0], call.budget), call.budget);
+  return total;
+}
+
+// Of a number, or of a string that spells one.
+std::optional<double> read_number(const Call& call) {
+  if (!call.subject.string()) return call.subject.number();
+  call.budget.spend_on_text(call.subject.string()->size());
+  std::string_view text = strip(*call.subject.string(), true, true);
+  if (text.starts_with('+')) text.remove_prefix(1);
+  double number = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
+  return error == std::errc() && end == text.end() ? std::optional(number) : std::nullopt;
+}
+
+Value to_float(const Call& call) {
+  if (call.subject.real()) return call.subject;
+  if (const auto number = read_number(call)) return *number;
+  return call[0].is_defined() ? call[0] : 0.0;
+}
+
+Value to_integer(const Call& call) {
+  if (call.subject.integer()) return call.subject;
+  const auto number = read_number(call);
+  if (!number || !std::isfinite(*number)) return call[0].is_defined() ? call[0] : int64_t{0};
+  require(std::abs(*number) <= 0x1p53, "an integer is too large");
+  return static_cast<int64_t>(*number);
+}
+
+Value magnitude(const Call& call) {
+  const Value zero = int64_t{0};
+  if (!less(call.subject, zero, call.budget)) return call.subject;
+  return apply_operator("-", zero, call.subject, call.budget);
+}
+
 Value or_default(const Call& call) {
   if (call[1].is_true() ? call.subject.is_true() : call.subject.is_defined()) return call.subject;
   return call[0].is_defined() ? call[0] : "";
@@ -210,10 +209,29 @@ Value range(const Call& call) {
   return numbers;
 }
 
+// Python's dict(): a mapping or a list of pairs, and then the keywords.
+Dict new_entries(const Call& call) {
+  const List& given = call.given.positional;
+  require(given.size() <= 1, "dict() and namespace() take one mapping, and named values");
+  Dict entries;
+  const auto add = [&](const std::string& key, const Value& value) {
+    call.budget.spend_on_text(key.size() + entries.size());
+    assign(entries, key, value);
+  };
+  for (const Value& item : given.empty() ? List() : items_of(given[0], call.budget)) {
+    if (given[0].dict()) {
+      add(key_of(item), item_of(given[0], item, call.budget));
+    } else {
+      add(key_of(item_of(item, int64_t{0}, call.budget)), item_of(item, int64_t{1}, call.budget));
+    }
+  }
+  for (const auto& [name, value] : call.given.keywords) add(name, value);
+  return entries;
+}
+
 Value new_namespace(const Call& call) {
-  require(call.given.positional.empty(), "namespace() takes only named values");
   Value made = Value::new_namespace();
-  for (const auto& [name, value] : call.given.keywords) made.set_attribute(name, value);
+  for (const auto& [name, value] : new_entries(call)) made.set_attribute(name, value);
   return made;
 }
 
@@ -225,7 +243,7 @@ Value strftime_now(const Call& call) {
 }
 
 Value raise_exception(const Call& call) {
-  reject("the template objects: {}", to_text(call[0], call.budget));
+  reject("the template objects: {}", to_text(call[0], call.budget).bytes());
 }
 
 Value is_collection(const Call& call) {
@@ -235,21 +253,40 @@ Value is_collection(const Call& call) {
 
 Value is_equal(const Call& call) { return equal(call.subject, call[0], call.budget); }
 
+// Templates use it to tell true, false and none from the numbers that equal them.
+Value is_same(const Call& call) {
+  require(call[0].boolean() || call[0].is_none(), "sameas {} is not supported", call[0].describe());
+  return (call.subject.boolean() || call.subject.is_none()) && is_equal(call).is_true();
+}
+
+template <Case kWanted>
+Value in_case(const Call& call) {
+  return with_case(call.text(), kWanted);
+}
+
 using C = const Call&;
 
 const Builtin kFilters[] = {
-    {"capitalize", {}, [](C c) { return with_case(c, true, false); }},
+    {"abs", {}, magnitude},
+    {"capitalize", {}, in_case<Case::kCapitalized>},
     {"count", {}, length},
     {"d", {"default_value", "boolean"}, or_default},
     {"default", {"default_value", "boolean"}, or_default},
+    {"dictsort", {"case_sensitive", "by", "reverse"}, dictsort},
     {"first", {}, [](C c) { return item_of(c.items(), int64_t{0}, c.budget); }},
+    {"float", {"default"}, to_float},
+    {"format", {"*"}, [](C c) { return interpolate(c.text(), c.given.positional, c.budget); }},
+    {"indent", {"width", "first", "blank"}, indent},
+    {"int", {"default"}, to_integer},
     {"items", {}, [](C c) { return c.subject.is_defined() ? pairs(c) : List(); }},
-    {"join", {"d"}, [](C c) { return join(c.items(), to_text(c[0], c.budget), c.budget); }},
+    {"join", {"d"}, [](C c) { return join(c.items(), to_text(c[0], c.budget).bytes(), c.budget); }},
     {"last", {}, [](C c) { return item_of(c.items(), int64_t{-1}, c.budget); }},
     {"length", {}, length},
     {"list", {}, [](C c) -> Value { return c.items(); }},
-    {"lower", {}, [](C c) { return with_case(c, false, false); }},
+    {"lower", {}, in_case<Case::kLower>},
     {"map", {"filter", "attribute"}, map},
+    {"max", {"case_sensitive", "attribute"}, [](C c) { return extreme(c, true); }},
+    {"min", {"case_sensitive", "attribute"}, [](C c) { return extreme(c, false); }},
     {"reject", {"*"}, [](C c) { return select(c, false, false); }},
     {"rejectattr", {"*"}, [](C c) { return select(c, true, false); }},
     {"replace", {"old", "new", "count"}, replace},
@@ -259,10 +296,16 @@ const Builtin kFilters[] = {
     {"safe", {}, [](C c) -> Value { return c.text(); }},
     {"select", {"*"}, [](C c) { return select(c, false, true); }},
     {"selectattr", {"*"}, [](C c) { return select(c, true, true); }},
+    {"sort",
+     {"reverse", "case_sensitive", "attribute"},
+     [](C c) -> Value { return sorted(c.items(), c[1], c[2], c[0].is_true(), c.budget); }},
     {"string", {}, [](C c) -> Value { return c.text(); }},
+    {"sum", {"attribute", "start"}, sum},
+    {"title", {}, in_case<Case::kTitle>},
     {"tojson", {"ensure_ascii", "indent", "separators", "sort_keys"}, tojson},
     {"trim", {"chars"}, [](C c) { return stripped(c, true, true); }},
-    {"upper", {}, [](C c) { return with_case(c, true, true); }},
+    {"unique", {"case_sensitive", "attribute"}, unique},
+    {"upper", {}, in_case<Case::kUpper>},
 };
 
 const Builtin kTests[] = {
@@ -280,10 +323,9 @@ const Builtin kTests[] = {
     {"mapping", {}, [](C c) -> Value { return c.subject.dict() != nullptr; }},
     {"ne", {"other"}, [](C c) -> Value { return !is_equal(c).is_true(); }},
     {"none", {}, [](C c) -> Value { return c.subject.is_none(); }},
-    {"number",
-     {},
-     [](C c) -> Value { return c.subject.integer() || c.subject.real() || c.subject.boolean(); }},
+    {"number", {}, [](C c) -> Value { return c.subject.number().has_value(); }},
     {"odd", {}, [](C c) -> Value { return c.subject.as_integer() % 2 != 0; }},
+    {"sameas", {"other"}, is_same},
     {"sequence", {}, is_collection},
     {"string", {}, [](C c) -> Value { return c.subject.string() != nullptr; }},
     {"true", {}, [](C c) -> Value { return c.subject.boolean() && c.subject.is_true(); }},
@@ -291,17 +333,20 @@ const Builtin kTests[] = {
 };
 
 const Builtin kStringMethods[] = {
-    {"capitalize", {}, [](C c) { return with_case(c, true, false); }},
+    {"capitalize", {}, in_case<Case::kCapitalized>},
     {"endswith", {"suffix"}, [](C c) { return has_affix(c, false); }},
-    {"join", {"items"}, [](C c) { return join(items_of(c[0], c.budget), c.text(), c.budget); }},
-    {"lower", {}, [](C c) { return with_case(c, false, false); }},
+    {"format", {"*"}, format_fields},
+    {"join",
+     {"items"},
+     [](C c) { return join(items_of(c[0], c.budget), c.subject.as_string(), c.budget); }},
+    {"lower", {}, in_case<Case::kLower>},
     {"lstrip", {"chars"}, [](C c) { return stripped(c, true, false); }},
     {"replace", {"old", "new", "count"}, replace},
     {"rstrip", {"chars"}, [](C c) { return stripped(c, false, true); }},
     {"split", {"sep", "maxsplit"}, split},
     {"startswith", {"prefix"}, [](C c) { return has_affix(c, true); }},
     {"strip", {"chars"}, [](C c) { return stripped(c, true, true); }},
-    {"upper", {}, [](C c) { return with_case(c, true, true); }},
+    {"upper", {}, in_case<Case::kUpper>},
 };
 
 const Builtin kDictMethods[] = {
@@ -312,106 +357,14 @@ const Builtin kDictMethods[] = {
 };
 
 const Builtin kFunctions[] = {
+    {"dict", {"*"}, [](C c) -> Value { return new_entries(c); }},
     {"namespace", {"*"}, new_namespace},
     {"raise_exception", {"message"}, raise_exception},
     {"range", {"start", "stop", "step"}, range},
     {"strftime_now", {"format"}, strftime_now},
 };
 
-bool contains(const Value& whole, const Value& part, Budget& budget) {
-  if (whole.string()) {
-    spend_on_search(*whole.string(), part.as_string(), budget);
-    return whole.string()->find(part.as_string()) != std::string::npos;
-  }
-  return std::ranges::any_of(items_of(whole, budget),
-                             [&](const Value& item) { return equal(item, part, budget); });
-}
-
-Value on_integers(std::string_view sign, int64_t a, int64_t b) {
-  if (sign[0] == '<') return a < b || (a == b && sign == "<=");
-  if (sign[0] == '>') return a > b || (a == b && sign == ">=");
-  int64_t result = 0;
-  if (sign == "+" || sign == "-" || sign == "*") {
-    const bool overflows = sign == "+"   ? __builtin_add_overflow(a, b, &result)
-                           : sign == "-" ? __builtin_sub_overflow(a, b, &result)
-                                         : __builtin_mul_overflow(a, b, &result);
-    require(!overflows, "an integer is too large");
-    return result;
-  }
-  require(b != 0 && a != INT64_MIN, "cannot divide {} by {}", a, b);
-  if (sign == "/") return static_cast<double>(a) / static_cast<double>(b);
-  const bool rounds_up = a % b != 0 && (a < 0) != (b < 0);  // Python rounds down.
-  return sign == "%" ? a % b + (rounds_up ? b : 0) : a / b - rounds_up;
-}
-
 }  // namespace
-
-List Arguments::bind(std::span<const std::string_view> parameters, std::string_view callee) const {
-  require(positional.size() <= parameters.size(), "{} with {} arguments is not supported", callee,
-          positional.size());
-  List bound = positional;
-  bound.resize(parameters.size());
-  for (const auto& [name, value] : keywords) {
-    const auto parameter = std::ranges::find(parameters, name);
-    require(parameter != parameters.end(), "{} with {}= is not supported", callee, name);
-    bound[parameter - parameters.begin()] = value;
-  }
-  return bound;
-}
-
-Value item_of(const Value& subject, const Value& key, Budget& budget) {
-  if (!subject.is_defined()) reject("cannot look into {}", subject.describe());
-  if (const Dict* entries = subject.dict() ? subject.dict() : subject.attributes()) {
-    budget.spend(entries->size() / 8);
-    const Value* found = key.string() ? find(*entries, *key.string()) : nullptr;
-    return found ? *found : Value();
-  }
-  if (!key.integer() || !(subject.list() || subject.string())) return {};
-  if (subject.string()) return item_of(items_of(subject, budget), key, budget);
-  const int64_t size = std::ssize(*subject.list());
-  const int64_t index = *key.integer() + (*key.integer() < 0 ? size : 0);
-  return index >= 0 && index < size ? (*subject.list())[index] : Value();
-}
-
-Value slice_of(const Value& subject, const Value& start, const Value& stop, const Value& step,
-               Budget& budget) {
-  if (!subject.list() && !subject.string()) reject("cannot slice {}", subject.describe());
-  const List items = items_of(subject, budget);
-  const int64_t size = std::ssize(items);
-  const int64_t stride = step.is_none() ? 1 : std::clamp(step.as_integer(), -size - 1, size + 1);
-  require(stride != 0, "a slice's step is 0");
-  const int64_t lowest = stride > 0 ? 0 : -1;
-  const auto place = [&](const Value& bound, bool is_low) {
-    if (bound.is_none()) return is_low ? lowest : lowest + size;
-    return std::clamp(bound.as_integer() + (bound.as_integer() < 0 ? size : 0), lowest,
-                      lowest + size);
-  };
-  const int64_t end = place(stop, stride < 0);
-  List kept;
-  for (int64_t i = place(start, stride > 0); stride > 0 ? i < end : i > end; i += stride)
-    kept.push_back(items[i]);
-  return subject.string() ? join(kept, "", budget) : kept;
-}
-
-Value apply_operator(std::string_view sign, const Value& left, const Value& right, Budget& budget) {
-  if (sign == "==" || sign == "!=") return equal(left, right, budget) == (sign == "==");
-  if (sign == "in") return contains(right, left, budget);
-  if (sign == "~" || (sign == "+" && left.string() && right.string()))
-    return to_text(left, budget) + to_text(right, budget);
-  if (sign == "+" && left.list() && right.list()) {
-    List both = items_of(left, budget);
-    std::ranges::move(items_of(right, budget), std::back_inserter(both));
-    return both;
-  }
-  if (sign == "*" && left.string()) {
-    std::string text;
-    for (int64_t i = 0; i < right.as_integer(); ++i) text += to_text(left, budget);
-    return text;
-  }
-  if (!(left.integer() || left.boolean()) || !(right.integer() || right.boolean()))
-    reject("cannot apply {} to {} and {}", sign, left.describe(), right.describe());
-  return on_integers(sign, left.as_integer(), right.as_integer());
-}
 
 Value apply_filter(std::string_view name, const Value& subject, const Arguments& arguments,
                    Budget& budget) {

@@ -1,26 +1,10 @@
-// Jinja's operators, filters, tests and functions, and Python's methods. One that is not here is
+// Jinja's filters, tests and functions, and Python's methods. One that is not here is
 // rejected by name when a template reaches it.
 #pragma once
 
-#include <ctime>
-#include <span>
-
-#include "data/jinja_value.h"
+#include "data/jinja_call.h"
 
 namespace switchyard::data::jinja {
-
-struct Arguments {
-  List positional;
-  Dict keywords;
-
-  // One value for each parameter, undefined where none was given. Rejects any other argument.
-  List bind(std::span<const std::string_view> parameters, std::string_view callee) const;
-};
-
-Value item_of(const Value& subject, const Value& key, Budget& budget);
-Value slice_of(const Value& subject, const Value& start, const Value& stop, const Value& step,
-               Budget& budget);
-Value apply_operator(std::string_view sign, const Value& left, const Value& right, Budget& budget);
 
 Value apply_filter(std::string_view name, const Value& subject, const Arguments& arguments,
                    Budget& budget);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cctype>
 #include <charconv>
+#include <utility>
 
 #include "base/error.h"
 #include "data/jinja_lexer.h"
@@ -14,6 +15,7 @@ using enum Node::Kind;
 using Words = std::initializer_list<std::string_view>;
 
 constexpr int kMaxSyntaxDepth = 100;
+constexpr int kMaxChainedDepth = 6;
 
 class Parser {
  public:
@@ -199,15 +201,24 @@ class Parser {
       return node(kOperator, "not", binary(level));
     }
     Node left = binary(level + 1);
-    for (bool first = true;; first = false) {
+    std::optional<Node> compared;  // In a < b < c, b is compared again.
+    while (true) {
       const bool negated = level == kComparison && sees({"in"}, 1) && take("not");
       if (std::ranges::none_of(kLevels[level], [&](auto sign) { return sees({sign}); }))
         return left;
-      require(first || level != kComparison, "line {}: a chain of comparisons is not supported",
-              peek().line);
+      std::optional<Node> earlier;
+      if (compared) earlier = std::exchange(left, std::move(*compared));
       left = node(kOperator, next(), std::move(left));
       add(left, binary(level + 1));
+      if (level == kComparison &&
+          (sees({"==", "!=", "<", "<=", ">", ">=", "in"}) || sees({"in"}, 1))) {
+        compared = left.children[1];
+        // Copies of deeper trees could hold copies in turn, and grow without bound.
+        require(compared->depth <= kMaxChainedDepth,
+                "line {}: this chain of comparisons is not supported", peek().line);
+      }
       if (negated) left = node(kOperator, "not", std::move(left));
+      if (earlier) left = node(kOperator, "and", std::move(*earlier), std::move(left));
     }
   }
 
@@ -220,6 +231,7 @@ class Parser {
   Node with_arguments(Node call) {
     if (!take("(")) return call;
     separated(")", [&] {
+      if (take("**")) return add(call, node(kKeyword, "**", expression()));
       if (!sees({"="}, 1)) return add(call, expression());
       Node keyword = node(kKeyword, name());
       next();

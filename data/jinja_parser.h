@@ -16,7 +16,7 @@ struct Node {
     kSlice,     // x, start, stop, step.
     kOperator,  // One or two operands.
     kChoice,    // Condition, then, else. It is the `if` statement too.
-    kKeyword,   // An argument or a parameter, name=value: the value.
+    kKeyword,   // An argument or a parameter, name=value or **value: the value.
     kCall,      // The arguments.
     kMethod,    // The subject, then the arguments; so too the next two.
     kFilter,

@@ -11,11 +11,12 @@ namespace {
 using nlohmann::json;
 
 constexpr const char* kAdded = "added_tokens";
+constexpr const char* kListed = "added_tokens_decoder";
 // A token that both files list takes these from the settings.
 constexpr const char* kMatchingFlags[] = {"single_word", "lstrip", "rstrip"};
 
 std::map<int32_t, json> listed_tokens(const json& settings, const std::string& source) {
-  const json listed = settings.value("added_tokens_decoder", json());
+  const json listed = settings.value(kListed, json());
   std::map<int32_t, json> tokens;
   for (const auto& [key, token] : listed.items()) {
     int32_t id = -1;
@@ -81,6 +82,29 @@ Tokenizer configured_tokenizer(std::string_view text, const std::string& source,
             settings_source, content, id, source, given);
   }
   return tokenizer;
+}
+
+void add_special_tokens(std::span<const std::string> tokens, std::string& text, json& settings) {
+  json file = json::parse(text);
+  json& added = file[kAdded];
+  added = merged(added, listed_tokens(settings, kListed));
+  for (const std::string& token : tokens)
+    added.push_back({{"id", 0}, {"content", token}, {"special", true}});
+  // A reader numbers the tokens itself, and the files must agree with it.
+  const Tokenizer tokenizer(file.dump(), "the tokeniser with the chat template's markers");
+  for (json& entry : added) {
+    const std::string content = entry["content"];
+    const std::optional<int32_t> id = tokenizer.find_added(content);
+    if (!id) continue;
+    // The `tokenizers` library insists on every flag.
+    entry.emplace("special", false);
+    entry.emplace("normalized", entry["special"] == false);
+    for (const char* flag : kMatchingFlags) entry.emplace(flag, false);
+    entry.erase("id");
+    if (settings.contains(kListed)) settings[kListed].emplace(std::to_string(*id), entry);
+    entry["id"] = *id;
+  }
+  text = file.dump();
 }
 
 }  // namespace switchyard::data

@@ -12,4 +12,8 @@ namespace switchyard::data {
 Tokenizer configured_tokenizer(std::string_view text, const std::string& source,
                                const nlohmann::json& settings, const std::string& settings_source);
 
+// Adds `tokens`, as special ones, to that tokeniser, which must be sound. Both files are changed.
+void add_special_tokens(std::span<const std::string> tokens, std::string& text,
+                        nlohmann::json& settings);
+
 }  // namespace switchyard::data

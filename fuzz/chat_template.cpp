@@ -11,14 +11,16 @@ int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
         {"role": "assistant", "content": "", "tool_calls": [{"name": "f", "arguments": {"x": 1.5}}]},
         {"role": "tool", "content": "[true, null]"}, {"role": "assistant", "content": "é</think>b"}])");
     const data::ChatTemplate format(jinja, {{"bos_token", "<s>"}, {"eos_token", "</s>"}}, "file");
-    const data::RenderedChat chat = format.render(kMessages, kMessages[2]["tool_calls"]);
-    size_t done = 0;
-    for (const auto& [begin, end] : chat.answers) {
-      fuzz::expect(done <= begin && begin < end && end <= chat.text.size(), "answers are in order");
-      fuzz::expect(find_invalid_utf8(chat.text.substr(begin, end - begin)) == std::string::npos,
-                   "an answer is whole characters");
-      done = end;
+    for (const data::RenderedChat& chat : format.render(kMessages, kMessages[2]["tool_calls"])) {
+      size_t done = 0;
+      for (const auto& [begin, end] : chat.answers) {
+        fuzz::expect(done <= begin && begin < end && end <= chat.text.size(),
+                     "answers are in order");
+        fuzz::expect(find_invalid_utf8(chat.text.substr(begin, end - begin)) == std::string::npos,
+                     "an answer is whole characters");
+        done = end;
+      }
+      fuzz::expect(find_invalid_utf8(chat.text) == std::string::npos, "the text is UTF-8");
     }
-    fuzz::expect(find_invalid_utf8(chat.text) == std::string::npos, "the text is UTF-8");
   });
 }

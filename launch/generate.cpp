@@ -16,6 +16,7 @@ struct GenerateFlags {
   std::string model;
   std::string prompt;
   bool chat = false;
+  std::optional<std::string> system;
   std::optional<double> temperature;
   models::Sampling sampling;
   std::string device = "auto";
@@ -26,6 +27,8 @@ struct GenerateFlags {
     options.add("model", model, kModelHelp);
     options.add("prompt", prompt, "The text to continue.").verbatim();
     options.add("chat", chat, "Answer the prompt as a user's turn in the model's chat template.");
+    options.add("system", system, "A system message to go before the prompt; it implies --chat.")
+        .verbatim();
     options.add("max_new_tokens", sampling.max_new_tokens, "Stop after this many tokens.")
         .at_least(0);
     options
@@ -63,8 +66,10 @@ models::Sampling choose_sampling(const GenerateFlags& flags, const models::Loade
 std::vector<int32_t> encode_prompt(const GenerateFlags& flags, const data::Vocabulary& vocabulary) {
   const data::Tokenizer& tokenizer = vocabulary.tokenizer();
   if (flags.chat) {
-    std::vector<int32_t> ids = tokenizer.encode(vocabulary.chat_template().prompt(
-        Json::array({Json{{"role", "user"}, {"content", flags.prompt}}})));
+    Json messages = Json::array();
+    if (flags.system) messages.push_back({{"role", "system"}, {"content", *flags.system}});
+    messages.push_back({{"role", "user"}, {"content", flags.prompt}});
+    std::vector<int32_t> ids = tokenizer.encode(vocabulary.chat_template().prompt(messages));
     require(!ids.empty(), "the chat template makes no tokens of --prompt");
     return ids;
   }
@@ -101,29 +106,38 @@ void print_continuation(const models::LoadedModel& loaded, const GenerateFlags& 
   const models::ModelConfig& config = loaded.model.config();
   const data::Vocabulary vocabulary = loaded.companions.vocabulary(config);
   const std::vector<int32_t> prompt = encode_prompt(flags, vocabulary);
-  // A base model that was tuned on chat keeps an end token other than the template's marker.
+  models::Sampling sampling = choose_sampling(flags, loaded);
+  // The last token is only predicted, so it needs no position.
+  const int64_t room = config.max_positions + 1 - std::ssize(prompt);
+  require(
+      room > 0,
+      "--prompt has {} tokens, but the model is made for max_position_embeddings = {}; shorten it",
+      prompt.size(), config.max_positions);
+  sampling.max_new_tokens = std::min(sampling.max_new_tokens, room);
+  // A base model that was tuned elsewhere may not list the template's marker among its end tokens.
   TextStream stream(flags.chat ? vocabulary.chat_template().end_marker() : "");
   Printer out(/*drops_first_space=*/flags.chat);
   const std::vector<int32_t> continuation =
-      models::generate(loaded.model, prompt, choose_sampling(flags, loaded), [&](int32_t id) {
+      models::generate(loaded.model, prompt, sampling, [&](int32_t id) {
         return out.print(stream.add(vocabulary.tokenizer().decode({&id, 1}))) &&
                !stream.has_stopped();
       });
   if (!out.print(stream.finish() + "\n")) return;
   if (continuation.empty() && !flags.chat)
     log::warn("the model ended the text at once; if it was tuned on chat, add --chat");
-  const int64_t length = std::ssize(prompt) + std::ssize(continuation);
-  if (length - 1 > config.max_positions) {
-    log::warn("the text has {} tokens, but the model is made for max_position_embeddings = {}",
-              length, config.max_positions);
-  }
+  if (std::ssize(continuation) == room && room < flags.sampling.max_new_tokens)
+    log::warn("the text stops here, at the model's max_position_embeddings = {}",
+              config.max_positions);
 }
 
 }  // namespace
 
 void generate(Arguments arguments, parallel::World& world) {
   trainer::run_alone(world, kInferenceAdvice, [&] {
-    const auto flags = read_flags<GenerateFlags>(arguments);
+    auto flags = read_flags<GenerateFlags>(arguments);
+    flags.chat |= flags.system.has_value();
+    require(find_invalid_utf8(flags.system.value_or("")) == std::string::npos,
+            "--system is not UTF-8");
     require(!flags.prompt.empty(), "--prompt is missing or empty; give the text to continue");
     require(find_invalid_utf8(flags.prompt) == std::string::npos, "--prompt is not UTF-8");
     const at::Device device = trainer::choose_device(flags.device, "--device");

@@ -1,6 +1,7 @@
 #include "models/companions.h"
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "data/tokenizer_config.h"
 #include "hub/hub.h"
@@ -11,9 +12,7 @@ namespace switchyard::models {
 namespace {
 
 using hub::is_tokenizer_code;
-using hub::kChatTemplate;
 using hub::kMoreChatTemplates;
-using hub::kOldChatTemplate;
 using hub::kSpecialTokens;
 using hub::kTokenizer;
 using hub::kTokenizerFiles;
@@ -21,11 +20,6 @@ using hub::kTokenizerSettings;
 
 constexpr const char* kGeneration = "generation_config.json";
 constexpr const char* kGenerationFiles[] = {kGeneration};
-
-// Goes before the default template of a model that has another for tools.
-constexpr const char* kWithoutTools =
-    "{{ raise_exception('tools need the template tool_use; give it in data.chat_template') "
-    "if tools is not none }}";
 
 // What tokenisers that do not say call their end token.
 constexpr std::string_view kUsualEndTokens[] = {data::kEndOfText, "<|end_of_text|>", "</s>",
@@ -55,20 +49,11 @@ std::vector<fs::path> more_chat_templates(const fs::path& folder) {
   return names;
 }
 
-// tokenizer_config.json holds one template, or several by name.
-std::optional<std::string> template_in(const nlohmann::json& settings) {
-  const nlohmann::json all = settings.value("chat_template", nlohmann::json());
-  if (all.is_string()) return all.get<std::string>();
-  const auto named = [&](const char* name) -> std::optional<std::string> {
-    for (const nlohmann::json& each : all) {
-      if (each.is_object() && each.value("name", nlohmann::json()) == name &&
-          each.value("template", nlohmann::json()).is_string())
-        return each["template"].get<std::string>();
-    }
-    return std::nullopt;
-  };
-  if (!named("default") || !named("tool_use")) return named("default");
-  return kWithoutTools + *named("default");
+// Such a token holds a place for one that fine-tuning brings, so it has no meaning to lose.
+bool is_placeholder(const std::string& token) {
+  return std::ranges::any_of(
+      std::array{"reserved", "unused", "placeholder"},
+      [&](const char* word) { return token.find(word) != std::string::npos; });
 }
 
 }  // namespace
@@ -125,19 +110,52 @@ void Companions::use_byte_tokenizer(bool with_end_token) {
   files_[kTokenizerSettings] = plain_settings(tokenizer());
 }
 
-void Companions::use_chat_template(const Json& declared) {
-  if (declared.empty()) return;
-  files_[kChatTemplate] =
-      data::declared_chat_template(declared, tokenizer().decode(tokenizer().frame().begin));
-  files_.erase(kOldChatTemplate);
-  chat_template_origin_ = declared.value("file", "data.chat_template");
-  chat_template_.reset();
-  chat_template();  // Rejects a bad one now.
+nlohmann::json Companions::json_file(const char* name) const {
+  if (!files_.contains(name)) return nlohmann::json::object();
+  const fs::path folder = std::string_view(name) == kGeneration ? "" : origin_.parent_path();
+  return parse_json_object(files_.at(name), (folder / name).string());
 }
 
-nlohmann::json Companions::generation_config() const {
-  if (!files_.contains(kGeneration)) return nlohmann::json::object();
-  return parse_json_object(files_.at(kGeneration), kGeneration);
+void Companions::add_special_tokens(std::vector<std::string> tokens) {
+  std::erase_if(
+      tokens, [&](const std::string& token) { return tokenizer().find_added(token).has_value(); });
+  if (tokens.empty()) return;
+  nlohmann::json settings = json_file(kTokenizerSettings);
+  data::add_special_tokens(tokens, files_.at(kTokenizer), settings);
+  if (!settings.empty()) files_[kTokenizerSettings] = settings.dump(2) + "\n";
+  tokenizer_.reset();
+  log::info("the tokeniser gains the chat template's markers {}", fmt::join(tokens, ", "));
+}
+
+nlohmann::json Companions::generation_config() const { return json_file(kGeneration); }
+
+std::vector<int64_t> Companions::stop_tokens(const ModelConfig& config) const {
+  if (!files_.contains(kGeneration)) return config.end_tokens;
+  std::vector<int64_t> ids;
+  for (const nlohmann::json& id : generation_config().value("eos_token_id", nlohmann::json())) {
+    if (id.is_number_integer()) ids.push_back(id);
+  }
+  return ids;
+}
+
+void Companions::add_stop_tokens(std::span<const int64_t> ids, const ModelConfig& config) {
+  std::vector<int64_t> all;
+  for (const std::vector<int64_t>& some :
+       {std::vector(ids.begin(), ids.end()), stop_tokens(config), config.end_tokens}) {
+    for (const int64_t id : some) {
+      if (std::ranges::count(all, id) == 0) all.push_back(id);
+    }
+  }
+  nlohmann::json settings = generation_config();
+  settings["eos_token_id"] = all;
+  // Once this file exists, transformers no longer looks for these in config.json.
+  for (const char* key : {"bos_token_id", "pad_token_id"}) {
+    if (const nlohmann::json& id = member(config.json, key); id.is_number() && id >= 0)
+      settings.emplace(key, id);
+  }
+  // That mark lets transformers build the settings anew from config.json.
+  settings.erase("_from_model_config");
+  files_[kGeneration] = settings.dump(2) + "\n";
 }
 
 void Companions::forget_generation_config() {
@@ -158,15 +176,16 @@ void Companions::require_fit_with_weights(const Companions& own,
               origin_.string(), tokenizer().size(), id.dump());
     }
   } else if (!has_same_tokenizer(own)) {
-    // Added tokens may differ, since fine-tuning often adds or renames some.
     for (int32_t id = 0; id < own.tokenizer().size(); ++id) {
       const std::string trained = own.tokenizer().decode({&id, 1});
       const std::string given = tokenizer().decode({&id, 1});
-      if (given == trained || trained.empty() || own.tokenizer().find_added(trained) == id)
+      if (given == trained || trained.empty() ||
+          (own.tokenizer().find_added(trained) == id && is_placeholder(trained)))
         continue;
       reject(
-          "{} does not fit the model: its token {} is {:?}, but in {} it is {:?}; leave "
-          "data.tokenizer unset, or set model.init to random",
+          "{} does not fit the model: its token {} is {:?}, but in {} it is {:?}; add new tokens "
+          "after "
+          "the model's own, leave data.tokenizer unset, or set model.init to random",
           origin_.string(), id, given, own.origin_.string(), trained);
     }
   }
@@ -186,24 +205,12 @@ const data::Tokenizer& Companions::tokenizer() const {
 
 nlohmann::json Companions::tokenizer_settings() const {
   nlohmann::json settings = nlohmann::json::object();
-  for (const char* name : {kSpecialTokens, kTokenizerSettings}) {
-    if (files_.contains(name))
-      settings.update(parse_json_object(files_.at(name), (origin_.parent_path() / name).string()));
-  }
+  for (const char* name : {kSpecialTokens, kTokenizerSettings}) settings.update(json_file(name));
   return settings;
 }
 
 std::optional<std::string> Companions::file(const std::string& name) const {
   return files_.contains(name) ? std::optional(files_.at(name)) : std::nullopt;
-}
-
-std::optional<std::string> Companions::chat_template_text() const {
-  if (files_.contains(kChatTemplate)) return files_.at(kChatTemplate);
-  std::optional<std::string> jinja = template_in(tokenizer_settings());
-  if (!jinja && files_.contains(kOldChatTemplate))
-    jinja = template_in(parse_json_object(files_.at(kOldChatTemplate), kOldChatTemplate));
-  if (jinja && jinja->starts_with(kWithoutTools)) jinja->erase(0, std::strlen(kWithoutTools));
-  return jinja;
 }
 
 std::optional<int32_t> Companions::end_token() const {
@@ -218,31 +225,6 @@ std::optional<int32_t> Companions::end_token() const {
   return std::nullopt;
 }
 
-const data::ChatTemplate& Companions::chat_template() const {
-  if (chat_template_) return *chat_template_;
-  const nlohmann::json settings = tokenizer_settings();
-  const fs::path folder = origin_.parent_path();
-  if (files_.contains(kChatTemplate)) {
-    const bool has_other_for_tools =
-        chat_template_origin_.empty() &&
-        files_.contains(fs::path(kMoreChatTemplates) / "tool_use.jinja");
-    return chat_template_.emplace(
-        (has_other_for_tools ? kWithoutTools : "") + files_.at(kChatTemplate), settings,
-        chat_template_origin_.empty() ? (folder / kChatTemplate).string() : chat_template_origin_);
-  }
-  std::optional<std::string> jinja = template_in(settings);
-  std::string origin = folder / kTokenizerSettings;
-  if (!jinja && files_.contains(kOldChatTemplate)) {
-    origin = folder / kOldChatTemplate;
-    jinja = template_in(parse_json_object(files_.at(kOldChatTemplate), origin));
-  }
-  require(jinja.has_value(),
-          "chat needs a template, but none comes with {}; a job can declare one in "
-          "data.chat_template",
-          origin_.string());
-  return chat_template_.emplace(*jinja, settings, "the chat_template of " + origin);
-}
-
 data::Vocabulary Companions::vocabulary(const ModelConfig& config) const {
   if (config.end_tokens.empty()) return vocabulary(config.vocab_size, std::nullopt);
   return vocabulary(config.vocab_size, config.end_tokens[0]);
@@ -254,8 +236,10 @@ data::Vocabulary Companions::vocabulary(int64_t size, std::optional<int32_t> end
             origin_.string(), tokenizer().size(), size);
     return tokenizer();
   };
-  return {size, end_token, fitting_tokenizer,
-          [this]() -> const data::ChatTemplate& { return chat_template(); }};
+  return {size, end_token, fitting_tokenizer, [this]() -> const data::ChatTemplate& {
+            has_served_chat_ = true;
+            return chat_template();
+          }};
 }
 
 void Companions::write(const fs::path& folder) const {

@@ -10,7 +10,7 @@
 namespace switchyard::models {
 
 // The tokeniser and generation files of a folder, which are carried from input to output as they
-// are.
+// are, but for what a job changes through the methods below.
 class Companions {
  public:
   Companions() = default;
@@ -20,12 +20,17 @@ class Companions {
   void use_tokenizer(const fs::path& file_or_folder);
   void use_byte_tokenizer(bool with_end_token);
 
-  // Takes the value of `data.chat_template`; see data::declared_chat_template(). It replaces the
-  // folder's template, in what write() writes too. Call it after choosing the tokeniser.
+  // Takes the value of `data.chat_template`: {name: ...}, {file: ...} or role markers. It replaces
+  // the folder's template, in what write() writes too. A built-in template, or another model's,
+  // brings the special tokens that it needs. Call it after choosing the tokeniser.
   void use_chat_template(const Json& declared);
+  void copy_chat_templates(const Companions& other);
 
   nlohmann::json generation_config() const;  // Empty if there is none.
   void forget_generation_config();
+  // Where generation ends in transformers and vLLM, for a model with this config.
+  std::vector<int64_t> stop_tokens(const ModelConfig& config) const;
+  void add_stop_tokens(std::span<const int64_t> ids, const ModelConfig& config);
 
   bool has_tokenizer() const;
   bool has_same_tokenizer(const Companions& other) const;
@@ -42,7 +47,11 @@ class Companions {
   std::optional<std::string> file(const std::string& name) const;
   // tokenizer_config.json, over special_tokens_map.json.
   nlohmann::json tokenizer_settings() const;
-  std::optional<std::string> chat_template_text() const;  // The default one, wherever it is kept.
+  // Wherever it is kept. Some models have a second one, named tool_use.
+  std::optional<std::string> chat_template_text(const std::string& name = "default") const;
+  const data::ChatTemplate& chat_template() const;  // Read on first use; rejected if there is none.
+  // Whether a vocabulary() was asked for the template, as it is by a corpus that holds chat.
+  bool has_served_chat() const { return has_served_chat_; }
 
   void write(const fs::path& folder) const;
   // The names of the files in `folder` that would be read as such.
@@ -52,13 +61,18 @@ class Companions {
   void read(const fs::path& folder, std::span<const char* const> names);
   void read_tokenizer_files(const fs::path& folder);
   void forget_tokenizer();
-  const data::ChatTemplate& chat_template() const;
+  void use_named_chat_template(const std::string& name);
+  void set_chat_templates(std::string jinja, std::optional<std::string> for_tools,
+                          std::string origin);
+  void add_special_tokens(std::vector<std::string> tokens);
+  nlohmann::json json_file(const char* name) const;  // Empty if there is none.
 
   fs::path origin_;
   std::string chat_template_origin_;  // If it is not the folder's.
   std::map<std::string, std::string> files_;
   mutable std::optional<data::Tokenizer> tokenizer_;
   mutable std::optional<data::ChatTemplate> chat_template_;
+  mutable bool has_served_chat_ = false;
 };
 
 // A tokenizer.json or its folder as it is, or the folder of a hub id. `key` names the option.

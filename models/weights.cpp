@@ -8,6 +8,7 @@
 #include "formats/mapped_tensor.h"
 #include "models/file_names.h"
 #include "models/halved_experts.h"
+#include "models/token_rows.h"
 #include "models/weight_writer.h"
 
 namespace switchyard::models {
@@ -71,12 +72,13 @@ void initialize_weights(const ModelConfig& config, Pieces pieces, uint64_t seed)
               [&](const FileTensor& tensor) { return initial_values(config, tensor, seed); });
 }
 
-WeightFiles::WeightFiles(const fs::path& folder, ModelConfig config, Change change)
+WeightFiles::WeightFiles(const fs::path& folder, ModelConfig config, Change change,
+                         int64_t new_tokens)
     : folder_(folder), config_(std::move(config)) {
   StoredWeights stored(folder, config_.json.value("quantization_config", nlohmann::json()));
   Untaken& untaken = stored.untaken();
   if (config_.tie_embeddings) merge_tied_head(untaken, folder_);
-  find_sources(stored, change);
+  find_sources(stored, change, new_tokens);
 
   drop_prediction_layers(untaken, config_);
   if (change == Change::kRouter) {
@@ -101,7 +103,7 @@ WeightFiles::WeightFiles(const fs::path& folder, ModelConfig config, Change chan
                                                                          : at::kBFloat16;
 }
 
-void WeightFiles::find_sources(StoredWeights& stored, Change change) {
+void WeightFiles::find_sources(StoredWeights& stored, Change change, int64_t new_tokens) {
   const bool was_dense = change == Change::kUpcycled;
   const std::vector<FileLayout> layouts =
       was_dense ? std::vector<FileLayout>(1) : accepted_layouts(config_.file_layout);
@@ -119,7 +121,9 @@ void WeightFiles::find_sources(StoredWeights& stored, Change change) {
   std::vector<GateAndUp> halved;
   LanguageModel shapes(config_);
   for (const FileTensor& tensor : file_tensors(shapes)) {
-    const Location location = find(was_dense ? as_dense(tensor) : tensor);
+    Location location = find(was_dense ? as_dense(tensor) : tensor);
+    const bool grows = new_tokens > 0 && (tensor.name == kEmbedding || tensor.name == kHead);
+    if (grows) location.sizes[0] -= new_tokens;
     const auto found = taken.find(location.name);
     const bool fits = found != taken.end() && found->second.sizes == location.sizes;
     if (!fits && change != Change::kNone && is_of_router(tensor.name)) continue;
@@ -129,6 +133,7 @@ void WeightFiles::find_sources(StoredWeights& stored, Change change) {
             location.as_stored(weight.sizes), location.as_stored(location.sizes));
     sources_[tensor.name] = {location.is_stack ? weight.expert(*tensor.expert) : weight,
                              location.rows};
+    if (grows) sources_[tensor.name].weight = with_new_rows(weight, config_.vocab_size);
     if (!is_halved || location.is_stack) continue;
     if (const auto pair = GateAndUp::of(tensor); pair && pair->index == 0) halved.push_back(*pair);
   }
@@ -138,6 +143,15 @@ void WeightFiles::find_sources(StoredWeights& stored, Change change) {
     std::tie(first, second) = std::pair(GateAndUp::of(gate)->restore(first, second),
                                         GateAndUp::of(up)->restore(first, second));
   }
+}
+
+std::vector<int64_t> WeightFiles::tokens_with_zero_embedding() const {
+  return find_zero_rows(sources_.at(kEmbedding).weight);
+}
+
+void WeightFiles::renew_embeddings(std::vector<int64_t> tokens) {
+  StoredWeight& embedding = sources_.at(kEmbedding).weight;
+  embedding = with_new_rows(embedding, config_.vocab_size, std::move(tokens));
 }
 
 uint64_t WeightFiles::fingerprint() const {

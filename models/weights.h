@@ -22,8 +22,13 @@ class WeightFiles {
     kUpcycled,  // Each expert takes the dense MLP.
   };
 
-  // Rejects missing, damaged and surplus tensors, and shapes that `config` does not give.
-  WeightFiles(const fs::path& folder, ModelConfig config, Change change = Change::kNone);
+  // Rejects missing, damaged and surplus tensors, and shapes that `config` does not give. The last
+  // `new_tokens` of its vocabulary are not in the folder: see with_new_rows().
+  WeightFiles(const fs::path& folder, ModelConfig config, Change change = Change::kNone,
+              int64_t new_tokens = 0);
+
+  std::vector<int64_t> tokens_with_zero_embedding() const;
+  void renew_embeddings(std::vector<int64_t> tokens);  // They then start as new tokens do.
 
   // What a changed model finds nowhere starts as initialize_weights() would have it.
   void load_into(Pieces pieces, uint64_t seed = 0) const;
@@ -41,7 +46,7 @@ class WeightFiles {
     formats::Range rows;  // Gate and up may share a weight.
   };
 
-  void find_sources(StoredWeights& stored, Change change);
+  void find_sources(StoredWeights& stored, Change change, int64_t new_tokens);
 
   std::string folder_;
   ModelConfig config_;

@@ -42,6 +42,10 @@ class Describer {
     add("token_type", std::move(types_));
     if (const std::optional<std::string> jinja = companions_.chat_template_text())
       out_.metadata.emplace_back("tokenizer.chat_template", *jinja);
+    if (const std::optional<std::string> jinja = companions_.chat_template_text("tool_use")) {
+      out_.metadata.emplace_back("tokenizer.chat_template.tool_use", *jinja);
+      out_.metadata.emplace_back("tokenizer.chat_templates", std::vector<std::string>{"tool_use"});
+    }
     for (const std::string& caveat : splitting_.caveats)
       out_.warnings.push_back("llama.cpp gives some texts other tokens than we do: " + caveat);
     return std::move(out_);
@@ -175,11 +179,10 @@ class Describer {
     };
     for (const int32_t id : tokenizer_.frame().end) take(id);
     take(companions_.end_token());
+    if (ends.empty() && !config_.end_tokens.empty()) take(config_.end_tokens[0]);
+    // A file has room for three, and a tuned model's end of turn comes first among these.
+    for (const int64_t id : companions_.stop_tokens(config_)) take(id);
     for (const int64_t id : config_.end_tokens) take(id);
-    const json generated = companions_.generation_config().value("eos_token_id", json());
-    for (const json& id : generated) {
-      if (id.is_number_integer()) take(id.get<int64_t>());
-    }
     // llama.cpp would otherwise stop at a token of its own choice. No UTF-8 has this byte.
     if (ends.empty()) take(find(is_byte_level() ? "\u00ff" : "<0xFF>"));
     require(!ends.empty(), "llama.cpp needs an eos_token_id");

@@ -16,11 +16,10 @@ bool choose_tokenizer(const Job& job, const nlohmann::json& config,
   if (choice && *choice != "bytes") {
     const models::Companions own = companions;
     companions.use_tokenizer(models::find_tokenizer(*choice, "data.tokenizer"));
-    if (job.loads_weights()) companions.require_fit_with_weights(own, config);
-    const bool differs = own.has_tokenizer() && !own.has_same_tokenizer(companions);
-    if (differs && job.loads_weights())
-      log::warn("data.tokenizer differs from the tokenizer.json in model.path");
-    return differs && !job.loads_weights();
+    if (!job.loads_weights()) return own.has_tokenizer() && !own.has_same_tokenizer(companions);
+    companions.require_fit_with_weights(own, config);
+    if (!companions.chat_template_text()) companions.copy_chat_templates(own);
+    return false;
   }
   if (!choice && (companions.has_tokenizer() || !has_text(job))) return false;
   require(!job.loads_weights(),
@@ -29,6 +28,40 @@ bool choose_tokenizer(const Job& job, const nlohmann::json& config,
   companions.use_byte_tokenizer(/*with_end_token=*/config.value("vocab_size", nlohmann::json()) !=
                                 256);
   return true;
+}
+
+// Whether the model's vocabulary should grow to the tokeniser's. Trained weights may gain added
+// tokens, and others only from a tokeniser that was found to extend their own.
+bool outgrows_model(const Job& job, const fs::path& folder, const nlohmann::json& config,
+                    const models::Companions& companions) {
+  const nlohmann::json& size = member(config, "vocab_size");
+  if (!size.is_number_unsigned() || job.model.config.contains("vocab_size") ||
+      !companions.has_tokenizer())
+    return false;
+  if (!job.data.tokenizer && job.data.chat_template.empty() && !has_text(job)) return false;
+  const data::Tokenizer& tokenizer = companions.tokenizer();
+  if (size >= tokenizer.size()) return false;
+  if (!job.loads_weights() || (job.data.tokenizer && models::Companions(folder).has_tokenizer()))
+    return true;
+  for (int32_t id = size; id < tokenizer.size(); ++id) {
+    if (tokenizer.find_added(tokenizer.decode({&id, 1})) != id) return false;
+  }
+  return true;
+}
+
+// How many tokens the job's model has beyond those of the weights that it loads.
+int64_t count_new_tokens(const Job& job, const nlohmann::json& stored,
+                         const models::ModelConfig& config) {
+  const nlohmann::json& size = member(stored, "vocab_size");
+  if (!size.is_number_unsigned() || size >= config.vocab_size) return 0;
+  const int64_t count = config.vocab_size - size.get<int64_t>();
+  for (const char* table : {"model.embed_tokens.weight", "lm_head.weight"}) {
+    require(!job.optimizer.freezes(table),
+            "the model gains {} tokens, which could not be learned while optimizer.freeze holds {}",
+            count, table);
+  }
+  log::info("the vocabulary grows from {} to {} tokens", size.dump(), config.vocab_size);
+  return count;
 }
 
 }  // namespace
@@ -47,15 +80,16 @@ fs::path find_model(const Job& job) {
 models::WeightFiles open_weights(const Job& job, const fs::path& folder,
                                  const models::ModelConfig& config) {
   using enum models::WeightFiles::Change;
-  if (!job.model.upcycle.empty()) return {folder, config, kUpcycled};
+  const nlohmann::json stored = models::read_config_json(folder, "model.path");
+  const int64_t new_tokens = count_new_tokens(job, stored, config);
+  if (!job.model.upcycle.empty()) return {folder, config, kUpcycled, new_tokens};
   const auto router_of = [](const nlohmann::json& json) {
     return json.value("router", nlohmann::json());
   };
-  const bool is_same =
-      router_of(models::read_config_json(folder, "model.path")) == router_of(config.json);
+  const bool is_same = router_of(stored) == router_of(config.json);
   if (!is_same)
     log::warn("model.path has another router; only tensors of the same name and shape carry over");
-  return {folder, config, is_same ? kNone : kRouter};
+  return {folder, config, is_same ? kNone : kRouter, new_tokens};
 }
 
 models::ModelConfig describe_model(const Job& job, const fs::path& folder,
@@ -76,6 +110,8 @@ models::ModelConfig describe_model(const Job& job, const fs::path& folder,
       if (!job.model.config.contains(key)) json.erase(key);
     }
   }
+  if (outgrows_model(job, folder, json, companions))
+    json["vocab_size"] = companions.tokenizer().size();
   if (companions.has_tokenizer() && (ids_changed || !job.model.path)) {
     if (json["vocab_size"].is_null()) json["vocab_size"] = companions.tokenizer().size();
     const auto end = companions.end_token();

@@ -146,7 +146,8 @@ def test_documents_are_framed_as_in_training(switchyard, binary, tmp_path):
     assert np.load(output).tolist() == expected
 
     (tmp_path / "bad.txt").write_bytes(b"a\n\xff")
-    done = subprocess.run([binary, *flags, tmp_path / "bad.txt"], capture_output=True, check=False)
+    command = [binary, *flags, "--overwrite=true", tmp_path / "bad.txt"]
+    done = subprocess.run(command, capture_output=True, check=False)
     assert (done.returncode, b"bad.txt:2" in done.stderr) == (2, True)
     assert np.load(output).tolist() == expected
     assert list(output.parent.iterdir()) == [output]
@@ -188,7 +189,7 @@ BRACKETS = """{{ bos_token }}
 CONVERSATION = [
     {"role": "system", "content": "Be brief.\n"},
     {"role": "user", "content": " the café 你好?"},
-    {"role": "assistant", "content": "<think>hm</think>\n42 it is "},
+    {"role": "assistant", "content": "<b>hm</b>\n42 it is "},
     {"role": "user", "content": "assistant"},
     {"role": "assistant", "content": "the end"},
 ]
@@ -237,7 +238,7 @@ def with_template(family, template):
 @pytest.mark.parametrize(
     ("family", "template", "answers"),
     [
-        ("qwen", THINKING, ["42 it is <|close|>", f"<think></think>\n{LAST}<|close|>"]),
+        ("qwen", THINKING, [f"{FIRST}<|close|>", f"<think></think>\n{LAST}<|close|>"]),
         ("llama3", HEADERS, [f"{FIRST.strip()}</s>", f"{LAST}</s>"]),
         ("mixtral", BRACKETS, [f" {FIRST}</s>", f" {LAST}</s>"]),
     ],
@@ -281,6 +282,14 @@ EXPRESSIONS = r"""
 {% set block %} {{ count(2) }} {% endset %}{{ block | trim }}
 {{ [0, 1, 2] | select | reject('eq', 2) | list }}
 {{ [no is defined, none is none, 'a' is iterable, {} is mapping, 1 is string, false is false] }}
+{{ {'b': 1, 'A': 2, 'c': 0} | dictsort | map('first') | join }}{{ {512: 1, 0: 2}[512] }}
+{% for k, v in {512: 1, 0: 2} | dictsort %}{{ k + v }}{% endfor %}
+{{ {2: 'é🙂', 1: 0} | tojson(true) }}
+{{ ['4.7' | int, 'x' | int(3), -2.9 | int, ' 1e3' | float, 2 | float, 1 + 0.5, -7.5 % 2] }}
+{{ [[3, -1] | min | abs, ['a', 'B'] | max, [1, 2] | sum, ['b', 'a', 'B'] | unique | sort | list] }}
+{{ '{} {{{x}}} {}'.format(1, 'b', x=[2]) }}{{ '%s: %d%%' % ('a', 5) }}{{ 'a-b cD é' | title }}
+{{ [0 < 1 <= 1, 2 < 1 < 3, 'a' < 'b', 0 is sameas false, ' a  b c '.split(none, 1)] }}
+{{ dict({'z': 1}, b=2, **{'z': 3}) | tojson(sort_keys=true) }}{{ 'a\n\nb' | indent(2) }}
 {% for turn in messages %}
 {{ turn.get('name', turn.role) | capitalize }}
 {% if turn.role == 'assistant' %}

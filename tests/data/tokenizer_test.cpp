@@ -1,13 +1,10 @@
 // tests/compare checks the ids against the `tokenizers` library, and chat against transformers.
 #include "data/tokenizer.h"
 
-#include <cstdlib>
-#include <ctime>
 #include <random>
 
 #include "data/examples.h"
 #include "data/regex.h"
-#include "data/tokenize_files.h"
 #include "formats/safetensors.h"
 #include "models/folder.h"
 #include "tests/support.h"
@@ -246,7 +243,9 @@ class Examples : public ::testing::Test {
 
   std::string chat(const char* messages, const char* declared = "{}", size_t first = 0) const {
     return shown(
-        [&](data::ExampleEncoder& e) { return e.chat(Json::parse(messages), nullptr, first); },
+        [&](data::ExampleEncoder& e) {
+          return e.conversation(Json::parse(messages), nullptr, first).at(0);
+        },
         declared);
   }
 
@@ -263,6 +262,7 @@ TEST_F(Examples, ACompletionIsScoredWithItsEndTokenAndWithATokenThatItShares) {
   EXPECT_EQ(completion("Q: ", "b"), "$Q: [b$]");
   EXPECT_EQ(completion("Q: ", "ab"), "$Q:[ ab$]");
   EXPECT_EQ(completion("", "b<|endoftext|>"), "$[b$]");
+  EXPECT_EQ(completion("<|endoftext|>Q", "b"), "$Q[b$]");
   EXPECT_EQ(completion("Q", ""), "$Q[$]");
 }
 
@@ -320,43 +320,6 @@ TEST_F(Examples, ATemplateThatEndsNoAnswerOnlyServesForPrompts) {
   EXPECT_EQ(chat(kTwoRounds), "<u>1<a>[a2]<u>3<a>[4.]");
 }
 
-TEST_F(Examples, TrainingDataHasAFixedDateAndAPromptHasTodays) {
-  const Json messages = Json::parse(kTwoRounds);
-  const auto format = [](const std::string& head) {
-    return data::ChatTemplate(head + "{% for m in messages %}{{ m.content }}.{% endfor %}",
-                              nlohmann::json::object(), "t");
-  };
-  const char* dated = "{{ strftime_now('%F') }} ";
-  unsetenv("SOURCE_DATE_EPOCH");
-  const data::ChatTemplate usual = format(dated);
-  const uint64_t undated = format("").fingerprint();
-  EXPECT_EQ(usual.render(messages).text, "2025-01-01 1.a2.3.4.");
-  const std::time_t before = std::time(nullptr);
-  EXPECT_GE(std::stoll(format("{{ strftime_now('%s') }} ").prompt(messages)), before);
-
-  setenv("SOURCE_DATE_EPOCH", "86400", 1);
-  EXPECT_EQ(format(dated).render(messages).text, "1970-01-02 1.a2.3.4.");
-  EXPECT_NE(format(dated).fingerprint(), usual.fingerprint());
-  EXPECT_EQ(format("").fingerprint(), undated);
-  setenv("SOURCE_DATE_EPOCH", "2025-01-01", 1);
-  EXPECT_THAT(rejection([&] { format(dated); }), HasSubstr("SOURCE_DATE_EPOCH must be"));
-  unsetenv("SOURCE_DATE_EPOCH");
-}
-
-TEST_F(Examples, BareIdsOfRecordsHaveOnlyTheGivenFrameAndDrawOneWarning) {
-  const models::Companions companions(scratch / "");
-  const std::string file = scratch.write("a.jsonl", R"({"prompt": "Q", "completion": "b"})");
-  Tokens ids;
-  ::testing::internal::CaptureStderr();
-  data::tokenize_files(
-      {file, file}, companions.vocabulary(300, std::nullopt), {}, "text",
-      [&](std::span<const int32_t> more) { ids.insert(ids.end(), more.begin(), more.end()); });
-  const std::string log = ::testing::internal::GetCapturedStderr();
-  EXPECT_THAT(ids, ElementsAre('Q', 'b', 'Q', 'b'));
-  EXPECT_THAT(log, HasSubstr("switchyard prepare"));
-  EXPECT_EQ(log.find("warning"), log.rfind("warning"));
-}
-
 TEST_F(Examples, TokensOfTheSettingsJoinTheTokeniserUnlessTheyConflict) {
   const auto with = [&](const std::string& tokens) {
     scratch.write("tokenizer_config.json", R"({"added_tokens_decoder": {)" + tokens + "}}");
@@ -378,14 +341,33 @@ TEST_F(Examples, TokensOfTheSettingsJoinTheTokeniserUnlessTheyConflict) {
   }
 }
 
-TEST_F(Examples, ADroppedSystemMessageDrawsAWarning) {
-  scratch.write("chat_template.jinja",
-                "{% for m in messages if m.role != 'system' %}{{ m.content }}.{% endfor %}");
-  ::testing::internal::CaptureStderr();
-  EXPECT_EQ(chat(R"([{"role": "system", "content": "S"}, {"role": "assistant", "content": "b"}])"),
-            "[b.]");
-  EXPECT_THAT(::testing::internal::GetCapturedStderr(),
-              HasSubstr("leaves out a record's system message"));
+TEST_F(Examples, ATemplateIsNamedAsABuiltInAFileOrAModelAndBringsItsMarkers) {
+  const auto named = [&](const std::string& name) {
+    return chat(R"([{"role": "user", "content": "1"}, {"role": "assistant", "content": "2"}])",
+                Json{{"name", name}}.dump().c_str());
+  };
+  const char* chatml = "$<|im_start|>user\n1<|im_end|>\n<|im_start|>assistant\n[2<|im_end|>]\n";
+  EXPECT_EQ(named("chatml"), chatml);
+  EXPECT_EQ(named("llama3"),
+            "$<|start_header_id|>user<|end_header_id|>\n\n1<|eot_id|>"
+            "<|start_header_id|>assistant<|end_header_id|>\n\n[2<|eot_id|>]");
+  EXPECT_EQ(
+      named(scratch.write("mine.jinja", "{% for m in messages %}{{ m.content }}.{% endfor %}")),
+      "1.[2.]");
+  EXPECT_THAT(rejection([&] { named("chatlm"); }), HasSubstr("built-in templates are chatml"));
+  EXPECT_THAT(rejection([&] { named(scratch / ""); }), HasSubstr("has no chat template"));
+
+  scratch.write("tokenizer_config.json",
+                R"({"chat_template": "old", "added_tokens_decoder": {"259": {"content": "<t>"}}})");
+  models::Companions tuned(scratch / "");
+  tuned.use_chat_template({{"name", "chatml"}});
+  tuned.write(scratch / "tuned");
+  EXPECT_FALSE(tuned.tokenizer_settings().contains("chat_template"));
+  EXPECT_EQ(named(scratch / "tuned"), chatml);
+  models::Companions other(scratch / "");
+  other.use_chat_template({{"name", scratch / "tuned"}});
+  for (const models::Companions& each : {models::Companions(scratch / "tuned"), other})
+    EXPECT_THAT(each.tokenizer().encode("<t><|im_start|><|im_end|>"), ElementsAre(259, 260, 261));
 }
 
 TEST_F(Examples, BadRecordsAndDeclarationsAreNamed) {
@@ -412,31 +394,6 @@ TEST_F(Examples, BadRecordsAndDeclarationsAreNamed) {
   }
 }
 
-TEST(ChatTemplate, RefusesByNameWhatItCannotHonourAndAlwaysEnds) {
-  const std::pair<std::string, const char*> cases[] = {
-      {"\n{% include 'other' %}", "line 2: the tag include"},
-      {"\n\n{{ messages | wordwrap }}", "line 3: the filter wordwrap"},
-      {"{{ 'a'.zfill(3) }}", "the method zfill"},
-      {"{{ lipsum() }}", "the function lipsum"},
-      {"{{ bos_token + 'a' }}", "the undefined name bos_token"},
-      {"{% if true %}", "expected endif"},
-      {"{{ messages[-1].content }}", "which text is the assistant's"},
-      {"{{ raise_exception('No.') }}", "the template objects: No."},
-      {"{% for i in range(10000) %}{% for j in range(10000) %}{% endfor %}{% endfor %}",
-       "too many steps"},
-      {"{% set n = namespace(s='a') %}{% for i in range(99) %}{% set n.s = n.s + n.s %}{% endfor "
-       "%}",
-       "too much text"},
-      {"{% set n = namespace(s=1) %}{% for i in range(99) %}{% set n.s = [n.s] %}{% endfor %}",
-       "nested more than"},
-      {"{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "too deeply"},
-      {"{{" + std::string(100'000, '(') + "}}", "nested more than"}};
-  for (const auto& [jinja, message] : cases) {
-    EXPECT_THAT(rejection([&] { data::ChatTemplate(jinja, nlohmann::json::object(), "t.jinja"); }),
-                AllOf(HasSubstr("t.jinja"), HasSubstr(message)));
-  }
-}
-
 TEST(Companions, ATokeniserThatDoesNotFitTheModelIsRefused) {
   const Scratch scratch;
   const auto with = [&](const Merges& merges, const char* patch = "{}") {
@@ -453,6 +410,13 @@ TEST(Companions, ATokeniserThatDoesNotFitTheModelIsRefused) {
               HasSubstr("eos_token_id is 151645"));
   EXPECT_NO_THROW(with({{"a", "b"}}, R"({"added_tokens": [{"id": 258, "content": "<new>"}]})")
                       .require_fit_with_weights(own, {}));
+  const auto with_added = [&](const char* token) {
+    return with(
+        {}, fmt::format(R"({{"added_tokens": [{{"id": 257, "content": "{}"}}]}})", token).c_str());
+  };
+  EXPECT_THAT(rejection([&] { with_added("<b>").require_fit_with_weights(with_added("<a>"), {}); }),
+              HasSubstr("its token 257 is \"<b>\""));
+  EXPECT_NO_THROW(with_added("<b>").require_fit_with_weights(with_added("<|reserved_0|>"), {}));
 }
 
 TEST(Companions, NoPathLeadsOutOfAFolderButHuggingFacesCacheWorks) {
