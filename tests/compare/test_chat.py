@@ -139,8 +139,9 @@ def test_a_base_model_tuned_on_chat_stops(switchyard, tmp_path):
     (tmp_path / "chat.jsonl").write_text(json.dumps({"messages": [*question, answer("Nine.")]}))
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
     config = {"model_type": "llama", "num_attention_heads": 2, **sizes}
-    common = ["--training.seq_len=64", "--training.global_batch_size=1", "--compile.enable=false"]
-    common += ["--lr_scheduler.warmup_steps=0", "--optimizer.lr=1e-2"]
+    job = {"training": {"seq_len": 64, "global_batch_size": 1}, "compile": {"enable": False}}
+    (tmp_path / "job.yaml").write_text(json.dumps(job))
+    common = [tmp_path / "job.yaml", "--lr_scheduler.warmup_steps=0", "--optimizer.lr=1e-2"]
     switchyard(
         *["train", *common, "--training.steps=1", "--model.config", json.dumps(config)],
         *["--data.tokenizer", tmp_path / "mine.json", "--data.train", tmp_path / "text.txt"],
@@ -162,6 +163,7 @@ def test_a_base_model_tuned_on_chat_stops(switchyard, tmp_path):
     assert ours == "Nine.\n"
 
     flags = ["--format", "gguf:q8_0", "--iters", 0, "--output_dir", tmp_path / "gguf"]
+    flags += ["--dataset", tmp_path / "text.txt", "--seqlen", 16, "--nsamples", 8]
     switchyard("quantize", "--model", folder, *flags)
     flags = ["-m", tmp_path / "gguf/model.gguf", "--jinja", "--single-turn", "-p", "Which track?"]
     flags += ["-n", 30, "--temp", 0, "-t", 1, "-c", 128, "--no-display-prompt"]

@@ -294,7 +294,7 @@ EXPRESSIONS = r"""
 {{ turn.get('name', turn.role) | capitalize }}
 {% if turn.role == 'assistant' %}
 {% generation %}{{ turn.content }}{{ eos_token }}{% endgeneration %}
-{% else %}<|open|>{% endif %}
+{% else %}{{ turn.content }}<|open|>{% endif %}
 {% endfor %}
 """
 
