@@ -1,7 +1,10 @@
+#include <unistd.h>
+
 #include <csignal>
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/terminal.h"
 #include "base/text.h"
 #include "base/text_stream.h"
 #include "launch/model_flags.h"
@@ -93,7 +96,10 @@ class Printer {
   bool print(std::string_view text) {
     if (!text.empty() && std::exchange(drops_space_, false) && text[0] == ' ')
       text.remove_prefix(1);
-    if (std::fwrite(text.data(), 1, text.size(), stdout) == text.size()) return true;
+    // A model's text must not drive a terminal, but a pipe gets its exact bytes.
+    const std::string shown =
+        isatty(STDOUT_FILENO) != 0 ? terminal::printable_lines(text) : std::string(text);
+    if (std::fwrite(shown.data(), 1, shown.size(), stdout) == shown.size()) return true;
     if (errno == EPIPE) return false;
     throw std::system_error(errno, std::generic_category(), "cannot write to standard output");
   }

@@ -6,6 +6,7 @@
 #include "trainer/job_data.h"
 #include "trainer/job_model.h"
 #include "trainer/memory.h"
+#include "trainer/special_tokens.h"
 #include "trainer/torchtitan_defaults.h"
 
 namespace switchyard::trainer {
@@ -205,6 +206,7 @@ Inputs::Inputs(Job given, int64_t ranks, int64_t ranks_here, at::Device on)
   JobData data = open_data(job, companions.vocabulary(config));
   train = data.train;
   validation = data.validation;
+  settle_special_tokens(*this);
   if (job.quantize_enable) quantization = plan_stage(*this);
   warn_of_likely_mistakes(*this);
 }

@@ -42,10 +42,8 @@ void renew_zero_embeddings(Inputs& inputs) {
   std::erase(tokens, inputs.config.pad_token.value_or(-1));
   tokens = used_in_training(std::move(tokens), inputs);
   if (tokens.empty()) return;
-  log::info(
-      "the data has {} tokens with untrained embeddings, such as token {}; they start at the mean "
-      "of the others",
-      tokens.size(), tokens[0]);
+  log::info("the untrained embeddings of the tokens {} start at the mean of the others",
+            fmt::join(tokens, ", "));
   inputs.weights->renew_embeddings(std::move(tokens));
 }
 

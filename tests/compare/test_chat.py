@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import gguf
 import llama_cpp
 import parity
 import pytest
@@ -165,8 +166,9 @@ def test_a_base_model_tuned_on_chat_stops(switchyard, tmp_path):
     flags = ["--format", "gguf:q8_0", "--iters", 0, "--output_dir", tmp_path / "gguf"]
     flags += ["--dataset", tmp_path / "text.txt", "--seqlen", 16, "--nsamples", 8]
     switchyard("quantize", "--model", folder, *flags)
-    flags = ["-m", tmp_path / "gguf/model.gguf", "--jinja", "--single-turn", "-p", "Which track?"]
-    flags += ["-n", 30, "--temp", 0, "-t", 1, "-c", 128, "--no-display-prompt"]
-    assert (
-        llama_cpp.run("llama-completion", *flags).stdout.split() == b"Nine. [end of text]".split()
-    )
+    file = tmp_path / "gguf/model.gguf"
+    end_of_turn = gguf.GGUFReader(file).fields["tokenizer.ggml.eot_token_id"].contents()
+    assert end_of_turn == ids[0, -1]
+    text = tokenizer.decode(prompt.input_ids[0])
+    printed = llama_cpp.run("llama-simple", "-m", file, "-n", 30, text).stdout.decode()
+    assert printed == text + "Nine.\n"
