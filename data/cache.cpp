@@ -11,6 +11,7 @@
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "base/places.h"
 #include "base/process.h"
 #include "base/progress.h"
 
@@ -25,13 +26,36 @@ constexpr int kVersion = 1;
 
 fs::path default_folder() {
   if (const auto folder = environment("SWITCHYARD_TOKEN_CACHE")) return *folder;
-  const fs::path home = environment("HOME").value_or(fs::temp_directory_path());
-  const fs::path caches = environment("XDG_CACHE_HOME").value_or(home / ".cache");
-  return fs::path(environment("SWITCHYARD_CACHE").value_or(caches / "switchyard")) / "tokens";
+  return cache_root() / "tokens";
 }
 
 double seconds_since_1970() {
   return Seconds(std::chrono::system_clock::now().time_since_epoch()).count();
+}
+
+// Stands in for a cache that cannot be written. It is locked while it is in use, so one that has
+// files and no lock was left by a process that was killed.
+std::optional<std::pair<fs::path, int>> make_temporary_cache() {
+  constexpr std::string_view kPrefix = "switchyard-tokens-";
+  const auto lock = [](const fs::path& folder) {
+    const int descriptor = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    return std::pair(descriptor, flock(descriptor, LOCK_EX | LOCK_NB) == 0);
+  };
+  const auto parent = temporary_folder();
+  if (!parent) return std::nullopt;
+  std::string folder = *parent / fmt::format("{}XXXXXX", kPrefix);
+  std::error_code ignored;
+  for (const fs::path& other :
+       std::vector<fs::path>(fs::directory_iterator(*parent, ignored), {})) {
+    if (!other.filename().string().starts_with(kPrefix) || other.native().size() != folder.size() ||
+        fs::is_empty(other, ignored))
+      continue;
+    const auto [descriptor, is_abandoned] = lock(other);
+    if (is_abandoned) fs::remove_all(other, ignored);
+    close(descriptor);
+  }
+  if (mkdtemp(folder.data()) == nullptr) return std::nullopt;
+  return std::pair(folder, lock(folder).first);
 }
 
 // The right to make one entry, which ends with the process. The file also tells those who wait how
@@ -40,8 +64,10 @@ class Turn {
  public:
   explicit Turn(fs::path path)
       : path_(std::move(path)),
+        was_there_(access(path_.c_str(), F_OK) == 0),
         descriptor_(open(path_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666)),
-        is_mine_(flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) {}
+        is_locked_(flock(descriptor_, LOCK_EX | LOCK_NB) == 0),
+        is_mine_(is_locked_ || errno != EWOULDBLOCK) {}
   Turn(const Turn&) = delete;
   Turn& operator=(const Turn&) = delete;
   ~Turn() {
@@ -51,6 +77,7 @@ class Turn {
   }
 
   bool is_mine() const { return is_mine_; }
+  bool follows_a_kill() const { return was_there_ && is_locked_; }
   void tell(int64_t bytes_done) const {
     [[maybe_unused]] const ssize_t size = pwrite(descriptor_, &bytes_done, sizeof bytes_done, 0);
   }
@@ -61,7 +88,9 @@ class Turn {
 
  private:
   fs::path path_;
+  bool was_there_;
   int descriptor_;
+  bool is_locked_;
   bool is_mine_;
 };
 
@@ -73,8 +102,10 @@ Cache::Cache(const std::optional<std::string>& folder)
 }
 
 Cache::~Cache() {
+  if (!temporary_lock_) return;
   std::error_code ignored;
-  if (is_temporary_) fs::remove_all(folder_, ignored);  // What is mapped stays readable.
+  fs::remove_all(folder_, ignored);  // What is mapped stays readable.
+  close(*temporary_lock_);
 }
 
 std::string Cache::name_for(const json& key) {
@@ -92,6 +123,12 @@ json Cache::read_note(const std::string& name) const {
 }
 
 void Cache::write_note(const std::string& name, const json& note) const {
+  if (follows_a_kill_) {
+    const std::string partial = fmt::format(".{}.note.partial-", name);
+    for (const fs::path& file : std::vector<fs::path>(fs::directory_iterator(folder_), {})) {
+      if (file.filename().string().starts_with(partial)) fs::remove(file);
+    }
+  }
   const std::string text = note.dump();
   write_file(path(name + ".note"),
              fmt::format("{}\n{:016x}\n", text, hash_bytes(text, hash_bytes(name))));
@@ -117,13 +154,12 @@ std::shared_ptr<const WordFile> Cache::open_words(const std::string& name, int64
 void Cache::require_writable() {
   try {
     require_writable_folder(folder_, "data.cache_dir");
+    require(is_chosen_ || has_room(folder_), "the token cache {} is full", folder_.string());
   } catch (const InputError& error) {
-    if (is_chosen_) throw;
-    std::string temporary = fs::temp_directory_path() / "switchyard-tokens-XXXXXX";
-    if (mkdtemp(temporary.data()) == nullptr) throw;
+    const auto temporary = is_chosen_ || temporary_lock_ ? std::nullopt : make_temporary_cache();
+    if (!temporary) throw;
     log::warn("{}; the tokens will not be kept for the next start", error.what());
-    folder_ = temporary;
-    is_temporary_ = true;
+    std::tie(folder_, temporary_lock_) = *temporary;
   }
 }
 
@@ -145,6 +181,7 @@ void Cache::complete(const std::string& label, std::vector<Task> tasks, bool is_
       return false;
     }
     if (!is_loaded) {
+      follows_a_kill_ = turn.follows_a_kill();
       task.make([&](int64_t bytes) {
         turn.tell(bytes);
         progress.set(done + done_elsewhere + bytes);
@@ -195,8 +232,17 @@ Stamp::Stamp(std::vector<fs::path> paths) : paths_(std::move(paths)) {
   }
 }
 
-void Stamp::wait_until_settled() const {
+void Stamp::while_unchanged(const std::function<void()>& read) const {
+  // A write within one tick of the file system's clock would not show.
   std::this_thread::sleep_for(Seconds(settled_at_ - seconds_since_1970()));
+  require_unchanged();
+  try {
+    read();
+  } catch (const std::exception&) {
+    require_unchanged();
+    throw;
+  }
+  require_unchanged();
 }
 
 void Stamp::require_unchanged() const {

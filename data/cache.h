@@ -48,7 +48,8 @@ class Cache {
  private:
   fs::path folder_;
   bool is_chosen_;
-  bool is_temporary_ = false;
+  std::optional<int> temporary_lock_;  // Set if the folder is a temporary one.
+  bool follows_a_kill_ = false;        // The work in hand may have left a half-written note.
   int64_t words_to_check_ = 1 << 24;
 };
 
@@ -61,8 +62,9 @@ class Stamp {
   explicit Stamp(std::vector<fs::path> paths);
 
   const nlohmann::json& key() const { return key_; }
-  // Comes before reading. A write within one tick of the file system's clock would not show.
-  void wait_until_settled() const;
+  // Runs what reads the files. If they change meanwhile it rejects them, in place of any error that
+  // the change may have caused.
+  void while_unchanged(const std::function<void()>& read) const;
   void require_unchanged() const;
 
  private:

@@ -1,11 +1,11 @@
 #include "data/chunks.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 #include "base/error.h"
-#include "base/log.h"
-#include "data/parquet.h"
+#include "data/tables.h"
 
 namespace switchyard::data {
 namespace {
@@ -36,6 +36,7 @@ size_t find_string_end(const std::string& text, size_t at) {
 
 struct Extent {
   size_t end;
+  bool is_whole = false;  // Its brackets and quotes are closed.
   bool is_too_deep = false;
 };
 
@@ -55,8 +56,8 @@ Extent measure_value(const std::string& text, size_t at) {
       if (at == kNeedsMore || text[at] == '\n') return {at};
     }
     depth += (c == '{' || c == '[') - (c == '}' || c == ']');
-    if (depth > kMaxDepth) return {at, true};
-    if (depth <= 0 && (c == '"' || c == '}' || c == ']')) return {at + 1};
+    if (depth > kMaxDepth) return {.end = at, .is_too_deep = true};
+    if (depth <= 0 && (c == '"' || c == '}' || c == ']')) return {at + 1, true};
   }
   return {kNeedsMore};
 }
@@ -72,17 +73,25 @@ std::string_view without_last_character(std::string_view text) {
 }  // namespace
 
 std::string locate(const DataFile& file, int64_t line) {
-  return fmt::format("{}{}{}", file.path.string(),
-                     file.kind == DataFile::Kind::kParquet ? ", row " : ":", line);
+  return fmt::format("{}{}{}", file.path.string(), file.is_columnar() ? ", row " : ":", line);
 }
 
-ChunkReader::ChunkReader(const DataFile& file, const Tokenizer& tokenizer,
-                         const std::vector<std::string>& fields, size_t chunk_bytes)
+void require_plain_text(const DataFile& file) {
+  std::array<char, 16> head{};
+  const size_t size = reading(file, [&] { return open_decompressed(file.path)->read(head); });
+  std::string text;
+  TextDecoder(file.path).decode({head.data(), size}, /*is_last=*/false, text);
+  require(!text.starts_with("{\"") && !text.starts_with("[{\""),
+          "{} holds JSON, but its name makes it one plain text; give it the extension .jsonl",
+          file.path.string());
+}
+
+ChunkReader::ChunkReader(const DataFile& file, const Tokenizer& tokenizer, const FieldNames& names,
+                         size_t chunk_bytes)
     : file_(file), tokenizer_(tokenizer), chunk_bytes_(chunk_bytes), decoder_(file.path) {
-  stream_ = reading(file, [&] {
-    return file.kind == DataFile::Kind::kParquet ? open_parquet(file.path, fields)
-                                                 : open_decompressed(file.path);
-  });
+  const bool is_table = file.is_columnar() || file.kind == DataFile::Kind::kCsv;
+  stream_ = reading(
+      file, [&] { return is_table ? open_table(file, names) : open_decompressed(file.path); });
 }
 
 std::optional<Chunk> ChunkReader::next() {
@@ -124,10 +133,6 @@ void ChunkReader::fill(size_t bytes) {
 size_t ChunkReader::cut_text() {
   const std::string_view text = at_end_ ? buffer_ : without_last_character(buffer_);
   check_text(text, file_.path, line_);
-  if (!has_content_ && text.starts_with("{\"")) {
-    log::warn("{} looks like JSON but is read as one text; for records, name it .jsonl",
-              file_.path.string());
-  }
   has_content_ |= !text.empty();
   const size_t size = at_end_ ? text.size() : tokenizer_.last_cut(text);
   line_ += std::ranges::count(text.substr(0, size), '\n');
@@ -156,10 +161,12 @@ size_t ChunkReader::cut_records(std::vector<Chunk::Record>& records) {
       place_ = c == '[' ? Place::kInArray : Place::kAfterArray;
       ++at;
     } else {
-      const auto [end, is_too_deep] = measure_value(buffer_, at);
+      const auto [end, is_whole, is_too_deep] = measure_value(buffer_, at);
       if (is_too_deep) reject("{}: nested more than {} deep", locate(file_, line_), kMaxDepth);
       if (end == kNeedsMore && !at_end_) break;
-      const std::string_view record = rest.substr(0, end - at);
+      std::string_view record = rest.substr(0, end - at);
+      // A line that was cut short must not take the next record with it.
+      if (!is_whole) record = record.substr(0, record.find("\n{"));
       records.push_back({at, record.size(), line_});
       line_ += std::ranges::count(record, '\n');
       at += record.size();

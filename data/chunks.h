@@ -6,6 +6,7 @@
 #include "base/text_decoder.h"
 #include "data/byte_stream.h"
 #include "data/data_files.h"
+#include "data/field_names.h"
 #include "data/tokenizer.h"
 
 namespace switchyard::data {
@@ -14,7 +15,7 @@ struct Chunk {
   struct Record {
     size_t offset;
     size_t size;
-    int64_t line;  // Or a Parquet file's row, also from 1.
+    int64_t line;  // Or a Parquet or Arrow file's row, also from 1.
   };
 
   const DataFile* file;
@@ -28,13 +29,16 @@ struct Chunk {
 // "file:12", or "file, row 12".
 std::string locate(const DataFile& file, int64_t line);
 
+// Rejects a file of plain text that starts like JSON records.
+void require_plain_text(const DataFile& file);
+
 // The same file and arguments always give the same chunks. It holds one chunk, which outgrows
 // `chunk_bytes` only for a longer record, or for text that the tokeniser cannot cut.
 class ChunkReader {
  public:
-  // Of a Parquet file it reads only the columns `fields`.
-  ChunkReader(const DataFile& file, const Tokenizer& tokenizer,
-              const std::vector<std::string>& fields, size_t chunk_bytes);
+  // Of a table it reads only the columns that `names` knows.
+  ChunkReader(const DataFile& file, const Tokenizer& tokenizer, const FieldNames& names,
+              size_t chunk_bytes);
 
   std::optional<Chunk> next();
 

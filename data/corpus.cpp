@@ -23,6 +23,13 @@ Corpus Corpus::with_seq_len(int64_t seq_len, const std::string& key) const {
   return other;
 }
 
+std::optional<Corpus> Corpus::held_out() const {
+  if (!windows_->held_out()) return std::nullopt;
+  Corpus other;
+  other.windows_ = windows_->held_out();
+  return other;
+}
+
 int64_t Corpus::num_tokens() const { return windows_->num_tokens(); }
 int64_t Corpus::seq_len() const { return windows_->seq_len(); }
 int64_t Corpus::num_windows() const { return windows_->size(); }

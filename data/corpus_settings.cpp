@@ -13,7 +13,7 @@ void add_record_options(Options& options, std::string& text_field, Json& fields,
   options
       .add("on_bad_record", on_bad_record,
            "What to do with a record that cannot be used whole. skip leaves it out and counts it; "
-           "truncate cuts one that is too long, and stops at any other.")
+           "truncate cuts one that is too long, but stops at one that cannot be read.")
       .one_of({"stop", "skip", "truncate"});
 }
 

@@ -1,13 +1,13 @@
 #include "data/data_files.h"
 
-#include <fnmatch.h>
-
 #include <algorithm>
-#include <optional>
 #include <set>
 
 #include "base/error.h"
 #include "base/log.h"
+#include "data/dataset_folder.h"
+#include "data/field_names.h"
+#include "data/folder_walk.h"
 
 namespace switchyard::data {
 namespace {
@@ -15,47 +15,32 @@ namespace {
 using Kind = DataFile::Kind;
 
 constexpr std::pair<std::string_view, Kind> kKinds[] = {
-    {".txt", Kind::kText},     {".text", Kind::kText},       {".json", Kind::kJson},
-    {".jsonl", Kind::kJson},   {".ndjson", Kind::kJson},     {".jsonlines", Kind::kJson},
-    {".pq", Kind::kParquet},   {".parquet", Kind::kParquet}, {".npy", Kind::kNpy},
-    {".bin", Kind::kMegatron}, {".idx", Kind::kMegatron}};
-constexpr std::string_view kCompressed[] = {".gz", ".gzip", ".zst", ".zstd"};
-constexpr std::string_view kUnreadable[] = {".7z",  ".arrow", ".bz2", ".feather", ".lz4",
-                                            ".npz", ".tar",   ".tgz", ".xz",      ".zip"};
-// What the Hugging Face hub keeps beside a dataset's files.
-constexpr std::string_view kNotData[] = {"README.md", "dataset_info.json", "dataset_infos.json"};
+    {".txt", Kind::kText},      {".text", Kind::kText},    {".json", Kind::kJson},
+    {".jsonl", Kind::kJson},    {".ndjson", Kind::kJson},  {".jsonlines", Kind::kJson},
+    {".csv", Kind::kCsv},       {".tsv", Kind::kCsv},      {".arrow", Kind::kArrow},
+    {".feather", Kind::kArrow}, {".pq", Kind::kParquet},   {".parquet", Kind::kParquet},
+    {".npy", Kind::kNpy},       {".bin", Kind::kMegatron}, {".idx", Kind::kMegatron}};
+constexpr std::string_view kCompressed[] = {".gz", ".gzip", ".zst", ".zstd", ".bz2", ".lz4", ".xz"};
+constexpr std::string_view kUnreadable[] = {".7z",  ".bz2", ".lz4",  ".npz", ".ods", ".tar",
+                                            ".tgz", ".xls", ".xlsx", ".xz",  ".zip"};
+constexpr const char* kWildcards = "*?[";
 
-std::string extension_of(const fs::path& path) {
-  std::string extension = path.extension();
-  std::ranges::transform(extension, extension.begin(),
-                         [](unsigned char c) { return std::tolower(c); });
-  return extension;
-}
+std::string extension_of(const fs::path& path) { return lower_case(path.extension().string()); }
 
 bool is_compressed(const fs::path& path) {
   return std::ranges::count(kCompressed, extension_of(path)) > 0;
 }
 
-std::string inner_extension(const fs::path& path) {
-  return extension_of(is_compressed(path) ? path.stem() : path);
-}
-
-std::optional<Kind> declared_kind(const fs::path& path) {
-  const std::string extension = inner_extension(path);
-  for (const auto& [name, kind] : kKinds) {
-    if (name == extension) return kind;
-  }
-  return std::nullopt;
-}
-
 DataFile describe(const fs::path& path) {
-  const std::string extension = inner_extension(path);
-  require(std::ranges::count(kUnreadable, extension) == 0,
-          "{}: {} files are not supported; use text or JSON (plain, .gz or .zst), Parquet, .npy, "
-          "or Megatron's .bin and .idx",
-          path.string(), extension);
+  const std::string extension = extension_of(uncompressed_name(path));
+  for (const std::string& layer : {extension_of(path), extension}) {
+    require(std::ranges::count(kUnreadable, layer) == 0,
+            "{}: {} files are not supported; use text, JSON or CSV (plain, .gz or .zst), Parquet, "
+            "Arrow, .npy, or Megatron's .bin and .idx",
+            path.string(), layer);
+  }
   DataFile file{path, declared_kind(path).value_or(Kind::kText)};
-  require(!is_compressed(path) || file.kind == Kind::kText || file.kind == Kind::kJson,
+  require(!is_compressed(path) || !(file.holds_ids() || file.is_columnar()),
           "{}: a {} file is read in place, so decompress it first", path.string(), extension);
   std::error_code error;
   if (extension == ".idx") file.path.replace_extension(".bin");
@@ -69,97 +54,141 @@ DataFile describe(const fs::path& path) {
   return file;
 }
 
-// The files at any depth that are not hidden. Links are followed, unless they lead back up.
-void walk(const fs::path& folder, std::set<fs::path> above, std::vector<fs::path>& files) {
-  if (!above.insert(fs::canonical(folder)).second) return;
-  std::vector<fs::directory_entry> entries(fs::directory_iterator(folder), {});
-  std::ranges::sort(entries);
-  for (const fs::directory_entry& entry : entries) {
-    if (entry.path().filename().string().starts_with('.')) continue;
-    if (entry.is_directory()) {
-      walk(entry, above, files);
+// One entry of the user's list, which may be a file, a folder or a glob.
+class PatternSearch {
+ public:
+  PatternSearch(const std::string& pattern, const CorpusSettings& settings, DataFiles& found)
+      : pattern_(pattern), settings_(settings), found_(found) {}
+
+  void run() {
+    const size_t files_before = found_.files.size();
+    std::error_code ignored;
+    if (fs::is_directory(pattern_, ignored)) {
+      add_folder(pattern_, /*as_dataset=*/true);
+    } else if (fs::exists(pattern_, ignored)) {
+      add(pattern_, /*is_named=*/true);
+    } else if (fs::exists(pattern_ + ".idx", ignored)) {  // As Megatron names it.
+      add(pattern_ + ".idx", /*is_named=*/true);
     } else {
-      files.push_back(entry);
+      add_glob();
     }
+    require(
+        !seen_.empty(),
+        "{} holds no .txt, .json, .jsonl, .csv, .parquet, .arrow, .npy or .bin file; name other "
+        "text with a glob, such as FOLDER/**/*.md",
+        pattern_);
+    require(found_.files.size() > files_before, "every file of {} is empty", pattern_);
   }
-}
 
-// Whether `pattern` matches the end of `path`, from the start of one of its parts.
-bool matches_end(const std::string& pattern, const fs::path& path) {
-  const std::string text = "/" + path.string();
-  for (size_t slash = 0; slash != std::string::npos; slash = text.find('/', slash + 1)) {
-    if (fnmatch(pattern.c_str(), &text[slash + 1], FNM_PATHNAME) == 0) return true;
-  }
-  return false;
-}
-
-std::vector<fs::path> expand(const std::string& pattern) {
-  std::error_code ignored;
-  if (fs::exists(pattern, ignored)) return {pattern};
-  if (fs::exists(pattern + ".idx", ignored)) return {pattern + ".idx"};  // As Megatron names it.
-  const size_t stars = ("/" + pattern + "/").find("/**/");
-  if (stars == std::string::npos) return expand_glob(pattern);
-
-  std::vector<fs::path> folders = expand_glob(stars == 0 ? "." : pattern.substr(0, stars));
-  if (stars + 3 >= pattern.size()) return folders;
-  std::vector<fs::path> paths;
-  for (const fs::path& folder : folders) {
-    std::vector<fs::path> files;
-    walk(folder, {}, files);
-    std::ranges::copy_if(files, std::back_inserter(paths), [&](const fs::path& file) {
-      return matches_end(pattern.substr(stars + 3), file.lexically_relative(folder));
-    });
-  }
-  require(!paths.empty(), "no such file: {}", pattern);
-  return paths;
-}
-
-bool is_data(const fs::path& path) {
-  return std::ranges::count(kNotData, path.filename().string()) == 0;
-}
-
-void add_files(const std::string& pattern, DataFiles& found) {
-  const size_t files_before = found.files.size();
-  std::set<fs::path> seen;  // A .bin and its .idx are one.
-  const auto add = [&](const fs::path& path, bool is_named) {
+ private:
+  void add(const fs::path& path, bool is_named) {
     DataFile file = describe(path);
     file.is_named = is_named;
-    if (!seen.insert(file.path).second) return;
-    if (file.bytes > 0) return found.files.push_back(std::move(file));
+    if (!seen_.insert(file.path).second) return;
+    if (file.bytes > 0) return found_.files.push_back(std::move(file));
     require(!is_named, "{} is empty", file.path.string());
-    found.empty.push_back(file.path);
-  };
-  const bool is_glob = pattern.find_first_of("*?[") != std::string::npos;
-  for (const fs::path& path : expand(pattern)) {
-    if (!fs::is_directory(path)) {
-      if (is_data(path) || path.filename() == fs::path(pattern).filename())
-        add(path, !is_glob || path == pattern);
-      continue;
-    }
+    found_.empty.push_back(file.path);
+  }
+
+  void add_folder(const fs::path& folder, bool as_dataset) {
+    refuse_if_output(folder);
     std::vector<fs::path> files;
-    walk(path, {}, files);
-    for (const fs::path& file : files) {
-      if (!is_data(file)) continue;
-      if (declared_kind(file)) {
-        add(file, /*is_named=*/false);
-      } else {
-        found.left_out.push_back(file);
+    for (const fs::path& file : walk_folder(folder, settings_.output_folder)) {
+      if (!is_metadata(file)) (declared_kind(file) ? files : found_.unknown).push_back(file);
+    }
+    if (as_dataset) {
+      std::vector<fs::path> chosen = choose_dataset_files(folder, files, settings_.purpose);
+      const std::set<fs::path> is_chosen(chosen.begin(), chosen.end());
+      for (const fs::path& file : std::exchange(files, std::move(chosen))) {
+        if (!is_chosen.contains(file) && file.extension() != ".idx")
+          found_.other_parts.push_back(file);
+      }
+    }
+    for (const fs::path& file : files) add(file, /*is_named=*/false);
+  }
+
+  void add_glob() {
+    const size_t wildcard = pattern_.find_first_of(kWildcards);
+    const size_t base_size = pattern_.rfind('/', wildcard) + 1;
+    const fs::path base = base_size == 0 ? "." : pattern_.substr(0, base_size);
+    for (const char* name : {"metrics.jsonl", "run.json", "model/vocab.json", "model/merges.txt"}) {
+      if (wildcard != std::string::npos && glob_matches(pattern_.substr(base_size), name))
+        refuse_if_output(base);
+    }
+    const size_t stars = ("/" + pattern_ + "/").find("/**/");
+    const bool is_whole_tree = stars != std::string::npos && stars + 3 >= pattern_.size();
+    const bool skips_output = !lies_in_output(base);
+    for (const fs::path& path : expand(stars, is_whole_tree)) {
+      if (skips_output && lies_in_output(path)) continue;
+      if (fs::is_directory(path)) {
+        add_folder(path, /*as_dataset=*/!is_whole_tree);
+      } else if (!is_metadata(path) || path.filename() == fs::path(pattern_).filename()) {
+        add(path, /*is_named=*/wildcard == std::string::npos);
       }
     }
   }
-  require(!seen.empty(),
-          "{} holds no .txt, .json, .jsonl, .parquet, .npy or .bin file; name other text with a "
-          "glob, such as FOLDER/**/*.md",
-          pattern);
-  require(found.files.size() > files_before, "every file of {} is empty", pattern);
+
+  std::vector<fs::path> expand(size_t stars, bool is_whole_tree) const {
+    if (stars == std::string::npos) return expand_glob(pattern_);
+    std::vector<fs::path> folders = expand_glob(stars == 0 ? "." : pattern_.substr(0, stars));
+    if (is_whole_tree) return folders;
+    const fs::path rest = pattern_.substr(stars);
+    std::vector<fs::path> paths;
+    for (const fs::path& folder : folders) {
+      for (const fs::path& file : walk_folder(folder, settings_.output_folder)) {
+        if (glob_matches(rest, file.lexically_relative(folder))) paths.push_back(file);
+      }
+    }
+    require(!paths.empty(), "no such file: {}", pattern_);
+    return paths;
+  }
+
+  bool lies_in_output(const fs::path& path) const {
+    if (output_.empty()) return false;
+    const fs::path place = fs::weakly_canonical(path);
+    return std::ranges::mismatch(output_, place).in1 == output_.end();
+  }
+
+  // A second start would take the first one's files for data.
+  void refuse_if_output(const fs::path& folder) const {
+    std::error_code ignored;
+    require(
+        !fs::equivalent(folder, output_, ignored),
+        "{} would take in the files that are written to {}; choose another {}", pattern_,
+        settings_.output_folder,
+        settings_.purpose == Purpose::kCalibration ? "folder for the output" : "job.dump_folder");
+  }
+
+  static fs::path existing(const fs::path& folder) {
+    std::error_code ignored;
+    return fs::canonical(folder, ignored);
+  }
+
+  const std::string& pattern_;
+  const CorpusSettings& settings_;
+  DataFiles& found_;
+  fs::path output_ = existing(settings_.output_folder);  // Empty until it has been made.
+  std::set<fs::path> seen_;                              // A .bin and its .idx are one.
+};
+
+}  // namespace
+
+fs::path uncompressed_name(const fs::path& path) {
+  return is_compressed(path) ? path.stem() : path.filename();
 }
 
-std::string first_of(const std::vector<fs::path>& paths) {
+std::optional<Kind> declared_kind(const fs::path& path) {
+  const std::string extension = extension_of(uncompressed_name(path));
+  for (const auto& [name, kind] : kKinds) {
+    if (name == extension) return kind;
+  }
+  return std::nullopt;
+}
+
+std::string first_of(std::span<const fs::path> paths) {
   return paths[0].string() +
          (paths.size() == 1 ? "" : fmt::format(" and {} more", paths.size() - 1));
 }
-
-}  // namespace
 
 int64_t total_bytes(std::span<const DataFile> files) {
   int64_t bytes = 0;
@@ -167,43 +196,44 @@ int64_t total_bytes(std::span<const DataFile> files) {
   return bytes;
 }
 
+std::vector<fs::path> paths_of(std::span<const DataFile> files) {
+  std::vector<fs::path> paths;
+  for (const DataFile& file : files) paths.push_back(file.path);
+  return paths;
+}
+
 void DataFile::skip_as_empty() const {
   require(!is_named, "{} is empty", path.string());
   log::warn_on_any_rank(fmt::format("skipped {}: empty", path.string()));
 }
 
-void DataFiles::warn() const {
-  if (!left_out.empty()) {
+void DataFiles::report() const {
+  if (!unknown.empty()) {
     log::warn("left out {}: a folder gives only the kinds of file that are known as data",
-              first_of(left_out));
+              first_of(unknown));
+  }
+  if (!other_parts.empty()) {
+    log::info("left out {}: a dataset's folder gives one split, in one format",
+              first_of(other_parts));
   }
   if (!empty.empty()) log::warn("skipped {}: empty", first_of(empty));
-  std::vector<fs::path> tables;
-  for (const DataFile& file : files) {
-    const std::string extension = inner_extension(file.path);
-    if (extension == ".csv" || extension == ".tsv") tables.push_back(file.path);
-  }
-  if (!tables.empty()) {
-    log::warn(
-        "reading {} as plain text, not as rows; for records, convert to JSON lines or Parquet",
-        first_of(tables));
-  }
 }
 
-DataFiles find_data_files(const std::vector<std::string>& patterns) {
+DataFiles find_data_files(const std::vector<std::string>& patterns,
+                          const CorpusSettings& settings) {
   DataFiles found;
   try {
-    for (const std::string& pattern : patterns) add_files(pattern, found);
+    for (const std::string& pattern : patterns) PatternSearch(pattern, settings, found).run();
   } catch (const fs::filesystem_error& error) {
     reject("cannot read {}: {}", error.path1().string(), error.code().message());
   }
   return found;
 }
 
-bool has_text(const std::vector<std::string>& patterns) {
-  return std::ranges::any_of(patterns, [](const std::string& pattern) {
+bool has_text(const std::vector<std::string>& patterns, const CorpusSettings& settings) {
+  return std::ranges::any_of(patterns, [&](const std::string& pattern) {
     try {
-      return !std::ranges::all_of(find_data_files({pattern}).files, &DataFile::holds_ids);
+      return !std::ranges::all_of(find_data_files({pattern}, settings).files, &DataFile::holds_ids);
     } catch (const InputError&) {
       return !DataFile{.kind = declared_kind(pattern).value_or(Kind::kText)}.holds_ids();
     }

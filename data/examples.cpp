@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "base/error.h"
-
 namespace switchyard::data {
 namespace {
 
@@ -54,13 +52,6 @@ std::vector<Example> ExampleEncoder::conversation(const Json& messages, const Js
        vocabulary_.chat_template().render(messages, tools, first_scored, template_kwargs))
     append(chat.text, chat.answers, examples.emplace_back());
   return examples;
-}
-
-Example ExampleEncoder::chat(const Json& messages, const Json& tools, size_t first_scored,
-                             const Json& template_kwargs) {
-  std::vector<Example> examples = conversation(messages, tools, first_scored, template_kwargs);
-  require(examples.size() == 1, "the chat template leaves out a part of an earlier answer");
-  return std::move(examples[0]);
 }
 
 // The ids are those of the whole text. A token that is partly in a span is scored.

@@ -27,9 +27,6 @@ class ExampleEncoder {
   // ChatTemplate::render() says when there are several examples.
   std::vector<Example> conversation(const Json& messages, const Json& tools = nullptr,
                                     size_t first_scored = 0, const Json& template_kwargs = nullptr);
-  // The same for a conversation that gives one example. Rejects any other.
-  Example chat(const Json& messages, const Json& tools = nullptr, size_t first_scored = 0,
-               const Json& template_kwargs = nullptr);
 
  private:
   void append(std::string_view text, std::span<const RenderedChat::Span> scored, Example& example);

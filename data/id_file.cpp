@@ -11,7 +11,7 @@ namespace {
 constexpr int64_t kWorthANote = 1 << 20;  // Bytes.
 constexpr int64_t kTokensPerScan = 1 << 18;
 
-std::vector<fs::path> paths_of(const DataFile& file) {
+std::vector<fs::path> ids_and_index(const DataFile& file) {
   if (file.kind == DataFile::Kind::kNpy) return {file.path};
   return {file.path, file.index()};
 }
@@ -22,7 +22,7 @@ IdFile::IdFile(const DataFile& file, const Vocabulary& vocabulary)
     : name_(file.path),
       vocab_size_(vocabulary.size),
       end_token_(vocabulary.end_token),
-      stamp_(paths_of(file)),
+      stamp_(ids_and_index(file)),
       file_(file.path) {
   if (file.kind == DataFile::Kind::kNpy) {
     layout_ = formats::parse_npy(file_.bytes(), name_);
@@ -46,9 +46,7 @@ Cache::Task IdFile::scanning(const Cache& cache) {
     return !note.is_null();
   };
   const auto make = [this, &cache, name](const Cache::Report& report) {
-    stamp_.wait_until_settled();
-    scan(report);
-    stamp_.require_unchanged();
+    stamp_.while_unchanged([&] { scan(report); });
     cache.try_to_write_note(name, digest_);
   };
   return {name, bytes, load, make};

@@ -6,7 +6,7 @@
 
 namespace switchyard::data {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Packing::Counts, windows, examples, truncated, cut_off, unscored,
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Packing::Counts, windows, records, too_long, cut_off, unscored,
                                    tokens, scored)
 
 namespace {
@@ -18,17 +18,19 @@ constexpr int64_t kTokensPerRead = 1 << 18;
 
 class Packer {
  public:
-  Packer(const fs::path& path, int64_t window_size)
-      : writer_(path, {}), window_size_(window_size) {}
+  Packer(const fs::path& path, int64_t window_size, bool truncates)
+      : writer_(path, {}), window_size_(window_size), truncates_(truncates) {}
 
   void add(Token token) {
     if ((token & kStartsDocument) != 0) end_example();
-    if ((token & kUnscored) == 0) ++(example_.size < window_size_ ? scored_ : scored_beyond_);
+    if (starts_record(token)) end_record();
+    if ((token & ~kIdMask) == 0) ++(example_.size < window_size_ ? scored_ : scored_beyond_);
     ++example_.size;
   }
 
   Packing::Counts finish() {
     end_example();
+    end_record();
     end_window();
     writer_.finish();
     return counts_;
@@ -37,20 +39,27 @@ class Packer {
  private:
   void end_example() {
     if (example_.size == 0) return;
-    ++counts_.examples;
     const int64_t size = std::min(example_.size, window_size_);
-    if (scored_ == 0 || window_.size + size > window_size_) end_window();
-    if (scored_ == 0) {
-      ++(scored_beyond_ > 0 ? counts_.cut_off : counts_.unscored);
-    } else {
+    const bool is_too_long = size < example_.size && scored_ + scored_beyond_ > 0;
+    const bool is_used = scored_ > 0 && (truncates_ || !is_too_long);
+    if (!is_used || window_.size + size > window_size_) end_window();
+    if (is_used) {
       if (window_.size == 0) window_.first = example_.first;
       window_.size += size;
-      counts_.truncated += size < example_.size;
       counts_.tokens += size;
       counts_.scored += scored_;
     }
+    record_ = {true, record_.is_too_long || is_too_long, record_.is_used || is_used};
     example_ = {example_.first + example_.size, 0};
     scored_ = scored_beyond_ = 0;
+  }
+
+  void end_record() {
+    const auto [has_begun, is_too_long, is_used] = std::exchange(record_, {});
+    if (!has_begun) return;
+    ++counts_.records;
+    counts_.too_long += is_too_long;
+    if (!is_used) ++(is_too_long ? counts_.cut_off : counts_.unscored);
   }
 
   void end_window() {
@@ -64,7 +73,13 @@ class Packer {
 
   WordWriter writer_;
   int64_t window_size_;
+  bool truncates_;
   Packing::Counts counts_;
+  struct {
+    bool has_begun;
+    bool is_too_long;
+    bool is_used;
+  } record_{};
   Packing::Window window_{};
   Packing::Window example_{};
   int64_t scored_ = 0;
@@ -73,9 +88,9 @@ class Packer {
 
 }  // namespace
 
-Packing::Packing(const TokenStream& examples, int64_t window_size, Cache& cache,
+Packing::Packing(const TokenStream& examples, int64_t window_size, bool truncates, Cache& cache,
                  const std::string& key) {
-  const std::string name = Cache::name_for({"packing", examples.digest(), window_size});
+  const std::string name = Cache::name_for({"packing", examples.digest(), window_size, truncates});
   const std::string file = name + ".windows";
   const auto load = [&] {
     const nlohmann::json note = cache.read_note(name);
@@ -86,7 +101,7 @@ Packing::Packing(const TokenStream& examples, int64_t window_size, Cache& cache,
   };
   const auto make = [&](const Cache::Report& report) {
     cache.require_writable();
-    Packer packer(cache.path(file), window_size);
+    Packer packer(cache.path(file), window_size, truncates);
     std::vector<Token> tokens;
     for (int64_t first = 0; first < examples.size(); first += kTokensPerRead) {
       tokens.resize(std::min(kTokensPerRead, examples.size() - first));

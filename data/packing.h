@@ -5,17 +5,17 @@
 namespace switchyard::data {
 
 // Examples laid whole into windows, in their order: one that does not fit what is left of a window
-// opens the next. One that fits no window is truncated, and one with nothing to score is left out.
-// The list of windows is kept in the cache.
+// opens the next. One that fits no window is left out or truncated, and one with nothing to score
+// is left out. The list of windows is kept in the cache.
 class Packing {
  public:
   struct Counts {
     int64_t windows = 0;
-    int64_t examples = 0;
-    int64_t truncated = 0;  // But still used.
-    int64_t cut_off = 0;    // Left out, since all that is scored lies beyond the window.
-    int64_t unscored = 0;   // Left out, since nothing is scored.
-    int64_t tokens = 0;     // In the windows.
+    int64_t records = 0;
+    int64_t too_long = 0;  // Records.
+    int64_t cut_off = 0;   // Of those, the ones that are left out.
+    int64_t unscored = 0;  // Records that are left out, since they have nothing to score.
+    int64_t tokens = 0;    // In the windows.
     int64_t scored = 0;
   };
   struct Window {
@@ -24,7 +24,8 @@ class Packing {
   };
 
   Packing() = default;
-  Packing(const TokenStream& examples, int64_t window_size, Cache& cache, const std::string& key);
+  Packing(const TokenStream& examples, int64_t window_size, bool truncates, Cache& cache,
+          const std::string& key);
 
   const Counts& counts() const { return counts_; }
   Window window(int64_t index) const;

@@ -39,21 +39,52 @@ void require_room_to_map(std::span<const DataFiles> sources) {
           2 * (needed + others));
 }
 
+// A misspelt field would otherwise leave a part out of every record.
+void require_chosen_fields(std::span<const SourceTokens> sources, const FieldNames& names,
+                           const std::string& key) {
+  Findings all;
+  for (const SourceTokens& source : sources) all.append(source.findings);
+  for (const std::string& field : names.chosen()) {
+    require(all.records == 0 || all.chosen_fields.contains(field),
+            "{} names the field '{}', but no record has it", setting_beside(key, "fields"), field);
+  }
+}
+
+void report_skipped(const SourceTokens& source, const std::string& key) {
+  const Findings& found = source.findings;
+  if (found.skipped == 0) return;
+  const std::string first =
+      fmt::format("{}: {}", source.locate(found.first_skipped), found.first_cause);
+  require(source.documents.size() + source.examples.size() > 0,
+          "no record can be used. The first is {}", first);
+  log::warn("{}: skipped {} bad records of {}. The first is {}", key,
+            log::with_commas(found.skipped), log::with_commas(found.records), first);
+}
+
 }  // namespace
+
+std::string SourceTokens::locate(Findings::Place place) const {
+  return data::locate(text_files.at(place.file), place.line);
+}
+
+std::string setting_beside(const std::string& key, std::string_view name) {
+  return fmt::format("{}{}", key.starts_with("--") ? "--" : "data.", name);
+}
 
 std::vector<SourceTokens> read_sources(std::span<const Source> sources,
                                        const Vocabulary& vocabulary, const CorpusSettings& settings,
                                        Cache& cache, const std::string& key) {
   require(vocabulary.size <= kIdMask, "vocab_size = {} is over the limit of {}", vocabulary.size,
           kIdMask);
+  const FieldNames names(settings.text_field, settings.fields);
   std::vector<DataFiles> all;
-  for (const Source& source : sources) all.push_back(find_data_files(source.patterns));
+  for (const Source& source : sources) all.push_back(find_data_files(source.patterns, settings));
   require_room_to_map(all);
 
   std::vector<Piece> pieces;
   for (size_t source = 0; source < sources.size(); ++source) {
     const DataFiles& found = all[source];
-    found.warn();
+    found.report();
     if (settings.isolate_documents == true && !vocabulary.end_token &&
         std::ranges::count(found.files, DataFile::Kind::kNpy, &DataFile::kind) > 0) {
       log::warn("the model has no eos_token_id, so each .npy of {} is one document", key);
@@ -68,7 +99,8 @@ std::vector<SourceTokens> read_sources(std::span<const Source> sources,
           pieces.pop_back();
         }
       } else {
-        const Tokenizing how{vocabulary.frame(), settings.text_field, settings.chunk_bytes};
+        const Tokenizing how{vocabulary.frame(), names, settings.on_bad_record == "skip",
+                             settings.chunk_bytes};
         piece.text = std::make_unique<TextEntry>(files.first(count), vocabulary, how,
                                                  settings.save_seconds, cache);
       }
@@ -92,10 +124,17 @@ std::vector<SourceTokens> read_sources(std::span<const Source> sources,
     if (ids) {
       tokens[source].documents.append(ids, ids->digest());
     } else {
-      tokens[source].documents.append(text->documents());
-      tokens[source].examples.append(text->examples());
+      auto& [documents, examples, findings, files] = tokens[source];
+      documents.append(text->documents());
+      examples.append(text->examples());
+      findings.append(text->findings().after_files(std::ssize(files)));
+      files.insert(files.end(), text->files().begin(), text->files().end());
     }
   }
+  for (const SourceTokens& source : tokens) report_skipped(source, key);
+  // A job's other corpora share its settings, but may be laid out differently.
+  if (settings.purpose == Purpose::kTraining || key.starts_with("--"))
+    require_chosen_fields(tokens, names, key);
   return tokens;
 }
 

@@ -12,17 +12,13 @@ using nlohmann::json;
 
 constexpr int64_t kSmallFile = 1 << 18;
 constexpr uint64_t kUsualGroup = 256;
+// Raise it when the same records come to give other tokens, or to be refused.
+constexpr int kRecordsVersion = 2;
 constexpr const char* kKindNames[] = {"documents", "examples"};
 
 // The chat template is part of an entry's name only if the files hold chat, so that changing it
 // does not cost a corpus of plain text. This is thrown on meeting the first chat record.
 struct HoldsChat : std::exception {};
-
-std::vector<fs::path> paths_of(std::span<const DataFile> files) {
-  std::vector<fs::path> paths;
-  for (const DataFile& file : files) paths.push_back(file.path);
-  return paths;
-}
 
 // One kind of tokens on its way into a file.
 class Output {
@@ -74,16 +70,14 @@ TextEntry::TextEntry(std::span<const DataFile> files, const Vocabulary& vocabula
       stamp_(paths_of(files)) {}
 
 Cache::Task TextEntry::hashing() {
-  const std::string name = Cache::name_for({"content", stamp_.key()});
+  const std::string name = Cache::name_for({"checked content", stamp_.key()});
   const auto load = [this, name] {
     const json note = cache_.read_note(name);
     if (!note.is_null()) content_hash_ = note.at("content");
     return !note.is_null();
   };
   const auto make = [this, name](const Cache::Report& report) {
-    stamp_.wait_until_settled();
-    content_hash_ = hash_content(report);
-    stamp_.require_unchanged();
+    stamp_.while_unchanged([&] { content_hash_ = hash_content(report); });
     cache_.try_to_write_note(name, {{"content", content_hash_}});
   };
   return {name, total_bytes(files_), load, make};
@@ -96,6 +90,7 @@ std::string TextEntry::hash_content(const Cache::Report& report) const {
   std::vector<char> buffer(1 << 20);
   int64_t done = 0;
   for (const DataFile& file : files_) {
+    if (!file.holds_records()) require_plain_text(file);
     XXH3_128bits_update(state.get(), &file.bytes, sizeof file.bytes);
     try {
       const std::unique_ptr<ByteStream> stream = open_raw(file.path);
@@ -120,7 +115,11 @@ Cache::Task TextEntry::tokenizing() {
 std::string TextEntry::name(bool with_chat) const {
   json key = {"tokens", content_hash_, vocabulary_.fingerprint()};
   for (const DataFile& file : files_) {
-    key.push_back(file.kind == DataFile::Kind::kText ? json() : json(how_.text_field));
+    key.push_back(file.holds_records() ? json(static_cast<int>(file.kind)) : json());
+  }
+  if (std::ranges::any_of(files_, &DataFile::holds_records)) {
+    key.push_back(
+        {kRecordsVersion, json(how_.names.settings()), how_.skips_bad_records, vocabulary_.size});
   }
   if (with_chat) key.push_back(vocabulary_.chat_template().fingerprint());
   return Cache::name_for(key);
@@ -131,6 +130,7 @@ bool TextEntry::load() {
   const json note = cache_.read_note(entry);
   if (!note.contains("complete")) return false;
   documents_ = examples_ = {};
+  findings_ = note.value("findings", Findings());
   for (const auto& [kind, stream] :
        {std::pair(kKindNames[0], &documents_), {kKindNames[1], &examples_}}) {
     const Digest digest = note.at(kind).at("digest");
@@ -151,7 +151,6 @@ void TextEntry::make(const Cache::Report& report) {
     without_chat.chat_template = []() -> const ChatTemplate& { throw HoldsChat(); };
     tokenize(plain, without_chat, report);
   } catch (const HoldsChat&) {
-    stamp_.require_unchanged();
     cache_.write_note(plain, {{"holds_chat", true}});
     for (const char* kind : kKindNames) fs::remove(cache_.path(fmt::format("{}.{}", plain, kind)));
     if (load()) return;
@@ -163,6 +162,8 @@ void TextEntry::make(const Cache::Report& report) {
 void TextEntry::tokenize(const std::string& name, const Vocabulary& vocabulary,
                          const Cache::Report& report) {
   json note = saved_work(name);
+  // No older note may vouch for what is written next, since the files could change meanwhile.
+  if (note.empty()) fs::remove(cache_.path(name + ".note"));
   Tokenizing how = how_;
   how.chunks_to_skip = note.value("chunks", int64_t{0});
   if (how.chunks_to_skip > 0) log::info("resuming the tokenizing of {}", files_[0].path.string());
@@ -171,16 +172,19 @@ void TextEntry::tokenize(const std::string& name, const Vocabulary& vocabulary,
   };
   Output documents = output(kKindNames[0]);
   Output examples = output(kKindNames[1]);
-  const auto save = [&](const json& state) {
+  Findings findings = note.value("findings", Findings());
+  const auto save = [&](json state) {
     stamp_.require_unchanged();
+    state["findings"] = findings;
     cache_.write_note(name, state);
   };
 
   int64_t chunks = how.chunks_to_skip;
   log::Stopwatch since_saving;
-  tokenize_chunks(files_, vocabulary, how, [&](const EncodedChunk& chunk, int64_t bytes_read) {
+  const auto keep = [&](const EncodedChunk& chunk, int64_t bytes_read) {
     documents.append(chunk.documents);
     examples.append(chunk.examples);
+    findings.append(chunk.findings);
     ++chunks;
     report(bytes_read);
     if (since_saving.seconds() < save_seconds_) return;
@@ -189,7 +193,8 @@ void TextEntry::tokenize(const std::string& name, const Vocabulary& vocabulary,
           {kKindNames[0], documents.save()},
           {kKindNames[1], examples.save()}});
     since_saving = {};
-  });
+  };
+  stamp_.while_unchanged([&] { tokenize_chunks(files_, vocabulary, how, keep); });
   save({{"complete", true},
         {kKindNames[0], documents.finish()},
         {kKindNames[1], examples.finish()}});

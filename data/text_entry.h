@@ -21,8 +21,10 @@ class TextEntry {
   Cache::Task hashing();
   Cache::Task tokenizing();
 
+  const std::vector<DataFile>& files() const { return files_; }
   const TokenStream& documents() const { return documents_; }
   const TokenStream& examples() const { return examples_; }
+  const Findings& findings() const { return findings_; }
 
  private:
   std::string hash_content(const Cache::Report& report) const;
@@ -41,6 +43,7 @@ class TextEntry {
   std::string content_hash_;
   TokenStream documents_;
   TokenStream examples_;
+  Findings findings_;
 };
 
 }  // namespace switchyard::data

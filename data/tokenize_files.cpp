@@ -7,9 +7,10 @@
 #include <utility>
 
 #include "base/error.h"
-#include "base/log.h"
 #include "base/process.h"
 #include "base/progress.h"
+#include "data/cache.h"
+#include "data/corpus_settings.h"
 
 namespace switchyard::data {
 namespace {
@@ -22,7 +23,7 @@ class Relay {
  public:
   Relay(std::span<const DataFile> files, const Vocabulary& vocabulary, const Tokenizing& how,
         const std::function<void(const EncodedChunk&, int64_t)>& sink)
-      : files_(files), vocabulary_(vocabulary), how_(how), sink_(sink) {
+      : first_file_(files.data()), files_(files), vocabulary_(vocabulary), how_(how), sink_(sink) {
     vocabulary.tokenizer();
     vocabulary_.chat_template = [this, &vocabulary]() -> const ChatTemplate& {
       const std::scoped_lock lock(template_mutex_);  // Its first call makes it.
@@ -42,7 +43,7 @@ class Relay {
 
  private:
   void work() {
-    ChunkEncoder encoder(vocabulary_, how_.frame, how_.text_field);
+    ChunkEncoder encoder(vocabulary_, how_);
     for (bool failed = false; !failed;) {
       std::unique_lock reading(read_mutex_);
       const int64_t ticket = tickets_++;
@@ -52,7 +53,10 @@ class Relay {
       try {
         chunk = read();
         reading.unlock();
-        if (chunk) encoded = encoder.encode(*chunk);
+        if (chunk) {
+          encoded = encoder.encode(*chunk);
+          encoded.findings = encoded.findings.after_files(chunk->file - first_file_);
+        }
       } catch (...) {
         error = std::current_exception();
         if (!reading) reading.lock();
@@ -78,8 +82,7 @@ class Relay {
   std::optional<Chunk> read() {
     for (; !files_.empty(); files_ = files_.subspan(1)) {
       if (!reader_) {
-        reader_.emplace(files_[0], vocabulary_.tokenizer(), record_fields(how_.text_field),
-                        how_.chunk_bytes);
+        reader_.emplace(files_[0], vocabulary_.tokenizer(), how_.names, how_.chunk_bytes);
       }
       if (std::optional<Chunk> chunk = reader_->next()) {
         chunk->position += bytes_before_;
@@ -91,6 +94,7 @@ class Relay {
     return std::nullopt;
   }
 
+  const DataFile* first_file_;
   std::span<const DataFile> files_;  // Those that are left.
   Vocabulary vocabulary_;
   const Tokenizing& how_;
@@ -119,28 +123,30 @@ void tokenize_chunks(std::span<const DataFile> files, const Vocabulary& vocabula
 void tokenize_files(const std::vector<std::string>& patterns, const Vocabulary& vocabulary,
                     const Frame& frame, const std::string& text_field,
                     const std::function<void(std::span<const int32_t>)>& sink) {
-  const DataFiles found = find_data_files(patterns);
-  found.warn();
+  const DataFiles found = find_data_files(patterns, {});
+  found.report();
   for (const DataFile& file : found.files) {
     require(!file.holds_ids(), "{} holds token ids already", file.path.string());
+    if (!file.holds_records()) require_plain_text(file);
   }
   Progress progress("tokenizing", total_bytes(found.files));
   std::vector<int32_t> ids;
-  bool has_warned = false;
-  tokenize_chunks(found.files, vocabulary, {frame, text_field},
-                  [&](const EncodedChunk& chunk, int64_t bytes_read) {
-                    if (!chunk.examples.empty() && !std::exchange(has_warned, true)) {
-                      log::warn(
-                          "a .npy cannot say which tokens of chat and completion records are "
-                          "scored, so training on it scores them all; to fine-tune, name the "
-                          "records in data.train and run `switchyard prepare`");
-                    }
-                    ids.clear();
-                    for (const Token token : chunk.documents) ids.push_back(token & kIdMask);
-                    for (const Token token : chunk.examples) ids.push_back(token & kIdMask);
-                    sink(ids);
-                    progress.set(bytes_read);
-                  });
+  const auto write_ids = [&](const EncodedChunk& chunk, int64_t bytes_read) {
+    if (!chunk.examples.empty()) {
+      const auto [file, line] = chunk.findings.longest;
+      reject(
+          "{} is a fine-tuning record, and a .npy cannot say which of its tokens are scored; name "
+          "the records in data.train, and run `switchyard prepare`",
+          locate(found.files[file], line));
+    }
+    ids.clear();
+    for (const Token token : chunk.documents) ids.push_back(token & kIdMask);
+    sink(ids);
+    progress.set(bytes_read);
+  };
+  Stamp(paths_of(found.files)).while_unchanged([&] {
+    tokenize_chunks(found.files, vocabulary, {frame, FieldNames(text_field)}, write_ids);
+  });
 }
 
 }  // namespace switchyard::data

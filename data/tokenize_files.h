@@ -8,20 +8,15 @@
 
 namespace switchyard::data {
 
-struct Tokenizing {
-  Frame frame;  // Around each document.
-  std::string text_field = "text";
-  size_t chunk_bytes = 1 << 18;
-  int64_t chunks_to_skip = 0;  // To resume: these are read, but not tokenised.
-};
-
-// `sink` gets the chunks in order, one at a time, each with the bytes of `files` read by then. Of
-// several errors, the one that comes first in the files is thrown.
+// `sink` gets the chunks in order, one at a time, each with the bytes of `files` read by then.
+// Their findings number the files as `files` does. Of several errors, the one that comes first in
+// the files is thrown.
 void tokenize_chunks(std::span<const DataFile> files, const Vocabulary& vocabulary,
                      const Tokenizing& how,
                      const std::function<void(const EncodedChunk&, int64_t)>& sink);
 
-// The same for paths, globs and folders, as bare ids, with a progress bar.
+// The same for paths, globs and folders, as bare ids, with a progress bar. Rejects fine-tuning
+// records, since bare ids cannot say what is scored.
 void tokenize_files(const std::vector<std::string>& patterns, const Vocabulary& vocabulary,
                     const Frame& frame, const std::string& text_field,
                     const std::function<void(std::span<const int32_t>)>& sink);

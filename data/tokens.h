@@ -16,6 +16,10 @@ inline constexpr Token kStartsDocument = 1U << 31;
 inline constexpr Token kUnscored = 1U << 30;
 inline constexpr Token kIdMask = kUnscored - 1;
 
+// Among examples, a record's first token has both marks. If the record gives further examples,
+// each starts with kStartsDocument alone. No first token is scored.
+constexpr bool starts_record(Token token) { return (token & ~kIdMask) == ~kIdMask; }
+
 // Hashes of a run of tokens. They are polynomials modulo 2^61 - 1, so those of two runs give that
 // of both: the result is the same however the tokens were split into files, chunks or sittings.
 struct Digest {

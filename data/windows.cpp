@@ -5,7 +5,9 @@
 #include "base/error.h"
 #include "base/hash.h"
 #include "base/log.h"
+#include "base/terminal.h"
 #include "base/text.h"
+#include "data/holdout.h"
 
 namespace switchyard::data {
 namespace {
@@ -27,7 +29,8 @@ Windows::Windows(std::span<const Source> sources, const Vocabulary& vocabulary, 
                  const std::string& key, const CorpusSettings& settings)
     : seq_len_(seq_len),
       isolates_text_(settings.isolate_documents.value_or(false)),
-      isolates_examples_(settings.isolate_documents.value_or(true)) {
+      isolates_examples_(settings.isolate_documents.value_or(true)),
+      truncates_(settings.on_bad_record == "truncate") {
   require(!sources.empty() && !sources[0].patterns.empty(), "{} names no file", key);
   std::vector<double> weights;
   for (const Source& source : sources) weights.push_back(source.weight);
@@ -39,14 +42,81 @@ Windows::Windows(std::span<const Source> sources, const Vocabulary& vocabulary, 
     for (size_t i = 0; i < sources.size(); ++i) {
       Part& part = parts_.emplace_back(Part{fmt::to_string(fmt::join(sources[i].patterns, ", ")),
                                             weights[i] / total_weight, std::move(tokens[i])});
-      if (part.tokens.examples.size() == 0) continue;
-      part.packing = Packing(part.tokens.examples, seq_len + 1, cache, key);
+      if (settings.purpose == Purpose::kCalibration)
+        part.tokens.documents.append(std::exchange(part.tokens.examples, {}));
+      pack(part, cache, key);
+      account_for_losses(part, key, settings);
     }
   } catch (const InputError& error) {
     reject("{}: {}", key, error.what());
   }
   number_windows(key);
-  for (const Part& part : parts_) warn_of_losses(part, key);
+  if (settings.validation_split > 0) split_off(settings.validation_split, cache, key);
+}
+
+void Windows::pack(Part& part, Cache& cache, const std::string& key) const {
+  const TokenStream& examples = part.tokens.examples;
+  part.packing =
+      examples.size() == 0 ? Packing() : Packing(examples, seq_len_ + 1, truncates_, cache, key);
+}
+
+// Whatever the windows cannot hold stops the command, unless the user has said what to do with it.
+void Windows::account_for_losses(const Part& part, const std::string& key,
+                                 const CorpusSettings& settings) const {
+  const Packing::Counts& counts = part.packing.counts();
+  const Findings& found = part.tokens.findings;
+  const std::string setting = setting_beside(key, "on_bad_record");
+  const bool skips = settings.on_bad_record == "skip";
+  const auto of_all = [&](int64_t count) {
+    return fmt::format("{} of {} records", with_commas(count), with_commas(counts.records));
+  };
+  if (counts.unscored > 0) {
+    const std::string fault =
+        fmt::format("{} have nothing to score, such as an assistant's turn. The first is {}",
+                    of_all(counts.unscored), part.tokens.locate(found.first_unscored));
+    require(skips || truncates_, "{}; remove them, or set {} to skip", fault, setting);
+    log::warn("{}: {}. They are skipped", key, fault);
+  }
+  if (counts.too_long > 0) {
+    const std::string fault = fmt::format(
+        "{} are too long for a sequence of length {}. The longest is {}, with {} tokens",
+        of_all(counts.too_long), seq_len_, part.tokens.locate(found.longest),
+        with_commas(found.longest_size));
+    require(skips || truncates_, "{}; raise {} to {}, or set {} to skip or truncate", fault,
+            key.starts_with("--") ? "--seqlen" : "training.seq_len", found.longest_size - 1,
+            setting);
+    log::warn("{}: {}. They are {}", key, fault,
+              skips ? "skipped"
+                    : fmt::format("truncated, and {} then have nothing to score",
+                                  with_commas(counts.cut_off)));
+  }
+  if (const int64_t size = part.tokens.documents.size();
+      counts.windows > 0 && size > 0 && size <= seq_len_) {
+    const std::string fault = fmt::format(
+        "beside its records, {} has {} tokens of plain text, which do not fill a sequence",
+        part.name, with_commas(size));
+    require(skips || truncates_, "{}; remove that text, or set {} to skip", fault, setting);
+    log::warn("{}: {}. They are skipped", key, fault);
+  }
+}
+
+void Windows::split_off(double share, Cache& cache, const std::string& key) {
+  auto other = std::make_shared<Windows>(*this);
+  other->mix_ = Mix(std::array{1.0});
+  Part& held = (other->parts_ = {Part{fmt::format("{:g} of {}", share, key), 1}})[0];
+  for (Part& part : parts_) {
+    for (const auto stream : {&SourceTokens::documents, &SourceTokens::examples}) {
+      const Holdout sides =
+          hold_out(part.tokens.*stream, stream == &SourceTokens::examples, share, cache, key);
+      part.tokens.*stream = sides.kept;
+      (held.tokens.*stream).append(sides.held_out);
+    }
+    pack(part, cache, key);
+  }
+  pack(held, cache, key);
+  number_windows("what data.validation_split leaves of " + key);
+  other->number_windows("data.validation_split");
+  held_out_ = std::move(other);
 }
 
 void Windows::number_windows(const std::string& key) {
@@ -57,35 +127,13 @@ void Windows::number_windows(const std::string& key) {
     size_ += part.size();
     const Packing::Counts& counts = part.packing.counts();
     if (part.size() > 0) continue;
-    require(
-        counts.cut_off == 0,
-        "{} ({}) has no record with a scored token among its first {}; raise the sequence length",
-        key, part.name, seq_len_ + 1);
+    require(counts.cut_off == 0,
+            "{} ({}) has no record whose answer fits a sequence of length {}; raise that length",
+            key, part.name, seq_len_);
     require(counts.unscored == 0, "{} ({}) has no record with an assistant turn to score", key,
             part.name);
     reject("{} ({}) has {} tokens, but one sequence of length {} needs {}", key, part.name,
            part.num_tokens(), seq_len_, seq_len_ + 1);
-  }
-}
-
-void Windows::warn_of_losses(const Part& part, const std::string& key) const {
-  const Packing::Counts& counts = part.packing.counts();
-  const std::string name = fmt::format("{} ({})", key, part.name);
-  if (const int64_t too_long = counts.truncated + counts.cut_off; too_long > 0) {
-    log::warn("{}: {} of {} records are truncated to fit a sequence of length {}{}", name,
-              with_commas(too_long), with_commas(counts.examples), seq_len_,
-              counts.cut_off == 0 ? ""
-                                  : fmt::format("; {} of them then have nothing to score, and are "
-                                                "left out",
-                                                with_commas(counts.cut_off)));
-  }
-  if (counts.unscored > 0) {
-    log::warn("{}: {} of {} records have no assistant turn to score, and are left out", name,
-              with_commas(counts.unscored), with_commas(counts.examples));
-  }
-  if (part.tokens.documents.size() > 0 && part.document_windows == 0) {
-    log::warn("{}: its {} tokens of plain text do not fill a sequence, and are left out", name,
-              with_commas(part.tokens.documents.size()));
   }
 }
 
@@ -119,6 +167,7 @@ uint64_t Windows::fingerprint() const {
     add(examples.count);
     add(examples.with_marks);
     add(examples.count > 0 && isolates_examples_);
+    if (part.packing.counts().too_long > 0 && !truncates_) add(part.packing.counts().too_long);
   }
   return hash;
 }
@@ -152,8 +201,9 @@ int64_t Windows::read(int64_t window, std::span<Token> tokens) const {
   const auto [first, size] = part.packing.window(index - part.document_windows);
   part.tokens.examples.read(first, tokens.first(size));
   if (size < std::ssize(tokens)) tokens[size] |= kStartsDocument;
-  if (!isolates_examples_) {
-    for (Token& token : tokens) token &= ~kStartsDocument;
+  for (Token& token : tokens) {
+    if ((token & kStartsDocument) != 0) token |= kUnscored;
+    if (!isolates_examples_) token &= ~kStartsDocument;
   }
   return size;
 }
@@ -162,19 +212,20 @@ std::string Windows::describe(double num_samples) const {
   std::string text;
   for (const Part& part : parts_) {
     const Packing::Counts& counts = part.packing.counts();
-    if (parts_.size() == 1 && counts.examples == 0) break;
-    text += fmt::format("\n  {}: {} tokens", part.name, with_commas(part.num_tokens()));
+    if (parts_.size() == 1 && counts.records == 0) break;
+    text += fmt::format("\n  {}: {} tokens", terminal::printable(part.name),
+                        with_commas(part.num_tokens()));
     if (parts_.size() > 1) {
       text += fmt::format(", {:.3g}% of the samples, {:.2f} passes", 100 * part.share,
                           num_samples * part.share / part.size());
     }
-    if (counts.examples == 0) continue;
+    if (counts.records == 0) continue;
     const int64_t room = counts.windows * (seq_len_ + 1);
-    text +=
-        fmt::format(", {} records in {} sequences, {} truncated, {} scored tokens, {:.0f}% padding",
-                    with_commas(counts.examples), with_commas(counts.windows),
-                    with_commas(counts.truncated + counts.cut_off), with_commas(counts.scored),
-                    percent(room - counts.tokens, room));
+    text += fmt::format(
+        ", {} records in {} sequences, {} truncated, {} scored tokens, {:.0f}% padding",
+        with_commas(counts.records - counts.cut_off - counts.unscored), with_commas(counts.windows),
+        with_commas(truncates_ ? counts.too_long - counts.cut_off : 0), with_commas(counts.scored),
+        percent(room - counts.tokens, room));
   }
   return text;
 }

@@ -16,6 +16,7 @@ class Windows {
           const std::string& key, const CorpusSettings& settings);
 
   Windows as_running_text(int64_t seq_len, const std::string& key) const;
+  const std::shared_ptr<const Windows>& held_out() const { return held_out_; }  // Or null.
 
   int64_t size() const { return size_; }
   int64_t seq_len() const { return seq_len_; }
@@ -45,8 +46,11 @@ class Windows {
     int64_t size() const { return document_windows + packing.counts().windows; }
   };
 
+  void pack(Part& part, Cache& cache, const std::string& key) const;
+  void account_for_losses(const Part& part, const std::string& key,
+                          const CorpusSettings& settings) const;
+  void split_off(double share, Cache& cache, const std::string& key);
   void number_windows(const std::string& key);
-  void warn_of_losses(const Part& part, const std::string& key) const;
 
   std::vector<Part> parts_;
   Mix mix_;
@@ -54,6 +58,8 @@ class Windows {
   int64_t size_ = 0;
   bool isolates_text_ = false;
   bool isolates_examples_ = false;
+  bool truncates_ = false;
+  std::shared_ptr<const Windows> held_out_;
 };
 
 }  // namespace switchyard::data

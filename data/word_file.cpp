@@ -11,6 +11,7 @@
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "base/mappings.h"
 
 namespace switchyard::data {
 namespace {
@@ -39,7 +40,10 @@ std::shared_ptr<const WordFile> WordFile::open(const fs::path& path, int64_t cou
 }
 
 WordFile::WordFile(const fs::path& path, int64_t count)
-    : path_(path), file_(path), count_(count), seed_(seed_of(path)) {}
+    : path_(path), file_(path), count_(count), seed_(seed_of(path)) {
+  allow_rewriting(
+      file_.bytes());  // Where there are no locks, another rank may write the same words.
+}
 
 const char* WordFile::checked_block(int64_t block) const {
   if ((block + 1) * kPageBytes > std::ssize(file_.bytes())) return nullptr;

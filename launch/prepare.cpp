@@ -1,3 +1,4 @@
+#include "base/terminal.h"
 #include "launch/commands.h"
 #include "parallel/world.h"
 #include "trainer/job_data.h"
@@ -25,7 +26,7 @@ void prepare(Arguments arguments, parallel::World& world) {
     PrepareFlags flags;
     const trainer::Job job = job_of("prepare", take_own_flags(arguments, flags.options()));
     const std::string shown = trainer::prepare_data(job, flags.show);
-    if (world.rank() == 0) fmt::print("{}", shown);
+    if (world.rank() == 0) fmt::print("{}", terminal::printable_lines(shown));
   });
 }
 

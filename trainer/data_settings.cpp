@@ -1,22 +1,31 @@
 #include "trainer/data_settings.h"
 
 #include "base/error.h"
+#include "data/corpus_settings.h"
+#include "data/field_names.h"
 
 namespace switchyard::trainer {
 
 void DataSettings::declare(Options& options) {
   options
       .add("train", train,
-           "Files, globs or folders: text or JSON (plain, .gz or .zst), Parquet, or token ids as a "
+           "Files, globs or folders: text, JSON or CSV (plain, .gz or .zst), Parquet, Arrow, or "
+           "token ids as a "
            "1-D .npy or Megatron's .bin. {path: GLOB, weight: W} gives a share of the samples.")
       .with_keys({"path", "weight"})
       .at_least(0)
       .at_most(1e18);
   options.add("validation", validation, "The same without weights, to validate on.");
+  options
+      .add("validation_split", validation_split,
+           "The share of data.train's records or documents to hold out, in place of "
+           "data.validation.")
+      .at_least(0)
+      .below(1);
   options.add("tokenizer", tokenizer,
               "A tokenizer.json, its folder, or `bytes`. If unset, the model's, or bytes for "
               "random weights.");
-  options.add("text_field", text_field, "The field of a record that holds its text.");
+  data::add_record_options(options, text_field, fields, on_bad_record);
   options
       .add("chat_template", chat_template,
            "How chat turns are written: a built-in name such as chatml, a .jinja file, a model to "
@@ -34,6 +43,15 @@ void DataSettings::declare(Options& options) {
   options.add("shuffle", shuffle, "Visit the sequences in a new order on each pass.");
 }
 
-void DataSettings::check() const { require(!train.empty(), "the job has no data: set data.train"); }
+void DataSettings::check() const {
+  require(!train.empty(), "the job has no data: set data.train");
+  require(validation.empty() || validation_split.value_or(0) == 0,
+          "data.validation and data.validation_split are both set; keep one");
+  try {
+    [[maybe_unused]] const data::FieldNames names(text_field, fields);
+  } catch (const InputError& error) {
+    reject("data.{}", error.what());
+  }
+}
 
 }  // namespace switchyard::trainer

@@ -2,12 +2,16 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/stderr.h"
 #include "data/data_files.h"
 #include "data/sample_order.h"
 #include "trainer/job_model.h"
+#include "trainer/torchtitan_defaults.h"
 
 namespace switchyard::trainer {
 namespace {
+
+using data::Purpose;
 
 // With no weight anywhere, the entries are one source.
 std::vector<data::Source> training_sources(const Job& job) {
@@ -25,17 +29,23 @@ std::vector<data::Source> training_sources(const Job& job) {
   return sources;
 }
 
-data::CorpusSettings corpus_settings(const Job& job) {
+data::CorpusSettings corpus_settings(const Job& job, Purpose purpose) {
   const std::string& isolate = job.data.isolate_documents;
-  return {.text_field = job.data.text_field,
-          .isolate_documents = isolate == "auto" ? std::nullopt : std::optional(isolate == "true"),
-          .cache_dir = job.data.cache_dir};
+  return {
+      .text_field = job.data.text_field,
+      .fields = job.data.fields,
+      .on_bad_record = job.data.on_bad_record,
+      .purpose = purpose,
+      .output_folder = job.job.dump_folder,
+      .validation_split = purpose == Purpose::kTraining ? job.data.validation_split.value_or(0) : 0,
+      .isolate_documents = isolate == "auto" ? std::nullopt : std::optional(isolate == "true"),
+      .cache_dir = job.data.cache_dir};
 }
 
 data::Corpus open_training_data(Job& job, const data::Vocabulary& vocabulary) {
   auto& training = job.training;
   data::Corpus corpus = data::Corpus::mix(training_sources(job), vocabulary, training.seq_len,
-                                          "data.train", corpus_settings(job));
+                                          "data.train", corpus_settings(job, Purpose::kTraining));
   if (const auto epochs = std::exchange(training.epochs, std::nullopt)) {
     // Whole samples first, or the rounding of 1.1 * 100 could add a step.
     const double samples = std::max(std::round(*epochs * corpus.num_windows()), 1.0);
@@ -47,28 +57,36 @@ data::Corpus open_training_data(Job& job, const data::Vocabulary& vocabulary) {
   return corpus;
 }
 
-std::optional<data::Corpus> open_validation_data(const Job& job,
+std::optional<data::Corpus> open_validation_data(const Job& job, const data::Corpus& train,
                                                  const data::Vocabulary& vocabulary) {
-  if (job.data.validation.empty()) return std::nullopt;
+  if (job.data.validation.empty()) return train.held_out();
   return data::Corpus(job.data.validation, vocabulary, job.training.seq_len, "data.validation",
-                      corpus_settings(job));
+                      corpus_settings(job, Purpose::kValidation));
 }
 
 }  // namespace
 
 bool has_text(const Job& job) {
-  return std::ranges::any_of(training_sources(job), data::has_text, &data::Source::patterns) ||
-         data::has_text(job.data.validation) ||
-         (job.quantize_enable && data::has_text(job.quantize.dataset));
+  const auto is_in = [&](const std::vector<std::string>& patterns, Purpose purpose) {
+    return data::has_text(patterns, corpus_settings(job, purpose));
+  };
+  const auto is_in_source = [&](const data::Source& source) {
+    return is_in(source.patterns, Purpose::kTraining);
+  };
+  return std::ranges::any_of(training_sources(job), is_in_source) ||
+         is_in(job.data.validation, Purpose::kValidation) ||
+         (job.quantize_enable && is_in(job.quantize.dataset, Purpose::kCalibration));
 }
 
 JobData open_data(Job& job, const data::Vocabulary& vocabulary) {
-  return {open_training_data(job, vocabulary), open_validation_data(job, vocabulary)};
+  const data::Corpus train = open_training_data(job, vocabulary);
+  return {train, open_validation_data(job, train, vocabulary)};
 }
 
 data::Corpus open_calibration_data(const Job& job, const data::Vocabulary& vocabulary,
                                    int64_t seqlen) {
-  return {job.quantize.dataset, vocabulary, seqlen, "quantize.dataset", corpus_settings(job)};
+  return {job.quantize.dataset, vocabulary, seqlen, "quantize.dataset",
+          corpus_settings(job, Purpose::kCalibration)};
 }
 
 std::string describe_passes(const Job& job, const data::Corpus& train) {
@@ -81,11 +99,12 @@ std::string describe_passes(const Job& job, const data::Corpus& train) {
 }
 
 std::string prepare_data(Job job, int64_t num_shown) {
+  job = with_global_batch_size(job, job.parallelism.fewest_ranks());
   models::Companions companions;
   const data::Vocabulary vocabulary =
       companions.vocabulary(describe_model(job, find_description(job), companions));
   const auto [train, validation] = open_data(job, vocabulary);
-  log::info("{}", describe_passes(job, train));
+  log::write_verbatim(describe_passes(job, train));
   if (validation) {
     log::info("validation: {} tokens", log::with_commas(validation->num_tokens()));
   }

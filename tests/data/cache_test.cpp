@@ -6,6 +6,7 @@
 #include <set>
 
 #include "base/error.h"
+#include "data/chat_template.h"
 #include "formats/npy.h"
 #include "tests/data/corpora.h"
 
@@ -49,6 +50,43 @@ TEST_F(Corpora, AChangeShowsEvenAtTheSameSizeAndTime) {
   EXPECT_EQ(stream_of(open({text})).back(), '\n');
   vocabulary.size = 100;
   EXPECT_THAT(rejection([&] { open({ids}); }), HasSubstr("token id 120"));
+}
+
+// The template is first asked for at the last record, after the file was hashed and while it is
+// read.
+TEST_F(Corpora, AFileThatChangesWhileItIsTokenisedIsRefusedAndLeavesNoWrongTokens) {
+  const data::ChatTemplate format("{% for m in messages %}{{ m.content }}<|endoftext|>{% endfor %}",
+                                  json::object(), "t");
+  const std::string chat =
+      R"({"messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "A"}]})";
+  const std::string lines = as_lines(random_documents(200, 8)) + chat;
+  const fs::path file = scratch / "a.jsonl";
+  std::string change;
+  vocabulary.chat_template = [&]() -> const data::ChatTemplate& {
+    if (!change.empty()) overwrite(file, 9, std::exchange(change, ""));
+    return format;
+  };
+  const Ids expected = stream_of(open({scratch.write("a.jsonl", lines)}, 8));
+  for (const char* written : {"y", "\""}) {  // The second also breaks the record.
+    for (const fs::path& tokens : cached(".documents")) fs::remove(tokens);
+    scratch.write("a.jsonl", lines);
+    change = written;
+    EXPECT_THAT(rejection([&] { open({file}, 8); }), HasSubstr("changed while it was being read"));
+    EXPECT_EQ(stream_of(open({scratch.write("a.jsonl", lines)}, 8)), expected);
+  }
+}
+
+TEST_F(Corpora, WhatAKilledStartLeftInTheCacheIsRemovedByTheNext) {
+  const fs::path file = scratch.write("a.txt", "abc");
+  open({file});
+  const std::vector<fs::path> clean(fs::directory_iterator(scratch / "cache"), {});
+  for (const fs::path& note : cached(".note")) {
+    scratch.write(fs::path(note).replace_extension(".lock"), "");
+    fs::rename(note, note.parent_path() / fmt::format(".{}.partial-1", note.filename().string()));
+  }
+  open({file});
+  EXPECT_THAT(std::vector<fs::path>(fs::directory_iterator(scratch / "cache"), {}),
+              ::testing::UnorderedElementsAreArray(clean));
 }
 
 TEST_F(Corpora, ALargeFileOfIdsIsScannedOnce) {

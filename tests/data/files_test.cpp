@@ -126,6 +126,7 @@ TEST_F(Corpora, BadFilesAreNamedWithLineAndCause) {
       {scratch / "low.npy", "token id -1 at position 0"},
       {scratch.write("notes/a.md", "a").parent_path(), "name other text with a glob"},
       {scratch.write("a.jsonl.xz", "a"), ".xz files are not supported"},
+      {scratch.write("records.txt", good), "holds JSON, but its name makes it one plain text"},
       {scratch.write("a.npy.gz", "a"), "decompress it first"},
       {scratch.write("bare.bin", "ab"), "has no Megatron index bare.idx"},
       {scratch.write("not.parquet", "text"), "Parquet"},
@@ -140,7 +141,8 @@ TEST_F(Corpora, BadFilesAreNamedWithLineAndCause) {
       {amid_good(R"({"id": 1, "body": "a"})"), "but has 'id', 'body'"},
       {amid_good(R"({"text": null})"), ":51: the field 'text' is null"},
       {amid_good(R"({"prompt": "a", "completion": null})"), ":51: the field 'completion' is null"},
-      {amid_good(R"({"prompt": "a", "completion": 2})"), ":51: 'prompt' and 'completion' must"},
+      {amid_good(R"({"prompt": "a", "completion": 2})"),
+       ":51: the field 'completion' must be text"},
       {amid_good(R"({"text": 12})"), ":51: the field 'text' must be text, not 12"},
       {amid_good("{\"text\": \"caf\xE9\"}"), ":51: byte 0xE9 is not UTF-8"},
       {amid_good(R"({"text": "\ud83d"})"), ":51: not valid JSON: a string has a bad escape"},
@@ -185,7 +187,7 @@ TEST_F(Corpora, EmptyFilesThatWereNotNamedAreSkipped) {
   scratch.write("d/c.jsonl", "\n");
   scratch.write("d/d.txt.gz", gzip(""));
   formats::write_npy(scratch / "d/e.npy", at::empty({0}, at::kInt));
-  for (const std::string pattern : {"d", "d/*"}) {
+  for (const std::string pattern : {"d/**", "d/*"}) {
     settings.cache_dir = scratch / std::to_string(pattern.size());
     const std::string log =
         log_of([&] { EXPECT_EQ(stream_of(open({scratch / pattern})), ids_of({"abc"})); });
@@ -194,12 +196,6 @@ TEST_F(Corpora, EmptyFilesThatWereNotNamedAreSkipped) {
   }
   EXPECT_THAT(rejection([&] { open({scratch / "d/b*"}); }), HasSubstr("every file of"));
   EXPECT_THAT(rejection([&] { open({scratch / "d/[c-e]*"}); }), HasSubstr("data.train"));
-}
-
-TEST_F(Corpora, ATableIsReadAsTextWithAWarning) {
-  const fs::path file = scratch.write("a.csv", "a,b");
-  EXPECT_THAT(log_of([&] { EXPECT_EQ(stream_of(open({file})), ids_of({"a,b"})); }),
-              HasSubstr("a.csv as plain text"));
 }
 
 TEST_F(Corpora, MoreFilesThanCanBeMappedAreRefusedBeforeAnyWork) {
@@ -302,9 +298,10 @@ TEST_F(Corpora, RecordsArePackedWholeAndOnlyCompletionsAreScored) {
                                                               {"too long a", "T"},
                                                               {"", "UV"},
                                                               {"wx", "YZ"}}));
+  settings.on_bad_record = "truncate";
   Corpus corpus;
   EXPECT_THAT(log_of([&] { corpus = open({file}, 7); }),
-              HasSubstr("2 of 7 records are truncated to fit a sequence of length 7; 1 of them"));
+              AllOf(HasSubstr("2 of 7 records are too long"), HasSubstr("truncated, and 1 then")));
   const auto [inputs, labels, positions, is_token] = all_windows(corpus);
   EXPECT_THAT(spell(inputs), ElementsAre("aB$cdE$", "fGHI$~~", "jkLMNOP", "UV$wxYZ"));
   EXPECT_THAT(spell(labels), ElementsAre("B$..E$.", "GHI$...", ".LMNOPQ", "V$..YZ$"));
@@ -312,7 +309,7 @@ TEST_F(Corpora, RecordsArePackedWholeAndOnlyCompletionsAreScored) {
               ElementsAre(0, 1, 2, 0, 1, 2, 3, 0, 1, 2, 3, 4, 0, 1));
   EXPECT_THAT(flat_ids(is_token.sum(1)), ElementsAre(7, 5, 7, 7));
   EXPECT_THAT(corpus.describe_sources(1),
-              HasSubstr("7 records in 4 sequences, 2 truncated, 19 scored tokens"));
+              HasSubstr("6 records in 4 sequences, 1 truncated, 19 scored tokens"));
   EXPECT_EQ(corpus.show(1, &byte_tokenizer()),
             "  context      1  \"f\"\n  scored       4  \"GHI<|endoftext|>\"\n  padding      3\n");
 
@@ -320,7 +317,7 @@ TEST_F(Corpora, RecordsArePackedWholeAndOnlyCompletionsAreScored) {
   EXPECT_FALSE(all_windows(open({file}, 7)).positions_BS.defined());
   EXPECT_NE(open({file}, 7).fingerprint(), corpus.fingerprint());
   EXPECT_THAT(rejection([&] { open({scratch.write("b.jsonl", completions({{"long", "A"}}))}); }),
-              HasSubstr("no record with a scored token among its first 3"));
+              HasSubstr("no record whose answer fits a sequence of length 2"));
   EXPECT_NE(open({scratch.write("c.jsonl", completions({{"a", "bc"}}))}, 7).fingerprint(),
             open({scratch.write("d.jsonl", completions({{"ab", "c"}}))}, 7).fingerprint());
 }

@@ -77,6 +77,11 @@ TEST_F(JobData, MistakesNameTheirKey) {
       {"--data.train.path=a", "unknown key"},
       {"--data.validation=[{path: a, weight: 1}]", "data.validation must be text"},
       {"--data.isolate_documents=often", "data.isolate_documents must be auto or true or false"},
+      {"--data.fields={promt: q}",
+       "data.fields.promt is not a part of a record; the nearest is 'prompt'"},
+      {"--data.fields={prompt: q, completion: q}", "data.fields gives 'q' as both"},
+      {"--data.on_bad_record=ignore", "data.on_bad_record must be stop or skip or truncate"},
+      {"--data.validation_split=1", "data.validation_split must be below 1"},
       {"--training.epochs=0", "training.epochs must be above 0"},
       {"--training.epochs=1e30", "training.epochs"}};
   for (const auto& [flag, message] : cases) {
@@ -85,6 +90,17 @@ TEST_F(JobData, MistakesNameTheirKey) {
   for (const char* flag : {"--data.isolate_documents", "--data.isolate_documents=True"}) {
     EXPECT_EQ(tiny_job(scratch, {flag}).data.isolate_documents, "true");
   }
+}
+
+TEST_F(JobData, AValidationSplitTakesThePlaceOfValidationFiles) {
+  const Inputs job =
+      inputs({"--data.train", text, "--data.validation=[]", "--data.validation_split=0.25"});
+  EXPECT_EQ(job.train.num_tokens(), 121);
+  ASSERT_TRUE(job.validation);
+  EXPECT_EQ(job.validation->num_tokens(), 40);
+  EXPECT_THAT(
+      rejection([&] { inputs({"--data.validation", text, "--data.validation_split=0.1"}); }),
+      HasSubstr("are both set"));
 }
 
 TEST_F(JobData, PackedRecordsScoreAsEachDoesAloneAndCalibrationSeesNoPadding) {
