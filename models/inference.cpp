@@ -3,10 +3,15 @@
 namespace switchyard::models {
 namespace {
 
-Tensor log_probabilities(const LanguageModel& model, const data::Batch& batch) {
-  BlockRunner runner(model.config());
-  const Tensor x_BSD = model.decode(batch.inputs_BS, runner, batch.positions_BS).x_BSD;
-  return model.logits(x_BSD).log_softmax(-1, at::kFloat);
+Tensor log_probabilities(const ScoreSum::Decoded& decoded, const Tensor& tokens_T) {
+  const Tensor x_TD = decoded.x_BSD.flatten(0, 1).index_select(0, tokens_T);
+  return decoded.model->logits(x_TD.unsqueeze(0))[0].log_softmax(1, at::kFloat);
+}
+
+ScoreSum::Decoded decode_batch(const LanguageModel* model, const data::Batch& batch) {
+  if (model == nullptr) return {};
+  BlockRunner runner(model->config());
+  return {model, model->decode(batch.inputs_BS, runner, batch.positions_BS).x_BSD};
 }
 
 Tensor next_logits(const LanguageModel& model, const std::vector<int32_t>& ids, KvCache& cache) {
@@ -25,37 +30,44 @@ Json Score::to_json() const {
   return json;
 }
 
+void ScoreSum::add(const Tensor& labels_BS, const Decoded& scored, const Decoded& reference) {
+  const at::NoGradGuard no_grad;
+  constexpr int64_t kMaxLogits = 1 << 24;
+  const int64_t chunk = std::max<int64_t>(kMaxLogits / scored.model->config().vocab_size, 1);
+  const Tensor labels_T = labels_BS.flatten();
+  const Tensor scored_T = (labels_T != data::kIgnoredLabel).nonzero().flatten();
+  for (int64_t first = 0; first < scored_T.numel(); first += chunk) {
+    const Tensor tokens_T = scored_T.slice(0, first, first + chunk);
+    const Tensor log_q_TV = log_probabilities(scored, tokens_T);
+    const Tensor labels_T1 = labels_T.index_select(0, tokens_T).unsqueeze(1);
+    sum_.loss -= log_q_TV.gather(1, labels_T1).sum(at::kDouble).item<double>();
+    if (reference.model == nullptr) continue;
+    const Tensor log_p_TV = log_probabilities(reference, tokens_T);
+    const Tensor kl_T = (log_p_TV - log_q_TV).mul_(log_p_TV.exp()).sum(1);
+    sum_.kl = sum_.kl.value_or(0) + kl_T.sum(at::kDouble).item<double>();
+  }
+  sum_.tokens += scored_T.numel();
+}
+
+Score ScoreSum::mean() const {
+  const auto count = static_cast<double>(sum_.tokens);
+  return {sum_.tokens, sum_.loss / count, sum_.kl ? std::optional(*sum_.kl / count) : std::nullopt};
+}
+
 Score evaluate(const LanguageModel& model, const data::Corpus& corpus,
                std::span<const int64_t> windows, const LanguageModel* reference,
                const std::function<void(int64_t)>& on_progress) {
   const at::NoGradGuard no_grad;
-  constexpr int64_t kMaxTokens = 4096;
-  constexpr int64_t kMaxLogits = 1 << 26;
-  const int64_t tokens_per_batch = std::min(kMaxTokens, kMaxLogits / model.config().vocab_size);
-  const size_t batch_size = std::max<int64_t>(tokens_per_batch / corpus.seq_len(), 1);
-  double loss = 0;
-  double kl = 0;
-  int64_t tokens = 0;
+  constexpr int64_t kTokensPerBatch = 2048;
+  const size_t batch_size = std::max<int64_t>(kTokensPerBatch / corpus.seq_len(), 1);
+  ScoreSum sum;
   for (size_t start = 0; start < windows.size(); start += batch_size) {
     const auto part = windows.subspan(start, std::min(batch_size, windows.size() - start));
     const data::Batch batch = corpus.batch(part, model.device());
-    const Tensor log_q_BSV = log_probabilities(model, batch);
-    const Tensor ignored_BS = batch.labels_BS == data::kIgnoredLabel;
-    const auto total = [&](const Tensor& x_BS) {
-      return x_BS.masked_fill(ignored_BS, 0).sum(at::kDouble).item<double>();
-    };
-    tokens += (~ignored_BS).sum().item<int64_t>();
-    loss -= total(log_q_BSV.gather(2, batch.labels_BS.clamp_min(0).unsqueeze(2)).squeeze(2));
-    if (reference != nullptr) {
-      const Tensor log_p_BSV = log_probabilities(*reference, batch);
-      kl += total((log_p_BSV.exp() * (log_p_BSV - log_q_BSV)).sum(-1));
-    }
+    sum.add(batch.labels_BS, decode_batch(&model, batch), decode_batch(reference, batch));
     if (on_progress) on_progress(static_cast<int64_t>(start + part.size()));
   }
-  Score score{.tokens = tokens};
-  score.loss = loss / static_cast<double>(score.tokens);
-  if (reference != nullptr) score.kl = kl / static_cast<double>(score.tokens);
-  return score;
+  return sum.mean();
 }
 
 std::vector<int32_t> generate(const LanguageModel& model, const std::vector<int32_t>& prompt,

@@ -19,6 +19,24 @@ struct Score {
   Json to_json() const;
 };
 
+// Adds batches up to a Score. It holds the logits of only a few tokens at a time, so its memory
+// grows with neither the window nor the vocabulary.
+class ScoreSum {
+ public:
+  // A model, and the output of its last block.
+  struct Decoded {
+    const LanguageModel* model;
+    Tensor x_BSD;
+  };
+
+  // A `reference` with a model adds to the KL.
+  void add(const Tensor& labels_BS, const Decoded& scored, const Decoded& reference = {});
+  Score mean() const;
+
+ private:
+  Score sum_;
+};
+
 // `on_progress` is told how many of the windows are done.
 Score evaluate(const LanguageModel& model, const data::Corpus& corpus,
                std::span<const int64_t> windows, const LanguageModel* reference = nullptr,

@@ -42,6 +42,31 @@ TEST(KvCache, ASlidingLayerKeepsOnlyItsWindow) {
   EXPECT_LE(seen.storage().nbytes(), 10 * sizeof(int64_t));
 }
 
+TEST(ScoreSum, ScoresInChunksWhatAllLogitsAtOnceWould) {
+  json config = tiny_config();
+  config["vocab_size"] = 1 << 18;  // A chunk is then 64 tokens.
+  const auto model = random_model_of(config);
+  const Tensor x_BSD = at::randn({2, 45, 32});
+  const Tensor other_BSD = x_BSD + at::randn_like(x_BSD);
+  const Tensor labels_BS = at::randint(1 << 18, {2, 45}, at::kLong);
+  labels_BS.slice(1, 0, 5).fill_(data::kIgnoredLabel);
+  models::ScoreSum sum;
+  sum.add(labels_BS, {model.get(), x_BSD}, {model.get(), other_BSD});
+
+  const at::NoGradGuard no_grad;
+  const auto of = [&](const Tensor& x) {
+    return model->logits(x.slice(1, 5)).flatten(0, 1).log_softmax(1);
+  };
+  const Tensor log_q_TV = of(x_BSD);
+  const models::Score score = sum.mean();
+  EXPECT_EQ(score.tokens, 80);
+  EXPECT_NEAR(score.loss, at::nll_loss(log_q_TV, labels_BS.slice(1, 5).flatten()).item<double>(),
+              1e-5);
+  EXPECT_NEAR(score.kl.value_or(0),
+              at::kl_div(log_q_TV, of(other_BSD), at::Reduction::Sum, true).item<double>() / 80,
+              1e-5);
+}
+
 TEST(Generate, IsGreedyAtTemperatureZeroAndStopsAtAnEndToken) {
   json config = tiny_config();
   const auto model = random_model_of(config);
