@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 from auto_round import AutoRound
+from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 
@@ -43,6 +44,20 @@ def calibration_windows(ids: list[int], count: int, length: int) -> list[torch.T
     return [torch.tensor([ids[i * stride : i * stride + length]]) for i in range(count)]
 
 
+def write_rounded_weights(model: torch.nn.Module, folder: Path) -> None:
+    """Put the tuned weights into a `fake` export.
+
+    auto-round 0.16 restores a float32 model's original values there, which would score a KL of 0.
+    """
+    tuned = model.state_dict()
+    for file in folder.glob("*.safetensors"):
+        tensors = {}
+        for name, saved in load_file(file).items():
+            is_rounded = name.endswith("_proj.weight") and name in tuned
+            tensors[name] = (tuned[name] if is_rounded else saved).to(saved.dtype, copy=True)
+        save_file(tensors, file, {"format": "pt"})
+
+
 def main() -> None:
     args = parse_args()
     tokenizer = AutoTokenizer.from_pretrained(args.model)
@@ -70,6 +85,8 @@ def main() -> None:
     # quantize_and_save would write to a subdirectory of --out with a generated name.
     quantizer.save_quantized(str(args.out), format=args.format)
     seconds = time.perf_counter() - start
+    if args.format == "fake":
+        write_rounded_weights(quantizer.model, args.out)
 
     peak_rss_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024  # KiB on Linux
     print(json.dumps({"seconds": round(seconds, 2), "peak_rss_mb": round(peak_rss_mb)}))

@@ -61,7 +61,7 @@ class Contest:
         return Result(seconds, score["kl"], score["perplexity"])
 
     def ours(self, bits: int, seed: int, recipe: str) -> Result:
-        flags = [*self.flags(bits, seed), f"--recipe={recipe}", "--eval_nsamples=1", "--device=cpu"]
+        flags = [*self.flags(bits, seed), f"--recipe={recipe}", "--eval_nsamples=8", "--device=cpu"]
         flags += ["--iters=0"] if recipe == "rtn" else []
         self.call("quantize", *flags, "--dataset", self.text, "--output_dir", self.out)
         return self.score(json.loads((self.out / "quantize.json").read_text())["seconds"])
