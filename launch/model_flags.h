@@ -27,10 +27,6 @@ inline void add_dtype(Options& options, std::string& dtype) {
       .one_of({"auto", "float32", "bfloat16"});
 }
 
-inline void add_text_field(Options& options, std::string& text_field) {
-  options.add("text_field", text_field, "The field that holds the text of --dataset's records.");
-}
-
 template <typename Flags>
 Flags read_flags(Arguments arguments) {
   Flags flags;

@@ -17,6 +17,7 @@ struct Subject {
   WeightReader floats;
   at::ScalarType dtype;
   uint64_t fingerprint;
+  models::Carried carried;
   std::optional<Layout> layout;  // If choose_layout() has been asked already.
 };
 
@@ -24,18 +25,20 @@ struct Subject {
 Json describe(uint64_t model_fingerprint, const Plan& plan, const Calibration& calibration);
 
 struct Destination {
-  fs::path folder;  // A result that it holds is replaced only once all has gone well.
+  fs::path folder;
   std::string key;
-  bool overwrites = false;  // An unfinished result of other settings.
+  // Whether an unfinished result of other settings may be dropped, and the files of a finished one
+  // replaced, once all has gone well.
+  bool overwrites = false;
 };
 
 // All ranks call it. As many as divide the batch and can see the first one's folder take part, and
-// those call `open`. The first rank gets what it wrote to quantize.json.
+// those call `open`. The first rank gets the quantize.json of the first format.
 Json run_autoround(const std::function<Subject()>& open, const Calibration& calibration,
                    const Plan& plan, const Destination& destination, at::Device device,
                    const parallel::World& world);
 
-// That report's perplexities and divergences, as a table.
+// That report's perplexities and divergences as a table, and the size of its files.
 std::string summarize(const Json& report);
 
 }  // namespace switchyard::quantize

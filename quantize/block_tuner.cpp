@@ -3,6 +3,7 @@
 #include "base/hash.h"
 #include "base/progress.h"
 #include "data/sample_order.h"
+#include "quantize/closed_forms.h"
 
 namespace switchyard::quantize {
 namespace {
@@ -39,74 +40,122 @@ BlockTuner::BlockTuner(const Task& task)
   if (needs_statistics(task)) statistics_.emplace(teacher_.model());
 }
 
+void BlockTuner::Best::consider(const WeightSet& weights, double its_error) {
+  if (!std::isnan(error) && !(its_error < error)) return;
+  error = its_error;
+  snapshot = weights.snapshot();
+}
+
 Outcome BlockTuner::tune(int64_t part) {
-  const Plan& plan = task_.plan;
+  const at::NoGradGuard no_grad;
   const Tensors floats = teacher_.read(part, task_.floats);
   nn::ScopedBinding binding;
   teacher_.bind(binding, part, floats);
   student_.bind(binding, part, floats);
-  const Tensor load_E = advance(teacher_, part, float_NSD_);
-  const auto [importance, ranges] = statistics_
-                                        ? statistics_->take(task_.ranks, task_.shares_experts())
-                                        : InputStatistics::Gathered();
-  student_.set_input_ranges(ranges);
+  const auto [load_E, inputs] = advance_teacher(part);
+  student_.set_input_ranges(inputs.ranges);
 
   WeightSet weights(task_.layout, quantizers_, student_, part, floats);
-  Json report = Json::object();
+  Outcome outcome{.report = Json::object()};
   if (part == kEmbeddingPart) {
-    if (plan.searches || plan.iters > 0) weights.search({});
+    if (task_.plan.searches) weights.search({});
+    outcome.state = weights.ranges();
+    advance_untuned(part, weights.values());
   } else {
-    const auto borrowed = weights.is_all_float() ? std::nullopt : borrow(part, load_E, report);
-    double least = error_on_fixed_batch(part, weights);
-    report["rtn_loss"] = least;
-    Tensors best = weights.snapshot();
-    const auto consider = [&] {
-      const double now = error_on_fixed_batch(part, weights);
-      if (now <= least) best = weights.snapshot();
-      least = std::fmin(least, now);
-    };
-    if (plan.searches) {
-      weights.search(importance);
-      consider();
-    }
-    const int64_t iters = weights.is_all_float() ? 0 : plan.iters;
-    Progress progress("tuning", iters, "iterations");
-    for (int64_t done = 1; done <= iters; ++done) {
-      step(part, weights, borrowed, done - 1);
-      if (done % kIterationsPerCheck == 0 || done == iters) consider();
-      progress.set(done);
-    }
-    weights.restore(best);
-    report["loss"] = least;
+    Best best = choose_start(part, weights, inputs.importance, outcome);
+    if (task_.plan.iters > 0 && !weights.is_all_float())
+      improve(part, weights, borrow(part, load_E, outcome.report), best);
+    outcome.report["loss"] = best.error;
   }
 
-  const at::NoGradGuard no_grad;
-  student_.bind(binding, part, weights.values());
-  const Tensor reached_E = advance(student_, part, quantized_NSD_);
-  report["tokens_per_expert"] = reached_E.defined() ? as_vector(reached_E) : std::vector<int64_t>();
-  return {weights.results(ranges),
-          task_.calibration.model_iters > 0 ? weights.state() : NamedTensors(), report};
+  const Tensor reached_E = advance_student(part, weights.values());
+  outcome.report["tokens_per_expert"] =
+      reached_E.defined() ? as_vector(reached_E) : std::vector<int64_t>();
+  outcome.weights = weights.results(inputs.ranges);
+  if (task_.calibration.model_iters > 0) outcome.state.merge(weights.state());
+  return outcome;
 }
 
-void BlockTuner::pass(int64_t part, const WeightReader& rounded, const NamedTensors& input_ranges) {
+void BlockTuner::pass(int64_t part, const Store& store) {
+  const at::NoGradGuard no_grad;
   nn::ScopedBinding binding;
   teacher_.bind(binding, part, teacher_.read(part, task_.floats));
-  student_.bind(binding, part, student_.read(part, rounded));
-  student_.set_input_ranges(input_ranges);
-  advance(teacher_, part, float_NSD_);
-  advance(student_, part, quantized_NSD_);
-  if (statistics_) statistics_->take({}, false);
+  advance_teacher(part);
+  student_.set_input_ranges(store.input_ranges(task_.layout));
+  advance_student(part, student_.read(part, task_.with_rounded(store.reader(task_.layout))));
+  advance_untuned(part,
+                  student_.read(part, task_.with_rounded(rounded_without_tuning(task_, store))));
 }
 
-Tensor BlockTuner::advance(Workbench& bench, int64_t part, Tensor& x_NSD) const {
-  const at::NoGradGuard no_grad;
-  const int64_t size = task_.calibration.batch_size;
+BlockTuner::Best BlockTuner::choose_start(int64_t part, WeightSet& weights,
+                                          const NamedTensors& importance, Outcome& outcome) {
+  Best start;
+  Best untuned;
+  const auto consider = [&] {
+    start.consider(weights, judge(part, weights, quantized_.judging_BSD));
+    untuned.consider(weights, judge(part, weights, untuned_BSD_));
+  };
+  consider();
+  outcome.report["rtn_loss"] = start.error;
+  if (task_.plan.searches) {
+    weights.search(importance);
+    consider();
+  }
+  outcome.report["start_loss"] = start.error;
+  weights.restore(untuned.snapshot);
+  outcome.state = weights.ranges();
+  advance_untuned(part, weights.values());
+  weights.restore(start.snapshot);
+  return start;
+}
+
+void BlockTuner::improve(int64_t part, const WeightSet& weights,
+                         const std::optional<BorrowedTokens>& borrowed, Best& best) {
+  const int64_t iters = task_.plan.iters;
+  const int64_t batches_per_step = std::min(task_.plan.gradient_accumulate_steps, batches_);
+  Progress progress("tuning", iters, "iterations");
+  for (int64_t done = 0; done < iters;) {
+    for (int64_t i = 0; i < batches_per_step; ++i)
+      add_gradients(part, weights, borrowed, done * batches_per_step + i);
+    step(weights, done++);
+    if (done % kIterationsPerCheck == 0 || done == iters)
+      best.consider(weights, judge(part, weights, quantized_.judging_BSD));
+    progress.set(done);
+  }
+  weights.restore(best.snapshot);
+}
+
+std::pair<Tensor, InputStatistics::Gathered> BlockTuner::advance_teacher(int64_t part) {
+  const Calibration& data = task_.calibration;
+  advance(teacher_, part, data.judging_windows, float_.judging_BSD);
+  if (statistics_) statistics_->take({}, false);  // Nothing may be fitted to those windows.
+  const Tensor load_E = advance(teacher_, part, data.tuning_windows, float_.tuning_NSD);
+  return {load_E, statistics_ ? statistics_->take(task_.ranks, task_.shares_experts())
+                              : InputStatistics::Gathered()};
+}
+
+Tensor BlockTuner::advance_student(int64_t part, const Tensors& values) {
+  nn::ScopedBinding binding;
+  student_.bind(binding, part, values);
+  advance(student_, part, task_.calibration.judging_windows, quantized_.judging_BSD);
+  return advance(student_, part, task_.calibration.tuning_windows, quantized_.tuning_NSD);
+}
+
+void BlockTuner::advance_untuned(int64_t part, const Tensors& values) {
+  nn::ScopedBinding binding;
+  student_.bind(binding, part, values);
+  advance(student_, part, task_.calibration.judging_windows, untuned_BSD_);
+}
+
+Tensor BlockTuner::advance(Workbench& bench, int64_t part, std::span<const int64_t> windows,
+                           Tensor& x_NSD) const {
   if (part == kEmbeddingPart) {
-    Tensors ids;
-    for (int64_t p = 0; p < batches_; ++p)
-      ids.push_back(
-          task_.own_ids(std::span(task_.calibration.tuning_windows).subspan(p * size, size)));
-    x_NSD = bench.embed(at::cat(ids));
+    const size_t size = task_.calibration.batch_size;
+    const at::Device home = task_.plan.offloads_activations ? at::kCPU : task_.device;
+    Tensors batches;
+    for (size_t first = 0; first < windows.size(); first += size)
+      batches.push_back(bench.embed(task_.own_ids(windows.subspan(first, size))).to(home));
+    x_NSD = at::cat(batches);
     return {};
   }
   if (part == bench.head_part()) {
@@ -114,12 +163,12 @@ Tensor BlockTuner::advance(Workbench& bench, int64_t part, Tensor& x_NSD) const 
     const int64_t chunk = tokens_per_chunk(task_.layout.config);
     if (!statistics_ || &bench != &teacher_) return {};
     for (const Tensor& x : x_NSD.flatten(0, 1).unsqueeze(0).split(chunk, 1))
-      bench.model().logits(x);
+      bench.model().logits(x.to(task_.device));
     return {};
   }
   Tensor load_E;
   for (const Tensor& x_BSD : x_NSD.split(task_.own_batch_size())) {
-    const models::BlockOutput out = bench.run(part, x_BSD);
+    const models::BlockOutput out = bench.run(part, x_BSD.to(task_.device));
     x_BSD.copy_(out.x_BSD);
     load_E = load_E.defined() ? load_E + out.load_E : out.load_E;
   }
@@ -135,8 +184,7 @@ int64_t BlockTuner::min_expert_tokens() const {
 
 std::optional<BorrowedTokens> BlockTuner::borrow(int64_t layer, const Tensor& load_E,
                                                  Json& report) {
-  if (!load_E.defined() || task_.plan.iters == 0) return std::nullopt;
-  const at::NoGradGuard no_grad;
+  if (!load_E.defined()) return std::nullopt;
   const Tensor lack_E = (min_expert_tokens() - load_E.cpu()).clamp_min(0);
   const Tensor got_E = at::zeros_like(lack_E);
   std::optional<BorrowedTokens> borrowed;
@@ -150,9 +198,12 @@ std::optional<BorrowedTokens> BlockTuner::borrow(int64_t layer, const Tensor& lo
                                          : (lack_E + ranks - 1).floor_divide(ranks)),
                      first);
     models::Block& block = *student_.model().blocks()[layer];
-    for (const Tensor& x_BSD : quantized_NSD_.split(task_.own_batch_size()))
-      borrowed->consider(*block.router(), student_.run(layer, x_BSD).router_input_BSD);
-    const Tensor target_BSD = float_NSD_.narrow(0, 0, task_.own_batch_size()).to(at::kFloat);
+    for (const Tensor& x_BSD : quantized_.tuning_NSD.split(task_.own_batch_size())) {
+      borrowed->consider(*block.router(),
+                         student_.run(layer, x_BSD.to(task_.device)).router_input_BSD);
+    }
+    const Tensor target_BSD =
+        float_.tuning_NSD.narrow(0, 0, task_.own_batch_size()).to(task_.device, at::kFloat);
     borrowed->settle(*teacher_.model().blocks()[layer], batches_,
                      token_weights(target_BSD).mean().square() / target_BSD.size(2));
     if (statistics_) statistics_->take({}, false);
@@ -165,10 +216,9 @@ std::optional<BorrowedTokens> BlockTuner::borrow(int64_t layer, const Tensor& lo
   return borrowed;
 }
 
-// Summed over these of this rank's sequences.
-Tensor BlockTuner::error(int64_t part, const Tensor& samples, bool ignores_outliers) {
-  const Tensor x_BSD = quantized_NSD_.index_select(0, samples);
-  const Tensor target_BSD = float_NSD_.index_select(0, samples);
+// Summed over the tokens.
+Tensor BlockTuner::error(int64_t part, const Tensor& x_BSD, const Tensor& target_BSD,
+                         bool ignores_outliers) {
   if (part == student_.head_part()) return divergence(teacher_, target_BSD, student_, x_BSD);
   const Tensor wide_BSD = target_BSD.to(at::kFloat);
   Tensor miss_BN =
@@ -179,44 +229,48 @@ Tensor BlockTuner::error(int64_t part, const Tensor& samples, bool ignores_outli
   return at::dot(miss_BN.flatten(), miss_BN.flatten()) / x_BSD.size(2);
 }
 
-// Per token.
-double BlockTuner::error_on_fixed_batch(int64_t part, const WeightSet& weights) {
-  const at::NoGradGuard no_grad;
+// The error per token of the judging batch, which reaches the part as `x_BSD`.
+double BlockTuner::judge(int64_t part, const WeightSet& weights, const Tensor& x_BSD) {
   nn::ScopedBinding binding;
   student_.bind(binding, part, weights.values());
-  const Tensor sum = error(part, at::arange(task_.own_batch_size(), task_.device)).to(at::kDouble);
-  return task_.ranks.all_sum(sum).item<double>() /
+  const Tensor sum = error(part, x_BSD.to(task_.device), float_.judging_BSD.to(task_.device));
+  return task_.ranks.all_sum(sum.to(at::kDouble)).item<double>() /
          static_cast<double>(task_.calibration.batch_size * task_.plan.seqlen);
 }
 
-// Signed gradient descent, with a step that falls linearly to zero.
-void BlockTuner::step(int64_t part, const WeightSet& weights,
-                      const std::optional<BorrowedTokens>& borrowed, int64_t iteration) {
-  const Plan& plan = task_.plan;
+void BlockTuner::add_gradients(int64_t part, const WeightSet& weights,
+                               const std::optional<BorrowedTokens>& borrowed, int64_t batch) {
   const int64_t size = task_.own_batch_size();
   std::vector<int64_t> samples(size);
   for (int64_t i = 0; i < size; ++i) {
-    const uint64_t seed = hash_number(task_.ranks.rank() * size + i, hash_number(part, plan.seed));
-    samples[i] = data::SampleOrder(batches_, true, seed).window(iteration) * size + i;
+    const uint64_t seed =
+        hash_number(task_.ranks.rank() * size + i, hash_number(part, task_.plan.seed));
+    samples[i] = data::SampleOrder(batches_, true, seed).window(batch) * size + i;
   }
-  {
-    const at::AutoGradMode with_gradients(true);
-    nn::ScopedBinding binding;
-    student_.bind(binding, part, weights.values());
-    Tensor loss =
-        error(part, at::tensor(samples, at::kLong).to(task_.device), plan.ignores_outliers);
-    if (borrowed) {
-      const Tensor own = borrowed->loss(borrowed_, *student_.model().blocks()[part], iteration);
-      if (own.defined()) loss = loss + own;
-    }
-    loss.backward();
+  const auto batch_of = [&](const Stream& stream) {
+    const Tensor& x_NSD = stream.tuning_NSD;
+    return x_NSD.index_select(0, at::tensor(samples, at::kLong).to(x_NSD.device()))
+        .to(task_.device);
+  };
+  const at::AutoGradMode with_gradients(true);
+  nn::ScopedBinding binding;
+  student_.bind(binding, part, weights.values());
+  Tensor loss = error(part, batch_of(quantized_), batch_of(float_), task_.plan.ignores_outliers);
+  if (borrowed) {
+    const Tensor own = borrowed->loss(borrowed_, *student_.model().blocks()[part], batch);
+    if (own.defined()) loss = loss + own;
   }
-  const at::NoGradGuard no_grad;
-  const double rate =
-      plan.lr * (1 - static_cast<double>(iteration) / static_cast<double>(plan.iters));
+  loss.backward();
+}
+
+// Signed gradient descent, with a step that falls linearly to zero.
+void BlockTuner::step(const WeightSet& weights, int64_t iteration) const {
+  const double left = 1 - static_cast<double>(iteration) / static_cast<double>(task_.plan.iters);
+  const Tensors learned = weights.learned();
   const Tensors gradients = weights.take_gradients(task_.ranks, task_.shares_experts());
-  for (size_t i = 0; const Tensor& learned : weights.learned())
-    learned.sub_(gradients[i++].sign_(), rate);
+  const std::vector<int64_t> bits = weights.bits();
+  for (size_t i = 0; i < learned.size(); ++i)
+    learned[i].sub_(gradients[i].sign_(), task_.plan.lr_at(bits[i]) * left);
   weights.keep_in_bounds();
 }
 

@@ -71,6 +71,7 @@ std::unique_ptr<Format> find_folder_format(const std::string& name, const std::s
   if (name == "auto_gptq") return make_gptq_format(name, prefix);
   if (name == "auto_awq") return make_awq_format(name, prefix);
   if (name == "llm_compressor") return make_compressed_format(name, prefix);
+  if (name == "fp8") return make_fp8_format(prefix);
   if (name == "mxfp4") return make_mxfp4_format(prefix);
   if (name == "fake") return std::make_unique<FakeFormat>(prefix);
   return nullptr;

@@ -106,6 +106,7 @@ std::unique_ptr<Format> make_auto_round_format(const std::string& name, const st
 std::unique_ptr<Format> make_gptq_format(const std::string& name, const std::string& prefix);
 std::unique_ptr<Format> make_awq_format(const std::string& name, const std::string& prefix);
 std::unique_ptr<Format> make_compressed_format(const std::string& name, const std::string& prefix);
+std::unique_ptr<Format> make_fp8_format(const std::string& prefix);
 std::unique_ptr<Format> make_mxfp4_format(const std::string& prefix);
 
 }  // namespace switchyard::quantize

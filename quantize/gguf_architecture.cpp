@@ -24,7 +24,7 @@ constexpr Architecture kArchitectures[] = {
     {.family = "qwen3_moe", .name = "qwen3moe"}};
 
 constexpr int64_t kMaxLayers = 512;
-constexpr int64_t kMaxExperts = 512;
+constexpr int64_t kMaxExperts = 1024;
 constexpr int64_t kSigmoidGating = 2;
 
 bool is_one(double x) { return std::abs(x - 1) < 1e-6; }
@@ -184,7 +184,16 @@ void warn_of_settings(const ModelConfig& config) {
   if (config.rope.scaling != Scaling::kYarn || yarn_has(config, "truncate", true)) return;
   log::warn(
       "llama.cpp ignores YaRN's truncate = false, so its middle frequencies differ a little from "
-      "the model's, which shows more in a long context");
+      "the model's, which shows more in a long context; the KL that is reported includes this");
+}
+
+models::RopeConfig rope_as_run(const ModelConfig& config) {
+  models::RopeConfig rope = config.rope;
+  if (rope.scaling == Scaling::kYarn && !yarn_has(config, "truncate", true)) {
+    rope.kept = std::floor(rope.kept);
+    rope.divided = std::ceil(rope.divided);
+  }
+  return rope;
 }
 
 formats::GgufMetadata describe_model(const ModelConfig& config) {

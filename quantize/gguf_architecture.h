@@ -24,6 +24,8 @@ const Architecture& architecture_of(const models::ModelConfig& config);
 void check_settings(const models::ModelConfig& config);
 // Of those that it does not quite follow in a published model, which cannot well be refused.
 void warn_of_settings(const models::ModelConfig& config);
+// The RoPE that llama.cpp then computes.
+models::RopeConfig rope_as_run(const models::ModelConfig& config);
 
 formats::GgufMetadata describe_model(const models::ModelConfig& config);
 // What Llama 3's scaling divides each frequency by. Undefined for a model without it.

@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "base/text.h"
+#include "quantize/layer_pattern.h"
 
 namespace switchyard::quantize {
 namespace {
@@ -15,7 +15,7 @@ constexpr std::string_view kBlocks = "model.layers.";
 constexpr std::string_view kHead = "lm_head.weight";
 
 bool matches(const std::string& pattern, const FileTensor& tensor) {
-  return matches_part(pattern, tensor.name) || matches_part(pattern, tensor.parameter);
+  return names_layer(pattern, tensor.name) || names_layer(pattern, tensor.parameter);
 }
 
 // The matrices of linear layers. Routers, norms and the embedding are never among them.

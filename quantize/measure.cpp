@@ -3,115 +3,69 @@
 #include "models/inference.h"
 
 namespace switchyard::quantize {
-namespace {
 
-struct Contender {
-  Contender(const Task& task, bool is_rounded)
-      : bench(task.layout, task.plan.seqlen, {.device = task.device, .rounds_inputs = is_rounded}) {
+Measurer::Pass::Pass(const Measurer& measurer, const Layout& layout, const WeightReader& weights,
+                     bool rounds_inputs)
+    : bench(layout, measurer.task_.plan.seqlen,
+            {.device = measurer.task_.device, .rounds_inputs = rounds_inputs}) {
+  const at::NoGradGuard no_grad;
+  bench.set_input_ranges(measurer.input_ranges_);
+  {
+    nn::ScopedBinding binding;
+    bench.bind(binding, kEmbeddingPart, bench.read(kEmbeddingPart, weights));
+    for (const data::Batch& batch : measurer.batches_)
+      x_BSD.push_back(bench.embed(batch.inputs_BS));
   }
-
-  Workbench bench;
-  Tensors x_BSD;  // For each batch.
-  double loss = 0;
-  double kl = 0;
-  double rerouted = 0;
-};
-
-using Contenders = std::array<Contender*, 3>;  // The float model is the first.
-
-void run_block(const Contenders& all, int64_t layer, size_t batch) {
-  Tensor float_choice_TK;
-  for (Contender* each : all) {
-    const models::BlockOutput out = each->bench.run(layer, each->x_BSD[batch]);
-    each->x_BSD[batch] = out.x_BSD;
-    const models::Router* router = each->bench.model().blocks()[layer]->router();
-    if (router == nullptr) continue;
-    const Tensor choice_TK =
-        std::get<0>(router->inspect(out.router_input_BSD.flatten(0, 1)).choice_TK.sort(1));
-    if (each == all[0]) float_choice_TK = choice_TK;
-    each->rerouted += (choice_TK != float_choice_TK).any(1).sum().item<double>();
-  }
-}
-
-void run_head(const Contenders& all, size_t batch, const Tensor& labels_BS) {
-  const int64_t chunk = tokens_per_chunk(all[0]->bench.model().config());
-  for (int64_t first = 0; first < labels_BS.numel(); first += chunk) {
-    const auto own = [&](const Tensor& x) {
-      return x.flatten(0, 1).slice(0, first, first + chunk);
-    };
-    Tensor log_p_TV;
-    for (Contender* each : all) {
-      const Tensor log_q_TV =
-          each->bench.model().logits(own(each->x_BSD[batch]).unsqueeze(0))[0].log_softmax(1);
-      each->loss -= log_q_TV.gather(1, own(labels_BS).unsqueeze(1)).sum(at::kDouble).item<double>();
-      if (each == all[0]) {
-        log_p_TV = log_q_TV;
-      } else {
-        each->kl += (log_p_TV.exp() * (log_p_TV - log_q_TV)).sum(1).sum(at::kDouble).item<double>();
-      }
+  for (int64_t layer = 0; layer < bench.head_part(); ++layer) {
+    nn::ScopedBinding binding;
+    bench.bind(binding, layer, bench.read(layer, weights));
+    const models::Router* router = bench.model().blocks()[layer]->router();
+    for (Tensor& x : x_BSD) {
+      const models::BlockOutput out = bench.run(layer, x);
+      x = out.x_BSD;
+      if (router == nullptr) continue;
+      const Tensor choice_TK = router->inspect(out.router_input_BSD.flatten(0, 1)).choice_TK;
+      choices_TK.push_back(std::get<0>(choice_TK.sort(1)).to(at::kCPU, at::kInt));
     }
   }
+  bench.bind(head, bench.head_part(), bench.read(bench.head_part(), weights));
 }
 
-}  // namespace
-
-void verify(const Format& format, const Rounded& model, const WeightReader& read_back) {
-  for (const FileTensor& tensor : model.layout.tensors) {
-    const Tensor meant = model.layout.schemes.contains(tensor.name)
-                             ? model.quantized(tensor).dequantize()
-                             : model.floats(tensor);
-    const Tensor stored = meant.to(format.stored_type(model, tensor)).to(at::kFloat);
-    TORCH_CHECK(read_back(tensor).to(at::kFloat).equal(stored), "the file that was written gives ",
-                tensor.name, " other values than it was tuned to");
-  }
-}
-
-Json measure(const Task& task, const WeightReader& tuned, const NamedTensors& input_ranges) {
-  const at::NoGradGuard no_grad;
+Measurer::Measurer(const Task& task, NamedTensors input_ranges)
+    : task_(task), input_ranges_(std::move(input_ranges)) {
   constexpr int64_t kTokensPerBatch = 4096;
   const std::span windows(task.calibration.measuring_windows);
   const size_t size = std::max<int64_t>(kTokensPerBatch / task.plan.seqlen, 1);
-  std::vector<data::Batch> batches;
   for (size_t first = 0; first < windows.size(); first += size) {
-    batches.push_back(task.calibration.measuring.batch(
+    batches_.push_back(task.calibration.measuring.batch(
         windows.subspan(first, std::min(size, windows.size() - first)), task.device));
   }
+  float_ = std::make_unique<Pass>(*this, task.layout, task.floats, false);
+}
 
-  Contender original(task, false);
-  Contender nearest(task, true);
-  Contender result(task, true);
-  const Contenders all{&original, &nearest, &result};
-  for (Contender* each : all) each->bench.set_input_ranges(input_ranges);
-  Quantizers quantizers(task.layout, {.region = {.enable = false}});
-  for (int64_t part = kEmbeddingPart; part <= original.bench.head_part(); ++part) {
-    const Tensors floats = original.bench.read(part, task.floats);
-    nn::ScopedBinding binding;
-    original.bench.bind(binding, part, floats);
-    nearest.bench.bind(binding, part,
-                       WeightSet(task.layout, quantizers, nearest.bench, part, floats).values());
-    result.bench.bind(binding, part, result.bench.read(part, tuned));
-    for (size_t i = 0; i < batches.size(); ++i) {
-      if (part == kEmbeddingPart) {
-        for (Contender* each : all) each->x_BSD.push_back(each->bench.embed(batches[i].inputs_BS));
-      } else if (part < original.bench.head_part()) {
-        run_block(all, part, i);
-      } else {
-        run_head(all, i, batches[i].labels_BS);
-      }
-    }
+Json Measurer::float_score() const {
+  models::ScoreSum sum;
+  for (size_t i = 0; i < batches_.size(); ++i)
+    sum.add(batches_[i].labels_BS, {&float_->bench.model(), float_->x_BSD[i]});
+  return sum.mean().to_json();
+}
+
+Json Measurer::score(const Layout& layout, const WeightReader& weights, bool rounds_inputs) const {
+  Pass pass(*this, layout, weights, rounds_inputs);
+  models::ScoreSum sum;
+  for (size_t i = 0; i < batches_.size(); ++i) {
+    sum.add(batches_[i].labels_BS, {&pass.bench.model(), pass.x_BSD[i]},
+            {&float_->bench.model(), float_->x_BSD[i]});
   }
-
-  const int64_t tokens = std::ssize(windows) * task.plan.seqlen;
-  const auto score = [&](const Contender& each) {
-    const auto count = static_cast<double>(tokens);
-    Json json = models::Score{tokens, each.loss / count}.to_json();
-    if (&each == &original) return json;
-    json["kl"] = each.kl / count;
-    if (const int64_t layers = task.layout.config.num_expert_layers(); layers > 0)
-      json["rerouted"] = each.rerouted / count / static_cast<double>(layers);
-    return json;
-  };
-  return {{"float", score(original)}, {"rtn", score(nearest)}, {"tuned", score(result)}};
+  Json json = sum.mean().to_json();
+  double rerouted = 0;
+  double routed = 0;
+  for (size_t i = 0; i < pass.choices_TK.size(); ++i) {
+    rerouted += (pass.choices_TK[i] != float_->choices_TK[i]).any(1).sum().item<double>();
+    routed += static_cast<double>(pass.choices_TK[i].size(0));
+  }
+  if (routed > 0) json["rerouted"] = rerouted / routed;
+  return json;
 }
 
 }  // namespace switchyard::quantize

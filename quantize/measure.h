@@ -1,15 +1,37 @@
-// How far rounding has moved a model. It runs on one rank, in float32, a part at a time.
+// How far rounding has moved a model, on the measuring windows. It runs on one rank, in float32, a
+// part at a time.
 #pragma once
 
 #include "quantize/task.h"
 
 namespace switchyard::quantize {
 
-// Throws unless the files give each weight exactly as it was tuned, and the rest as they were.
-void verify(const Format& format, const Rounded& model, const WeightReader& read_back);
+class Measurer {
+ public:
+  // Runs the float model. `task` must outlive this. `input_ranges` are by parameter.
+  Measurer(const Task& task, NamedTensors input_ranges);
 
-// {"float", "rtn", "tuned"}, each with tokens, loss and perplexity on the measuring windows. The
-// last two add kl and, with experts, the share of tokens that a layer has `rerouted`.
-Json measure(const Task& task, const WeightReader& tuned, const NamedTensors& input_ranges);
+  Json float_score() const;  // Its tokens, loss and perplexity.
+  // The same for other weights, with their kl and, if there are experts, the share of tokens that a
+  // layer has `rerouted`.
+  Json score(const Layout& layout, const WeightReader& weights, bool rounds_inputs) const;
+
+ private:
+  // A model that has taken every batch through its blocks, and now holds its head.
+  struct Pass {
+    Pass(const Measurer& measurer, const Layout& layout, const WeightReader& weights,
+         bool rounds_inputs);
+
+    Workbench bench;
+    nn::ScopedBinding head;
+    Tensors x_BSD;       // For each batch.
+    Tensors choices_TK;  // For each router and batch.
+  };
+
+  const Task& task_;
+  NamedTensors input_ranges_;
+  std::vector<data::Batch> batches_;
+  std::unique_ptr<Pass> float_;
+};
 
 }  // namespace switchyard::quantize

@@ -55,7 +55,7 @@ void scale_static_experts_by_tensor(Plan& plan, const models::ModelConfig& confi
 // The published form is the only one in which vLLM loads this family's experts rounded.
 void choose_for_gpt_oss(Plan& plan, const Settings& settings, const models::ModelConfig& config) {
   const bool is_open = !settings.scheme && !settings.bits && !settings.group_size &&
-                       !settings.asym && !settings.act_bits;
+                       !settings.asym && !settings.act_bits && !settings.data_type;
   const Scheme published = *find_format("mxfp4", plan.prefix)->own_scheme();
   const bool has_exceptions = !plan.exceptions.empty() || plan.rounds_head || plan.budget;
   const bool has_whole_groups = std::gcd(config.hidden_size, config.expert_size) % 32 == 0;

@@ -144,25 +144,25 @@ class ModelTuner {
   int64_t steps_ = 0;
 };
 
-// Those that are checked, and those for the steps. As far as the data allows, no stage has tuned or
-// will tune on the first.
+// Those that are checked, and those for the steps. No stage tunes on the first.
 std::pair<std::vector<int64_t>, std::vector<int64_t>> choose_windows(const Task& task) {
   const Calibration& data = task.calibration;
   const std::vector<int64_t> fresh =
       data.fresh_windows((kCheckedBatches + data.model_iters) * data.batch_size,
                          static_cast<int64_t>(hash_number(1, task.plan.seed) >> 1));
-  const auto other_than = [&](const std::vector<int64_t>& used, size_t count) {
+  const auto other_than = [&](const std::vector<int64_t>& used, size_t count,
+                              const std::vector<int64_t>& if_none) {
     const std::set<int64_t> is_used(used.begin(), used.end());
     std::vector<int64_t> others = fresh;
     std::erase_if(others, [&](int64_t window) { return is_used.contains(window); });
-    if (others.empty()) others = fresh;
+    if (others.empty()) others = if_none;
     std::vector<int64_t> chosen(count);
     for (size_t i = 0; i < count; ++i) chosen[i] = others[i % others.size()];
     return chosen;
   };
   const std::vector<int64_t> checked =
-      other_than(data.tuning_windows, kCheckedBatches * data.batch_size);
-  return {checked, other_than(checked, data.model_iters * data.batch_size)};
+      other_than(data.tuning_windows, kCheckedBatches * data.batch_size, data.judging_windows);
+  return {checked, other_than(checked, data.model_iters * data.batch_size, data.tuning_windows)};
 }
 
 // A short warm-up, and then a straight line to zero.

@@ -21,6 +21,14 @@ class Rounding {
   void keep_in_bounds() const;  // After a change to those.
   // All that tuning and searching change. The first dimension of each runs through the matrices.
   Tensors state() const { return {offset_CJG_, alpha_CJ1_, beta_CJ1_, low_CJ1_, high_CJ1_}; }
+  // What decides the result while nothing has been learned, laid out as state() is.
+  std::map<std::string, Tensor> ranges() const {
+    return {{"low", low_CJ1_}, {"high", high_CJ1_}, {"largest", largest_C11_}};
+  }
+  void set_ranges(Tensor low_CJ1, Tensor high_CJ1) {
+    low_CJ1_ = std::move(low_CJ1);
+    high_CJ1_ = std::move(high_CJ1);
+  }
   void let_ranges_grow() { largest_factor_ = 2; }
 
  private:

@@ -4,138 +4,95 @@
 
 #include "base/error.h"
 #include "quantize/format.h"
+#include "quantize/scheme_changes.h"
 
 namespace switchyard::quantize {
 namespace {
 
-using formats::Grid;
+// auto-round's names for its own format with the packing that it would choose anyway.
+constexpr const char* kGptqPacking = "auto_round:auto_gptq";
+constexpr const char* kAwqPacking = "auto_round:auto_awq";
 
-std::string lower(std::string text) {
-  std::ranges::transform(text, text.begin(), [](unsigned char c) { return std::tolower(c); });
-  return text;
-}
-
-// auto-round separates the entries of a list by commas.
-std::vector<std::string> split_at_commas(const std::vector<std::string>& lists) {
+// `fake` can hold any mix of schemes, so it comes last, and another format decides on them.
+std::vector<std::string> list_formats(const std::vector<std::string>& names) {
   std::vector<std::string> all;
-  for (const std::string& list : lists) {
-    std::istringstream words(list);
-    for (std::string word; std::getline(words >> std::ws, word, ',');) {
-      if (!word.empty()) all.push_back(word);
-    }
+  for (const std::string& name : names) {
+    const std::string format = name == kGptqPacking || name == kAwqPacking ? "auto_round" : name;
+    if (std::ranges::count(all, format) == 0) all.push_back(format);
   }
+  std::ranges::stable_partition(all, [](const std::string& format) { return format != "fake"; });
   return all;
 }
 
-Scheme named_scheme(const std::string& name, const std::string& key) {
-  const MaybeScheme scheme = formats::find_scheme(name);
-  if (!scheme) reject("{} = {} is unknown; there are {}", key, name, formats::list_schemes());
-  return *scheme;
+void check_packing(const std::string& name, const Plan& plan) {
+  const formats::Encoding& weights = plan.scheme.weights;
+  require(name != kGptqPacking || weights.grid == formats::Grid::kSymmetric,
+          "{0}format {1} is for symmetric integers, not for {2}; use {0}format auto_round",
+          plan.prefix, name, plan.scheme.name());
+  require(name != kAwqPacking || (weights.grid == formats::Grid::kAsymmetric && weights.bits == 4),
+          "{0}format {1} is for 4 bits with {0}asym, not for {2}; use {0}format auto_awq",
+          plan.prefix, name, plan.scheme.name());
 }
 
-MaybeScheme scheme_or_float(const std::string& name, const std::string& key) {
-  if (lower(name) == "bf16" || lower(name) == "fp16") return std::nullopt;
-  return named_scheme(name, key);
+// With options to choose from, auto-round takes `bits` for their average.
+bool bits_are_an_average(const Settings& settings) {
+  return !settings.options.empty() && !settings.avg_bits;
 }
 
-struct Changes {
-  std::optional<int64_t> bits;
-  std::optional<int64_t> group_size;
-  std::optional<bool> is_symmetric;
-  std::optional<int64_t> act_bits;
-};
-
-Scheme changed(Scheme scheme, const Changes& changes, const std::string& prefix) {
-  const std::string name = scheme.name();
-  formats::Encoding& weights = scheme.weights;
-  if (const int64_t bits = changes.bits.value_or(weights.bits); bits != weights.bits) {
-    require(weights.is_integer(), "{}bits cannot change {}; choose another scheme", prefix, name);
-    require(bits == 2 || bits == 3 || bits == 4 || bits == 8, "{}bits must be 2, 3, 4 or 8, not {}",
-            prefix, bits);
-    weights.bits = bits;
+SchemeChanges changes_of(const Settings& settings, const std::string& prefix) {
+  SchemeChanges changes{.group_size = settings.group_size,
+                        .is_symmetric = settings.asym ? std::optional(false) : std::nullopt,
+                        .act_bits = settings.act_bits,
+                        .data_type = settings.data_type};
+  if (settings.bits && !bits_are_an_average(settings)) {
+    require(*settings.bits == std::floor(*settings.bits),
+            "{0}bits = {1} is not whole; for an average, name the schemes to mix in {0}options",
+            prefix, *settings.bits);
+    changes.bits = static_cast<int64_t>(*settings.bits);
   }
-  if (const int64_t size = changes.group_size.value_or(weights.group_size);
-      size != weights.group_size) {
-    require(weights.is_integer() || (weights.grid == Grid::kFp8 && weights.group_rows == 1),
-            "{}group_size cannot change {}; choose another scheme", prefix, name);
-    require(size >= formats::kWholeRow, "{}group_size must be at least -1, not {}", prefix, size);
-    weights.group_size = size;
-  }
-  if (changes.is_symmetric) {
-    require(weights.is_integer(), "{}asym and sym are for integers, not for {}", prefix, name);
-    weights.grid = *changes.is_symmetric ? Grid::kSymmetric : Grid::kAsymmetric;
-  }
-  const int64_t own = scheme.inputs ? scheme.inputs->bits : 16;
-  if (const int64_t bits = changes.act_bits.value_or(own); bits == 16) {
-    scheme.inputs.reset();
-  } else if (bits != own) {
-    require(bits == 8 && (weights.is_integer() || weights.grid == Grid::kFp8),
-            "{}act_bits = {} does not go with {}; integers and FP8 take 8 or 16", prefix, bits,
-            name);
-    scheme.inputs = {weights.is_integer() ? Grid::kSymmetric : Grid::kFp8, 8, formats::kWholeRow};
-  }
-  return scheme;
-}
-
-// A scheme's name, or changes to the usual one.
-MaybeScheme layer_scheme(const Json& entry, const Scheme& usual, const std::string& key) {
-  if (entry.is_string()) return scheme_or_float(entry, key);
-  require(entry.is_object(), "{} must be a scheme's name, or a section such as {{bits: 8}}", key);
-  Changes changes;
-  for (const auto& [name, value] : entry.items()) {
-    if (name == "sym") {
-      require(value.is_boolean(), "{}.sym must be true or false, not {}", key, value.dump());
-      changes.is_symmetric = value.get<bool>();
-      continue;
-    }
-    require(name == "bits" || name == "group_size" || name == "act_bits",
-            "{} has the key {}; it may have bits, group_size, sym and act_bits", key, name);
-    require(value.is_number_integer(), "{}.{} must be a whole number, not {}", key, name,
-            value.dump());
-    (name == "bits"         ? changes.bits
-     : name == "group_size" ? changes.group_size
-                            : changes.act_bits) = value.get<int64_t>();
-  }
-  if (changes.bits == 16) return std::nullopt;
-  return changed(usual, changes, key + ".");
+  return changes;
 }
 
 // Each of the two follows from the other, if it is not given.
 void choose_format_and_schemes(Plan& plan, const Settings& settings) {
-  const std::string name = lower(settings.scheme.value_or(""));
+  const std::string name = lower_case(settings.scheme.value_or(""));
   const bool is_mixed = name == "w4a16_mixed";
-  plan.format = lower(settings.format.value_or(name.starts_with("gguf:") ? name : ""));
+  const std::vector<std::string> format_names = split_at_commas(
+      {lower_case(settings.format.value_or(name.starts_with("gguf:") ? name : ""))});
+  if (const std::vector<std::string> all = list_formats(format_names); !all.empty()) {
+    plan.format = all[0];
+    plan.other_formats.assign(all.begin() + 1, all.end());
+  }
   const MaybeScheme implied =
       plan.format.empty() ? std::nullopt : find_format(plan.format, plan.prefix)->own_scheme();
+  const SchemeChanges changes = changes_of(settings, plan.prefix);
   if (plan.format.starts_with("gguf:")) {
-    const bool is_changed = !name.empty() && name != plan.format;
-    require(!is_mixed && (implied || (!is_changed && !settings.bits && !settings.group_size &&
-                                      !settings.asym && !settings.act_bits)),
+    const bool is_changed = (!name.empty() && name != plan.format) || changes.bits ||
+                            changes.group_size || changes.is_symmetric || changes.act_bits ||
+                            changes.data_type;
+    require(!is_mixed && (implied || !is_changed),
             "{0}format {1} has its own scheme; leave out {0}scheme and the like", plan.prefix,
             plan.format);
   }
-  const Scheme base = name.empty() || name == plan.format || is_mixed
+  const Scheme base = name.empty() || (name == plan.format && name.starts_with("gguf:")) || is_mixed
                           ? implied.value_or(Scheme())
                           : named_scheme(settings.scheme.value_or(""), plan.prefix + "scheme");
-  plan.scheme = changed(base,
-                        {settings.bits, settings.group_size,
-                         settings.asym ? std::optional(false) : std::nullopt, settings.act_bits},
-                        plan.prefix);
+  plan.scheme = changed(base, changes, plan.prefix);
   plan.scheme_outside_experts = changed(
       plan.scheme, {.bits = is_mixed ? std::optional<int64_t>(8) : std::nullopt}, plan.prefix);
+  for (const std::string& format_name : format_names) check_packing(format_name, plan);
 }
 
 std::optional<Plan::Budget> choose_budget(const Plan& plan, const Settings& settings) {
   const std::vector<std::string> names = split_at_commas(settings.options);
-  require(settings.avg_bits ? names.size() >= 2 : names.empty(),
+  const std::optional<double> bits =
+      bits_are_an_average(settings) ? settings.bits : settings.avg_bits;
+  require(bits ? names.size() >= 2 : names.empty(),
           "{0}avg_bits and {0}options go together, as in 3.5 with W2A16G32,W4A16G32", plan.prefix);
-  if (!settings.avg_bits) return std::nullopt;
-  Plan::Budget budget{
-      *settings.avg_bits, {}, !settings.ignore_scale_zp_bits, !settings.uniform_experts};
-  const Changes changes{{},
-                        settings.group_size,
-                        settings.asym ? std::optional(false) : std::nullopt,
-                        settings.act_bits};
+  if (!bits) return std::nullopt;
+  Plan::Budget budget{*bits, {}, !settings.ignore_scale_zp_bits, !settings.uniform_experts};
+  SchemeChanges changes = changes_of(settings, plan.prefix);
+  changes.bits.reset();
   for (const std::string& name : names) {
     const MaybeScheme option = scheme_or_float(name, plan.prefix + "options");
     budget.options.push_back(option ? changed(*option, changes, plan.prefix) : option);
@@ -147,6 +104,18 @@ std::string name_of(const MaybeScheme& scheme) { return scheme ? scheme->name() 
 
 }  // namespace
 
+std::vector<std::string> split_at_commas(const std::vector<std::string>& lists) {
+  std::vector<std::string> all;
+  for (const std::string& list : lists) {
+    std::istringstream words(list);
+    for (std::string word; std::getline(words >> std::ws, word, ',');) {
+      word.erase(word.find_last_not_of(' ') + 1);
+      if (!word.empty()) all.push_back(word);
+    }
+  }
+  return all;
+}
+
 void Settings::declare(Options& options) {
   options.add(
       "dataset", dataset,
@@ -154,29 +123,37 @@ void Settings::declare(Options& options) {
   options.add("scheme", scheme,
               "W4A16 (groups of 128), W2A16G32, W8A8, FP8, MXFP4, NVFP4, GGUF:Q4_K_M and so on. If "
               "unset, the format's own, or W4A16.");
-  options.add("bits", bits, "2, 3, 4 or 8, over the scheme's.");
+  options.add("bits", bits, "2, 3, 4 or 8, over the scheme's. With options, their average.")
+      .above(0)
+      .at_most(32);
   options
       .add("group_size", group_size,
            "Weights per scale, over the scheme's; -1 is a whole row, and 0 a whole tensor.")
       .at_least(-1);
   options.add("asym", asym, "Give each group of integers a zero point.");
+  options.add("data_type", data_type, "int, fp8, mx_fp4, mx_fp8 or nv_fp4, over the scheme's.");
   options.add("act_bits", act_bits, "8 rounds each layer's inputs too, and 16 leaves them float.");
   options.add("layer_config", layer_config,
-              "Other schemes by pattern: {down_proj: W8A16, 'layers.0.*': {bits: 8, sym: false}}.");
-  options.add("ignore_layers", ignore_layers,
-              "Layers whose names contain one of these stay float; * matches anything.");
+              "Other schemes by pattern: {down_proj: W8A16, 'layers.0.': {bits: 8, sym: false}}.");
+  options
+      .add("ignore_layers", ignore_layers,
+           "Layers whose names contain one of these patterns stay float.")
+      .alias("fp_layers");
   options.add("quant_lm_head", quant_lm_head, "Round the output head too.");
   options.add("avg_bits", avg_bits, "Choose among the options so as to average this many bits.")
+      .alias("target_bits")
       .above(0);
-  options.add("options", this->options, "The schemes to choose from; BF16 is float.");
+  options.add("options", this->options, "The schemes to choose from; BF16 is float.")
+      .alias("schemes");
   options.add("ignore_scale_zp_bits", ignore_scale_zp_bits,
               "Leave scales and zeros out of that average.");
-  options.add("uniform_experts", uniform_experts, "Choose one option for all experts of a layer.");
+  options.add("uniform_experts", uniform_experts,
+              "Choose one option for all experts of a layer, as vLLM needs.");
   options
       .add("recipe", recipe,
-           "rtn rounds to nearest, light tunes each block for 50 iterations, default for 200, and "
-           "best then tunes the whole model.")
-      .one_of({"rtn", "light", "default", "best"});
+           "rtn rounds to nearest, and opt_rtn searches for scales. From there, light tunes each "
+           "block for 50 iterations, default for 200, and best then tunes the whole model.")
+      .one_of({"rtn", "opt_rtn", "light", "default", "best"});
   options.add("iters", iters, "Iterations per block, over the recipe's.")
       .at_least(0)
       .at_most(INT32_MAX);
@@ -192,9 +169,17 @@ void Settings::declare(Options& options) {
   options
       .add("seqlen", seqlen,
            "Their length; if unset, training.seq_len or the model's context, up to 2048.")
+      .alias("seq_len")
       .at_least(1)
       .at_most(1 << 24);
-  options.add("batch_size", batch_size, "Sequences per iteration, over all ranks.").at_least(1);
+  options.add("batch_size", batch_size, "Sequences per batch, over all ranks.")
+      .alias("train_bs")
+      .alias("bs")
+      .at_least(1);
+  options
+      .add("gradient_accumulate_steps", gradient_accumulate_steps,
+           "Batches per iteration on a block.")
+      .at_least(1);
   options
       .add("eval_nsamples", eval_nsamples, "At most this many other sequences measure the result.")
       .at_least(1);
@@ -202,17 +187,21 @@ void Settings::declare(Options& options) {
       .add("min_expert_tokens", min_expert_tokens,
            "An expert with fewer borrows tokens; if unset, a quarter of an even share.")
       .at_least(0);
-  options.add(
-      "enable_alg_ext", enable_alg_ext,
-      "SignRoundV2: start from searched scales, and below 4 bits ignore the largest errors.");
+  options.add("enable_alg_ext", enable_alg_ext,
+              "SignRoundV2: below 4 bits, ignore the largest errors while tuning.");
   options.add("disable_opt_rtn", disable_opt_rtn, "With no iterations, do not search for scales.");
   options.add("disable_torch_compile", disable_torch_compile,
               "Run the quantiser and the blocks eagerly.");
   options.add("disable_amp", disable_amp, "On a GPU, tune in float32, not bfloat16.");
-  options.add(
-      "format", format,
-      "auto_round, auto_gptq, auto_awq, llm_compressor, gguf:TYPE, or fake for plain floats. If "
-      "unset, the first that suits the scheme.");
+  options.add("low_gpu_mem_usage", low_gpu_mem_usage,
+              "Keep the calibration's activations in the host's memory.");
+  options
+      .add("format", format,
+           "auto_round, auto_gptq, auto_awq, llm_compressor, fp8, mxfp4, gguf:TYPE, or fake for "
+           "plain "
+           "floats. If "
+           "unset, the first that suits the scheme.")
+      .alias("formats");
   options.add("seed", seed, "Chooses the sequences and their order.").at_least(0);
   options.add("overwrite", overwrite, "Replace an earlier result, finished or not.");
 }
@@ -225,46 +214,64 @@ Plan::Plan(const Settings& settings, int64_t default_seqlen, std::string key_pre
       nsamples(settings.nsamples),
       seqlen(settings.seqlen.value_or(std::min<int64_t>(default_seqlen, 2048))),
       batch_size(settings.batch_size),
+      gradient_accumulate_steps(settings.gradient_accumulate_steps),
       eval_nsamples(settings.eval_nsamples),
       min_expert_tokens(settings.min_expert_tokens),
       seed(settings.seed),
       compile(!settings.disable_torch_compile),
-      amp(has_fast_bfloat16 && !settings.disable_amp) {
+      amp(has_fast_bfloat16 && !settings.disable_amp),
+      offloads_activations(settings.low_gpu_mem_usage) {
   choose_format_and_schemes(*this, settings);
   budget = choose_budget(*this, settings);
-  if (budget && !settings.scheme && !settings.bits && !format.starts_with("gguf")) {
+  if (budget && !settings.scheme && !changes_of(settings, prefix).bits &&
+      !format.starts_with("gguf")) {
     const auto bits = [](const MaybeScheme& option) { return option ? option->weights.bits : 0; };
     scheme = scheme_outside_experts = std::ranges::max(budget->options, {}, bits).value_or(scheme);
   }
   if (format.empty())
     format = scheme.weights.is_integer() && !scheme.inputs ? "auto_round" : "llm_compressor";
+  require(other_formats.empty() || prefix == "--",
+          "{}format names {} formats, but a job writes one; `switchyard quantize` takes several",
+          prefix, all_formats().size());
   for (const auto& [pattern, entry] : settings.layer_config.items()) {
     exceptions.push_back(
         {"layer_config", pattern, layer_scheme(entry, scheme, prefix + "layer_config." + pattern)});
   }
-  for (const std::string& pattern : split_at_commas(settings.ignore_layers))
-    exceptions.push_back({"ignore_layers", pattern});
+  for (const std::string& pattern : split_at_commas(settings.ignore_layers)) {
+    // As in auto-round, layers.1 is not also layers.10.
+    const bool ends_in_digit = pattern.back() >= '0' && pattern.back() <= '9';
+    exceptions.push_back({"ignore_layers", ends_in_digit ? pattern + "." : pattern});
+  }
 
   const std::string& recipe = settings.recipe;
-  iters = settings.iters.value_or(recipe == "rtn" ? 0 : (recipe == "light" ? 50 : 200));
-  const double reach = iters >= 1000 && scheme.weights.bits <= 3 ? 2 : 1;
-  lr = settings.lr.value_or(
-      recipe == "light" ? 0.005 : reach / static_cast<double>(std::max<int64_t>(iters, 1)));
-  searches =
-      settings.enable_alg_ext || (iters == 0 && recipe != "rtn" && !settings.disable_opt_rtn);
+  iters = settings.iters.value_or(recipe.ends_with("rtn") ? 0 : (recipe == "light" ? 50 : 200));
+  lr = recipe == "light" ? settings.lr.value_or(0.005) : settings.lr;
+  model_iters = recipe == "best" ? settings.model_iters : settings.model_iters.value_or(0);
+  const bool tunes = iters > 0 || model_iters != 0;
+  searches = tunes || settings.enable_alg_ext || (recipe != "rtn" && !settings.disable_opt_rtn);
   ignores_outliers = settings.enable_alg_ext &&
                      (scheme.weights.bits < 4 || (scheme.inputs && scheme.inputs->bits <= 4));
-  model_iters = recipe == "best" ? settings.model_iters : settings.model_iters.value_or(0);
+}
+
+std::vector<std::string> Plan::all_formats() const {
+  std::vector all{format};
+  all.insert(all.end(), other_formats.begin(), other_formats.end());
+  return all;
+}
+
+double Plan::lr_at(int64_t bits) const {
+  const double reach = iters >= 1000 && bits <= 3 ? 2 : 1;
+  return lr.value_or(reach / static_cast<double>(std::max<int64_t>(iters, 1)));
 }
 
 Json Plan::to_json() const {
   Json json = {{"scheme", scheme.name()},
                {"bits", scheme.weights.bits},
                {"group_size", scheme.weights.group_size},
-               {"format", format},
+               {"format", fmt::format("{}", fmt::join(all_formats(), ","))},
                {"quant_lm_head", rounds_head},
                {"iters", iters},
-               {"lr", lr},
+               {"lr", lr_at(scheme.weights.bits)},
                {"searches_scales", searches},
                {"ignores_outliers", ignores_outliers},
                {"routing_weight", routing_weight},
@@ -274,6 +281,7 @@ Json Plan::to_json() const {
   if (scheme_outside_experts != scheme) json["outside_experts"] = scheme_outside_experts.name();
   for (const Exception& each : exceptions)
     json["layer_config"].push_back(Json::array({each.pattern, name_of(each.scheme)}));
+  if (gradient_accumulate_steps > 1) json["gradient_accumulate_steps"] = gradient_accumulate_steps;
   if (min_expert_tokens) json["min_expert_tokens"] = *min_expert_tokens;
   if (!budget) return json;
   json["avg_bits"] = budget->bits;

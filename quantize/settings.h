@@ -10,9 +10,10 @@ namespace switchyard::quantize {
 struct Settings {
   std::vector<std::string> dataset;
   std::optional<std::string> scheme;
-  std::optional<int64_t> bits;
+  std::optional<double> bits;  // With `options`, the average.
   std::optional<int64_t> group_size;
   bool asym = false;
+  std::optional<std::string> data_type;
   std::optional<int64_t> act_bits;
   Json layer_config = Json::object();
   std::vector<std::string> ignore_layers;
@@ -20,7 +21,7 @@ struct Settings {
   std::optional<double> avg_bits;
   std::vector<std::string> options;
   bool ignore_scale_zp_bits = false;
-  bool uniform_experts = false;
+  bool uniform_experts = true;
   std::string recipe = "default";
   std::optional<int64_t> iters;
   std::optional<double> lr;
@@ -29,18 +30,23 @@ struct Settings {
   int64_t nsamples = 128;
   std::optional<int64_t> seqlen;
   int64_t batch_size = 8;
+  int64_t gradient_accumulate_steps = 1;
   int64_t eval_nsamples = 64;
   std::optional<int64_t> min_expert_tokens;
   bool enable_alg_ext = false;
   bool disable_opt_rtn = false;
   bool disable_torch_compile = false;
   bool disable_amp = false;
+  bool low_gpu_mem_usage = false;
   std::optional<std::string> format;
   int64_t seed = 42;
   bool overwrite = false;
 
   void declare(Options& options);
 };
+
+// auto-round separates the entries of a list by commas.
+std::vector<std::string> split_at_commas(const std::vector<std::string>& lists);
 
 using MaybeScheme = std::optional<formats::Scheme>;  // Unset is float.
 
@@ -50,6 +56,8 @@ struct Plan {
   Plan(const Settings& settings, int64_t default_seqlen, std::string prefix,
        bool has_fast_bfloat16 = false);
 
+  std::vector<std::string> all_formats() const;
+  double lr_at(int64_t bits) const;  // For a matrix of so many bits.
   Json to_json() const;
 
   struct Exception {
@@ -65,7 +73,8 @@ struct Plan {
   };
 
   std::string prefix;
-  std::string format;
+  std::string format;                      // It decides each tensor's scheme.
+  std::vector<std::string> other_formats;  // Written from the same tuning.
   formats::Scheme scheme;
   formats::Scheme scheme_outside_experts;
   std::vector<Exception> exceptions;  // A later one wins.
@@ -73,7 +82,7 @@ struct Plan {
   std::optional<Budget> budget;
 
   int64_t iters;
-  double lr;
+  std::optional<double> lr;            // Unset: as the iterations and the bits suggest.
   bool searches;                       // For each group's scale, before any tuning.
   bool ignores_outliers;               // Among a block's errors, as SignRoundV2 does.
   std::optional<int64_t> model_iters;  // Against the whole model's KL. Unset: as the data allows.
@@ -81,11 +90,13 @@ struct Plan {
   int64_t nsamples;
   int64_t seqlen;
   int64_t batch_size;
+  int64_t gradient_accumulate_steps;
   int64_t eval_nsamples;
   std::optional<int64_t> min_expert_tokens;
   int64_t seed;
   bool compile;
-  bool amp;  // Blocks run in bfloat16 while they are tuned.
+  bool amp;                   // Blocks run in bfloat16 while they are tuned.
+  bool offloads_activations;  // Those of the calibration then wait on the host.
 };
 
 }  // namespace switchyard::quantize

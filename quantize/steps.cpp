@@ -1,5 +1,7 @@
 #include "quantize/steps.h"
 
+#include "base/mappings.h"
+
 namespace switchyard::quantize {
 
 int64_t Steps::from_first_rank(int64_t value) const {
@@ -9,35 +11,32 @@ int64_t Steps::from_first_rank(int64_t value) const {
 }
 
 std::optional<Json> Steps::find(const std::string& name) {
-  std::optional<Json> report;
-  world_.together([&] {
-    if (task_ != nullptr) report = store_.open(name);
-  });
-  if (from_first_rank(report.has_value()) == 0) return std::nullopt;
-  TORCH_CHECK(report || task_ == nullptr, "this rank does not see the step ", name,
-              ", which the first has saved; the same command goes on from it");
-  return report.value_or(Json());
+  bool is_whole = false;
+  world_.together([&] { is_whole = world_.rank() == 0 && store_.is_whole(name); });
+  if (from_first_rank(is_whole) == 0) return std::nullopt;
+  return open(name);
 }
 
 Json Steps::run(const std::string& name, const std::function<Outcome()>& work) {
   Outcome outcome = task_ != nullptr ? work() : Outcome();
   world_.together([&] {
     if (task_ == nullptr) return;
+    require_unchanged_inputs();
     if (task_->ranks.rank() > 0) keep_own_experts(outcome);
     store_.write(name, task_->ranks.rank(), outcome);
   });
   world_.together([&] {
     if (world_.rank() == 0) store_.finish(name, task_->ranks.size(), outcome.report);
   });
-  return find(name).value_or(Json());
+  return open(name);
 }
 
-WeightReader Steps::rounded() const {
-  return [this](const FileTensor& tensor) {
-    return task_->layout.schemes.contains(tensor.name)
-               ? store_.quantized(task_->layout, tensor).dequantize()
-               : task_->floats(tensor);
-  };
+Json Steps::open(const std::string& name) {
+  Json report;
+  world_.together([&] {
+    if (task_ != nullptr) report = store_.open(name);
+  });
+  return report;
 }
 
 void Steps::keep_own_experts(Outcome& outcome) const {

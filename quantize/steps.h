@@ -15,14 +15,13 @@ class Steps {
   const Store& store() const { return store_; }
   int64_t from_first_rank(int64_t value) const;
 
-  // The report of a step that was finished earlier.
+  // The report of a step that was finished earlier, and is still whole.
   std::optional<Json> find(const std::string& name);
   // `work` may communicate among the task's ranks.
   Json run(const std::string& name, const std::function<Outcome()>& work);
 
-  WeightReader rounded() const;  // As the finished steps have left them.
-
  private:
+  Json open(const std::string& name);
   void keep_own_experts(Outcome& outcome) const;
 
   const parallel::World& world_;

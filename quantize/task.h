@@ -5,6 +5,8 @@
 
 namespace switchyard::quantize {
 
+using QuantizedReader = std::function<QuantizedWeight(const FileTensor&)>;
+
 // What the stages of one quantisation share.
 struct Task {
   const Plan& plan;
@@ -23,6 +25,12 @@ struct Task {
         .batch(batch.subspan(ranks.rank() * own_batch_size(), own_batch_size()), device)
         .inputs_BS;
   }
+  // The whole model as floats, given those of its tensors that have a scheme.
+  WeightReader with_rounded(QuantizedReader quantized) const {
+    return [this, quantized = std::move(quantized)](const FileTensor& tensor) {
+      return layout.schemes.contains(tensor.name) ? quantized(tensor).dequantize() : floats(tensor);
+    };
+  }
   Workbench::Options bench_options(std::string name, bool rounds_inputs) const {
     return {std::move(name), device,        plan.amp ? at::kBFloat16 : at::kFloat,
             plan.compile,    rounds_inputs, shares_experts() ? ranks : parallel::Group()};
@@ -32,7 +40,8 @@ struct Task {
 // What tuning a part leaves on one rank.
 struct Outcome {
   QuantizedWeights weights;
-  NamedTensors state;  // See WeightSet. Only if the whole model is still to be tuned.
+  // WeightSet::ranges() before tuning, and its state() after if the whole model is still to come.
+  NamedTensors state;
   Json report;
 };
 

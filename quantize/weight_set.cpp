@@ -14,7 +14,19 @@ struct Matrix {
 
 Tensor as_stack(const Tensor& x) { return x.dim() == 2 ? x.unsqueeze(0) : x; }
 
+void add_by_matrix(const std::vector<const FileTensor*>& tensors, const std::string& name,
+                   const Tensor& whole, NamedTensors& all) {
+  for (size_t e = 0; const Tensor& part : whole.chunk(std::ssize(tensors)))
+    all[fmt::format("{}/{}", tensors[e++]->name, name)] = part;
+}
+
 }  // namespace
+
+void take_matrix(const QuantizedWeight& stack, int64_t index, QuantizedWeight& matrix) {
+  for (const auto& [name, part] : QuantizedWeight::kParts) {
+    if ((stack.*part).defined()) matrix.*part = (stack.*part)[index].cpu();
+  }
+}
 
 Quantizers::Quantizers(const Layout& layout, const Quantizer::Options& options) {
   std::map<std::pair<formats::Grid, int64_t>, std::set<int64_t>> group_sizes;
@@ -124,6 +136,13 @@ Tensors WeightSet::learned() const {
   return all;
 }
 
+std::vector<int64_t> WeightSet::bits() const {
+  std::vector<int64_t> all;
+  for (const Stack& stack : stacks_)
+    all.insert(all.end(), stack.rounding.learned().size(), stack.rounding.encoding().bits);
+  return all;
+}
+
 std::vector<double> WeightSet::levers() const {
   std::vector<double> all;
   for (const Stack& stack : stacks_) {
@@ -155,12 +174,17 @@ void WeightSet::keep_in_bounds() const {
 NamedTensors WeightSet::state() const {
   NamedTensors all;
   for (const Stack& stack : stacks_) {
-    for (size_t i = 0; const Tensor& whole : stack.rounding.state()) {
-      const Tensors parts = whole.detach().chunk(std::ssize(stack.tensors));
-      for (size_t e = 0; e < parts.size(); ++e)
-        all[fmt::format("{}/{}", stack.tensors[e]->name, i)] = parts[e];
-      ++i;
-    }
+    for (size_t i = 0; const Tensor& whole : stack.rounding.state())
+      add_by_matrix(stack.tensors, std::to_string(i++), whole.detach(), all);
+  }
+  return all;
+}
+
+NamedTensors WeightSet::ranges() const {
+  NamedTensors all;
+  for (const Stack& stack : stacks_) {
+    for (const auto& [name, whole] : stack.rounding.ranges())
+      add_by_matrix(stack.tensors, name, whole.clone(), all);
   }
   return all;
 }
@@ -187,9 +211,7 @@ QuantizedWeights WeightSet::results(const NamedTensors& input_ranges) const {
     for (int64_t e = 0; const FileTensor* tensor : tensors) {
       QuantizedWeight& one = all[tensor->name];
       one.scheme = layout_.schemes.at(tensor->name);
-      for (const auto& [name, part] : QuantizedWeight::kParts) {
-        if ((stack.*part).defined()) one.*part = (stack.*part)[e].cpu();
-      }
+      take_matrix(stack, e, one);
       if (one.scheme.has_input_scale() && input_ranges.contains(tensor->parameter))
         one.input_range = input_ranges.at(tensor->parameter).cpu().view({1, 1});
       ++e;

@@ -7,6 +7,9 @@ namespace switchyard::quantize {
 
 using QuantizedWeights = std::map<std::string, QuantizedWeight>;  // By FileTensor::name.
 
+// Gives `matrix` the codes and scales at one index of a stack, on the CPU.
+void take_matrix(const QuantizedWeight& stack, int64_t index, QuantizedWeight& matrix);
+
 // One for each grid and number of bits in a layout.
 class Quantizers {
  public:
@@ -37,6 +40,7 @@ class WeightSet {
   void search(const NamedTensors& importance);
   void let_ranges_grow();
   Tensors learned() const;
+  std::vector<int64_t> bits() const;  // Those of the grid, for each of those.
   // For each of those, by how many steps of the grid a change of 1 may move a weight.
   std::vector<double> levers() const;
   // Sums over `ranks` the gradients of what all of them hold, and takes all of learned()'s.
@@ -45,6 +49,8 @@ class WeightSet {
 
   // Views of all that tuning changes, for each matrix, under FileTensor::name and a number.
   NamedTensors state() const;
+  // Copies of each matrix's Rounding::ranges(), under FileTensor::name and their own.
+  NamedTensors ranges() const;
   Tensors snapshot() const;
   void restore(const Tensors& snapshot) const;
 

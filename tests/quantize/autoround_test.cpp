@@ -60,9 +60,9 @@ TEST_F(AutoRound, TuningBeatsRoundToNearestAndTheWholeModelsStageBeatsThat) {
     EXPECT_TRUE(name.ends_with("_proj.weight") || rounded.at(name).equal(value)) << name;
 }
 
-TEST_F(AutoRound, ABlockNeverEndsAboveRoundToNearest) {
+TEST_F(AutoRound, ABlockNeverEndsAboveItsStart) {
   const json report = run_eagerly({"--quantize={lr: 50, iters: 10}"});
-  for (const json& block : report["blocks"]) EXPECT_EQ(block["loss"], block["rtn_loss"]);
+  for (const json& block : report["blocks"]) EXPECT_EQ(block["loss"], block["start_loss"]);
 }
 
 TEST_F(AutoRound, StatisticsAndRoundedInputsStayCompiledAndChangeNoResult) {
@@ -99,9 +99,10 @@ TEST_F(AutoRound, MixedBitsMeetTheirBudgetAndBeatTheSameBitsEverywhere) {
   const json uniform = run_eagerly(flags + Words{"--quantize.scheme=W3A16G32"});
   const Words budget{
       "--quantize={avg_bits: 3.5, options: [W2A16G32, W3A16G32, W4A16G32, W8A16G32]}"};
-  const json mixed = run_eagerly(flags + budget);
-  EXPECT_THAT(mixed["bits_per_weight"].get<double>(),
-              AllOf(::testing::Gt(3.45), ::testing::Le(3.5)));
+  const json mixed = run_eagerly(flags + budget + Words{"--quantize.uniform_experts=false"});
+  // The report also counts the routers, whose float32 weights are one in 217.
+  EXPECT_THAT((mixed["bits_per_weight"].get<double>() * 217 - 32) / 216,
+              AllOf(::testing::Gt(3.45), ::testing::Le(3.5 + 1e-9)));
   EXPECT_LT(mixed["kl"], uniform["kl"]);
   const auto schemes_of_experts = [](const json& report) {
     std::set<std::string> schemes;
@@ -112,8 +113,7 @@ TEST_F(AutoRound, MixedBitsMeetTheirBudgetAndBeatTheSameBitsEverywhere) {
     return schemes.size();
   };
   EXPECT_GT(schemes_of_experts(mixed), 1);
-  EXPECT_EQ(schemes_of_experts(run_eagerly(flags + budget + Words{"--quantize.uniform_experts"})),
-            1);
+  EXPECT_EQ(schemes_of_experts(run_eagerly(flags + budget)), 1);
 }
 
 TEST_F(AutoRound, OnlyTheFakeFormatTakesAShortLastGroup) {

@@ -160,7 +160,7 @@ TEST(Gguf, RefusesSettingsThatLlamaCppWouldIgnore) {
       {"qwen3", scaling("llama3", json::object()), "llama3"},
       {"llama", scaling("yarn", {{"beta_fast", 16}}), "beta_fast"},
       {"mixtral", {{"sliding_window", 5}}, "sliding_window"},
-      {"mixtral", {{"num_local_experts", 513}}, "512 experts"},
+      {"mixtral", {{"num_local_experts", 1025}}, "1024 experts"},
       {"olmoe", {{"clip_qkv", 1.5}}, "clip_qkv"},
       {"olmoe", {{"num_key_value_heads", 2}}, "num_key_value_heads"},
       {"olmoe", {{"norm_topk_prob", true}}, "norm_topk_prob"},

@@ -1,0 +1,53 @@
+#include "quantize/preflight.h"
+
+#include "base/error.h"
+#include "base/hash.h"
+#include "formats/mapped_tensor.h"
+#include "quantize/model_tuner.h"
+
+namespace switchyard::quantize {
+
+uint64_t check_weights(const Task& task, const Subject& subject) {
+  uint64_t hash = 0;
+  const Rounded model{task.layout, subject.companions, subject.dtype};
+  for (const FileTensor& tensor : task.layout.tensors) {
+    const Tensor weight = subject.floats(tensor).cpu().contiguous();
+    hash = hash_bytes(formats::bytes_of(weight), hash);
+    const auto [lowest, highest] = weight.to(at::kFloat).aminmax();
+    const Tensor largest = at::maximum(-lowest, highest);
+    require(largest.isfinite().item<bool>(), "the model's {} holds a NaN or an infinity",
+            tensor.name);
+    for (const std::string& name : task.plan.all_formats()) {
+      const at::ScalarType type = find_format(name, task.plan.prefix)->stored_type(model, tensor);
+      require(largest.to(type).isfinite().item<bool>(),
+              "{}format {} stores {} as {}, which cannot hold {}", task.plan.prefix, name,
+              tensor.name, c10::getDtypeNames(type).first, largest.item<double>());
+    }
+  }
+  return hash;
+}
+
+void require_one_layout(const Plan& plan, const Layout& layout, const Subject& subject) {
+  for (const std::string& name : plan.other_formats) {
+    if (name == "fake") continue;
+    Plan alone = plan;
+    alone.format = name;
+    const MaybeScheme own = find_format(name, plan.prefix)->own_scheme();
+    require(
+        own.value_or(plan.scheme) == plan.scheme &&
+            choose_layout(alone, subject.config, subject.companions).schemes == layout.schemes,
+        "{}format {} and {} round this model differently, so one tuning cannot serve both; give "
+        "each a command of its own",
+        plan.prefix, plan.format, name);
+  }
+}
+
+void require_memory_to_tune_model(const Task& task, double memory) {
+  const double needed = bytes_to_tune_model(task);
+  require(needed <= 0.8 * memory,
+          "tuning the whole model would take {1:.1f} GiB on each rank, of {2:.1f}; use {0}recipe "
+          "default without {0}model_iters, or more ranks, which share out the experts",
+          task.plan.prefix, needed / 0x1p30, memory / 0x1p30);
+}
+
+}  // namespace switchyard::quantize

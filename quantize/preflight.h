@@ -1,0 +1,19 @@
+// What is checked before tuning, so that nothing is refused only after hours.
+#pragma once
+
+#include "quantize/autoround.h"
+#include "quantize/task.h"
+
+namespace switchyard::quantize {
+
+// Rejects a weight that is not finite, or that a format cannot store. Since it reads the whole
+// model, it returns a hash of all of it.
+uint64_t check_weights(const Task& task, const Subject& subject);
+
+// One tuning serves all formats, so each must want the schemes that the first does.
+void require_one_layout(const Plan& plan, const Layout& layout, const Subject& subject);
+
+// `memory` is the bytes that a rank has.
+void require_memory_to_tune_model(const Task& task, double memory);
+
+}  // namespace switchyard::quantize

@@ -1,0 +1,15 @@
+// The last stage: choosing what to ship, writing it, and checking what was written.
+#pragma once
+
+#include "quantize/output.h"
+#include "quantize/store.h"
+
+namespace switchyard::quantize {
+
+// Measures the tuned model and the closed forms, each as the format would store it, and publishes
+// the one with the least KL. Returns its quantize.json, which is `report` with the figures. The
+// report's `seconds` gain the time of writing. Only the first rank calls it.
+Json publish_best(const Task& task, const Subject& subject, const Store& store,
+                  const Output& output, Json report);
+
+}  // namespace switchyard::quantize
