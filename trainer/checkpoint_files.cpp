@@ -93,8 +93,9 @@ CheckpointReader::CheckpointReader(fs::path folder)
   }
 }
 
-void CheckpointReader::check_files() {
+void CheckpointReader::check_files(std::string_view unneeded) {
   for (const SavedFile& file : manifest_.files) {
+    if (file.name == unneeded) continue;
     check_size(models::file_within(folder_, file.name), file.bytes);
     for (int64_t block = 0; file.slices.empty() && block < std::ssize(file.checksums); ++block)
       fetch(file, block);

@@ -38,8 +38,8 @@ class CheckpointReader {
 
   const fs::path& folder() const { return folder_; }
   const Manifest& manifest() const { return manifest_; }
-  // The size of each file, and the content of those without slices.
-  void check_files();
+  // The size of each file, and the content of those without slices, but for one that is `unneeded`.
+  void check_files(std::string_view unneeded = {});
 
   bool holds(const std::string& tensor) const { return sources_.contains(tensor); }
   // Rejects a tensor that is not there, or has another shape.

@@ -108,7 +108,10 @@ void Origin::choose_own() {
   open_own(wanted);
 }
 
-void Origin::open(const fs::path& folder) { checkpoint_.emplace(folder).check_files(); }
+// A job takes the carried tensors from model.path. Checkpoints share their file, and its damage.
+void Origin::open(const fs::path& folder) {
+  checkpoint_.emplace(folder).check_files(models::Carried::kCheckpointFile);
+}
 
 void Origin::open_own(int64_t number) {
   open(shelf_.path(number));

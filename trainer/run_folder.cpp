@@ -184,7 +184,9 @@ bool RunFolder::needs_quantizing() const {
       fs::exists(report) && read_json_object(report).value("settings", nlohmann::json()) == wanted;
   require(is_ours, "{} holds another result; set quantize.overwrite to replace it",
           quantized().string());
-  return !fs::exists(quantized() / "config.json") && !fs::exists(quantized() / "model.gguf");
+  // After a kill between publishing and tidying, only the tidying is left to do.
+  return fs::exists(quantize::Store::within(quantized())) ||
+         (!fs::exists(quantized() / "config.json") && !fs::exists(quantized() / "model.gguf"));
 }
 
 void RunFolder::finish_quantizing() const {
