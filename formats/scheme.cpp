@@ -26,7 +26,6 @@ constexpr std::pair<std::string_view, Scheme> kNamed[] = {
     {"FP8_DYNAMIC", {kFp8Rows, kFp8Rows}},
     {"FP8", {kFp8Rows, kFp8Rows}},
     {"FP8_STATIC", {kFp8Rows, kFp8Tensor}},
-    {"FP8_TENSOR", {kFp8Tensor, kFp8Tensor}},
     {"FP8_BLOCK", {{kFp8, 8, 128, 128}, Encoding{kFp8, 8, 128}}},
     {"FPW8A16", {kFp8Tensor}},
     {"MXFP4", {kMxfp4, kMxfp4}},

@@ -46,6 +46,14 @@ bool holds_wide_floats(const Tensor& tensor) {
   return tensor.is_floating_point() && tensor.element_size() > 1;
 }
 
+// A prediction layer has its own embedding and head. Tokens that a job adds get the mean row.
+Tensor with_every_token(const std::string& name, const Tensor& table, const ModelConfig& config) {
+  const bool is_table = name.ends_with(".embed_tokens.weight") || name.ends_with(".head.weight");
+  if (!is_table || table.dim() != 2 || table.size(0) >= config.vocab_size) return table;
+  const Tensor mean = table.mean(0, /*keepdim=*/true, at::kFloat).to(table.scalar_type());
+  return at::cat({table, mean.expand({config.vocab_size - table.size(0), -1})});
+}
+
 StoredWeight as_it_is(const Tensor& tensor) { return {tensor.sizes().vec(), {tensor}}; }
 
 }  // namespace
@@ -87,7 +95,8 @@ void Carried::take_tensors(StoredWeights& stored, const ModelConfig& config) {
         add(matrix.name, std::move(*weight), dtype);
     }
   }
-  for (const auto& [name, tensor] : untaken) add(name, as_it_is(tensor), tensor.scalar_type());
+  for (const auto& [name, tensor] : untaken)
+    add(name, as_it_is(with_every_token(name, tensor, config)), tensor.scalar_type());
 }
 
 // The widest type goes first, which keeps every tensor of a file aligned.

@@ -169,7 +169,8 @@ void LayerSchemes::read_awq(const ConfigFields& config) {
   config.only("bits", 4);
   packing_ = Packing::kAwq;
   usual_ = read_integers(config);
-  usual_->weights.grid = config.flag("zero_point", true) ? kAsymmetric : kSymmetric;
+  const bool is_symmetric = config.flag("sym", false) || !config.flag("zero_point", true);
+  usual_->weights.grid = is_symmetric ? kSymmetric : kAsymmetric;
 }
 
 void LayerSchemes::read_compressed_tensors(const ConfigFields& config) {

@@ -4,7 +4,6 @@
 
 #include "base/error.h"
 #include "base/hash.h"
-#include "base/log.h"
 #include "formats/mapped_tensor.h"
 #include "models/file_names.h"
 #include "models/halved_experts.h"
@@ -28,19 +27,6 @@ void merge_tied_head(Untaken& tensors, const std::string& folder) {
   require(was_missing || head.mapped().to(embedding->second.dtype()).equal(embedding->second),
           "{} has an lm_head.weight of its own, which tie_word_embeddings = true would discard",
           folder);
-}
-
-// DeepSeek-V3 has layers after the last that predict further tokens, each with an eh_proj.
-void drop_prediction_layers(Untaken& tensors, const ModelConfig& config) {
-  for (int64_t layer = config.num_layers;; ++layer) {
-    const std::string prefix = fmt::format("model.layers.{}.", layer);
-    if (!tensors.contains(prefix + "eh_proj.weight")) return;
-    std::erase_if(tensors, [&](const auto& entry) { return entry.first.starts_with(prefix); });
-    log::warn(
-        "{}* is for multi-token prediction, and is left out; what is saved has "
-        "num_nextn_predict_layers = 0",
-        prefix);
-  }
 }
 
 // Drawn on the CPU, so that every device starts from the same numbers.
@@ -80,7 +66,7 @@ WeightFiles::WeightFiles(const fs::path& folder, ModelConfig config, Change chan
   if (config_.tie_embeddings) merge_tied_head(untaken, folder_);
   find_sources(stored, change, new_tokens);
 
-  drop_prediction_layers(untaken, config_);
+  extract_prediction_layers(untaken, config_);  // Carried hands them on.
   if (change == Change::kRouter) {
     for (const FileLayout& layout : accepted_layouts(config_.file_layout))
       std::erase_if(untaken, [&](const auto& entry) { return is_of_router(entry.first, layout); });
@@ -193,12 +179,7 @@ void WeightFiles::load_into(Pieces pieces, uint64_t seed) const {
 
 void save_weights(LanguageModel& model, Pieces pieces, const fs::path& file, at::ScalarType dtype,
                   const parallel::Group& ranks) {
-  std::optional<WeightWriter> writer;
-  if (ranks.rank() == 0) writer.emplace(model, file, dtype);
-  gather_pieces(
-      model, pieces, &nn::Piece::values, ranks,
-      [&](const FileTensor& tensor, const Tensor& value) { writer->write(tensor, value); });
-  if (writer) writer->finish();
+  save_weights(model, pieces, file, dtype, ranks, Carried());
 }
 
 }  // namespace switchyard::models

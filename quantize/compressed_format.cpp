@@ -66,6 +66,17 @@ json config_group(const Scheme& scheme, const std::set<std::string>& targets) {
   return group;
 }
 
+// What names a layer in a config group's `targets`, or in `ignore`.
+std::vector<std::string> targets_of(const FolderLayer& layer) {
+  // vLLM's draft models, whose layers are float, know only the fused names.
+  if (!layer.is_expert()) return layer.scheme ? layer.names : layer.all_names();
+  if (!layer.is_uniform) return {"re:" + whole_names_pattern(layer.names)};
+  // vLLM renames the projections in a pattern, and then looks them up under their old names.
+  std::vector<std::string> patterns = layer.fused_names();
+  for (std::string& each : patterns) each = fmt::format("re:{}.*", name_pattern(each));
+  return patterns;
+}
+
 // transformers turns the experts into floats as it loads them, and passes on only their scales.
 bool transformers_expands(const Scheme& scheme) {
   const Encoding& weights = scheme.weights;
@@ -74,10 +85,25 @@ bool transformers_expands(const Scheme& scheme) {
   return weights.grid == kSymmetric && !is_int8_product(scheme);
 }
 
-// Of the schemes that round inputs or have FP8 weights, vLLM's GPU kernels take only some.
+// Why transformers cannot load an expert, or null.
+const char* find_unexpanded(const models::ModelConfig& config, const FolderPlan& plan,
+                            const FolderLayer& expert) {
+  if (expert.scheme && (config.file_layout.stacked || !transformers_expands(*expert.scheme)))
+    return "it cannot unpack such experts";
+  if (config.file_layout.stacked) return nullptr;
+  const auto rounded = std::ranges::find_if(
+      plan.layers, [](const FolderLayer& layer) { return layer.scheme && layer.is_expert(); });
+  const Scheme of_all =
+      rounded == plan.layers.end() ? plan.usual : rounded->scheme.value_or(plan.usual);
+  const bool is_taken = expert.scheme ? expert.scheme == of_all : of_all.weights.grid == kFp8;
+  return is_taken ? nullptr : "it takes the experts of all layers to be packed, in one scheme";
+}
+
+// Whether vLLM has a kernel for it that does not depend on the GPU or on the layer's shape.
 bool vllm_multiplies(const Scheme& scheme, bool is_expert) {
   const Encoding& weights = scheme.weights;
   if (weights.is_integer()) {
+    if (weights.grid == kAsymmetric && weights.bits != 4) return false;
     if (is_int8_product(scheme))
       return weights.grid == kSymmetric && weights.group_size == kWholeRow;
     return !scheme.inputs || !is_expert;
@@ -111,14 +137,12 @@ class CompressedFormat final : public PackedFormat {
                                           const FolderLayer& layer) const override {
     std::vector<Unloadable> all;
     if (layer.is_expert()) {
-      if (layer.scheme != std::ranges::find_if(plan.layers, &FolderLayer::is_expert)->scheme)
-        all.push_back({kTransformers, "it gives the experts of all layers one scheme"});
-      if (layer.scheme && (config.file_layout.stacked || !transformers_expands(*layer.scheme)))
-        all.push_back({kTransformers, "it cannot unpack such experts"});
+      if (const char* reason = find_unexpanded(config, plan, layer))
+        all.push_back({kTransformers, reason});
     }
     if (!layer.scheme) return all;
     if (!vllm_multiplies(*layer.scheme, layer.is_expert())) {
-      all.push_back({kVllm, "it has no GPU kernel for such a layer"});
+      all.push_back({kVllm, "its usual GPU kernels do not take such a layer"});
     } else if (layer.scheme->weights.is_integer() && !is_int8_product(*layer.scheme) &&
                !has_served_groups(config, layer)) {
       all.push_back({kVllm, kServedGroups});
@@ -158,14 +182,7 @@ class CompressedFormat final : public PackedFormat {
     for (const FolderLayer& layer : plan.layers) {
       if (layer.scheme == plan.usual) continue;
       std::set<std::string>& targets = layer.scheme ? exceptions[*layer.scheme] : ignored;
-      if (!layer.is_expert()) {
-        targets.insert(layer.names.begin(), layer.names.end());
-      } else if (!layer.is_uniform) {
-        targets.insert("re:" + whole_names_pattern(layer.names));
-      }
-      // vLLM renames the projections in a pattern, and then looks them up under their old names.
-      for (const std::string& name : layer.experts_names())
-        targets.insert("re:" + name_pattern(name) + ".*");
+      std::ranges::move(targets_of(layer), std::inserter(targets, targets.end()));
     }
     json groups = {{"group_0", config_group(plan.usual, {"Linear"})}};
     std::string format = format_of(plan.usual);

@@ -20,8 +20,9 @@ class FolderFormat : public Format {
 // A linear layer or a router, as a quantization_config must describe it.
 struct FolderLayer {
   bool is_expert() const;
-  // The names of the module that holds all of its layer's experts, if it can speak for them.
-  std::vector<std::string> experts_names() const;
+  // Those of the module that vLLM fuses it into, where it looks exceptions up. None for a mix.
+  std::vector<std::string> fused_names() const;
+  std::vector<std::string> all_names() const;  // Its own, and then those.
 
   std::vector<std::string> names;  // In the file, and in a loaded model if that is another.
   std::optional<Scheme> scheme;    // As it is stored.

@@ -34,28 +34,6 @@ bool is_exception(const FolderLayer& layer, const Scheme& usual) {
   return is_head(layer) ? layer.scheme.has_value() : layer.scheme != usual;
 }
 
-// vLLM looks a layer's experts up only under the name of their module.
-std::vector<std::string> names_with_experts(const FolderLayer& layer) {
-  std::vector<std::string> names = layer.names;
-  std::ranges::move(layer.experts_names(), std::back_inserter(names));
-  return names;
-}
-
-// vLLM looks exceptions up under the names of its fused layers, for which the first part speaks.
-std::string with_fused_names(const FolderLayer& layer) {
-  constexpr std::pair<std::string_view, std::string_view> kFused[] = {
-      {".q_proj", ".qkv_proj"},
-      {".gate_proj", ".gate_up_proj"},
-      {".q_a_proj", ".fused_qkv_a_proj"}};
-  std::vector<std::string> names = names_with_experts(layer);
-  for (const auto& [first, fused] : kFused) {
-    const std::string& name = layer.names.back();
-    if (!layer.is_expert() && name.ends_with(first))
-      names.push_back(name.substr(0, name.rfind('.')).append(fused));
-  }
-  return whole_names_pattern(names);
-}
-
 class IntegerFormat : public PackedFormat {
  public:
   using PackedFormat::PackedFormat;
@@ -164,7 +142,7 @@ class AutoRoundFormat final : public IntegerFormat {
     json extra = json::object();
     for (const FolderLayer& layer : plan.layers) {
       if (!is_exception(layer, plan.usual)) continue;
-      for (const std::string& name : names_with_experts(layer)) {
+      for (const std::string& name : layer.all_names()) {
         extra[name] = layer.scheme ? describe(*layer.scheme) : json{{"bits", 16}};
         extra[name]["data_type"] = layer.scheme ? "int" : "fp";
       }
@@ -214,12 +192,13 @@ class GptqFormat final : public IntegerFormat {
     bool has_head = false;
     for (const FolderLayer& layer : plan.layers) {
       if (is_exception(layer, plan.usual)) {
-        dynamic[(layer.scheme ? "+:" : "-:") + with_fused_names(layer)] =
+        dynamic[(layer.scheme ? "+:" : "-:") + whole_names_pattern(layer.all_names())] =
             layer.scheme ? describe(*layer.scheme) : json::object();
       }
       if (!layer.scheme) continue;
       if (is_head(layer)) {
         has_head = true;
+        in_blocks.emplace(kHeadLayer);  // vLLM takes whatever is not listed for floats.
         continue;
       }
       for (const std::string& name : layer.names)
@@ -262,13 +241,13 @@ class AwqFormat final : public IntegerFormat {
   json quantization_config(const FolderPlan& plan) const override {
     std::set<std::string> floats;
     for (const FolderLayer& layer : plan.layers) {
-      if (!layer.scheme)
-        std::ranges::move(names_with_experts(layer), std::inserter(floats, floats.end()));
+      if (!layer.scheme) std::ranges::move(layer.all_names(), std::inserter(floats, floats.end()));
     }
     json config = describe(plan.usual);
+    // Symmetric weights have zero points in the file too, and vLLM fails if it is told otherwise.
     config.update({{"quant_method", "awq"},
                    {"version", "gemm"},
-                   {"zero_point", !is_symmetric(plan.usual)},
+                   {"zero_point", true},
                    {"modules_to_not_convert", floats}});
     return config;
   }

@@ -249,8 +249,10 @@ void warn_of_layout(const Plan& plan, const Layout& layout) {
         "that servers fuse them with; the first is {}",
         floats.size(), floats[0]);
   }
-  for (const std::string& drawback : find_format(plan.format, plan.prefix)->drawbacks(layout))
-    log::warn("{}", drawback);
+  for (const std::string& name : plan.all_formats()) {
+    for (const std::string& drawback : find_format(name, plan.prefix)->drawbacks(layout))
+      log::warn("{}", drawback);
+  }
 }
 
 }  // namespace switchyard::quantize

@@ -46,26 +46,13 @@ void narrow_groups(Plan& plan, const models::ModelConfig& config) {
             kUsualGroupSize);
 }
 
-// With one calibrated scale for their inputs, vLLM's experts need one scale for their weights too.
-void scale_static_experts_by_tensor(Plan& plan, const models::ModelConfig& config) {
-  if (config.num_experts > 0 && plan.scheme == formats::find_scheme("FP8_STATIC"))
-    plan.scheme.weights.group_size = formats::kWholeTensor;
-}
-
-// The published form is the only one in which vLLM loads this family's experts rounded.
-void choose_for_gpt_oss(Plan& plan, const Settings& settings, const models::ModelConfig& config) {
-  const bool is_open = !settings.scheme && !settings.bits && !settings.group_size &&
-                       !settings.asym && !settings.act_bits && !settings.data_type;
-  const Scheme published = *find_format("mxfp4", plan.prefix)->own_scheme();
-  const bool has_exceptions = !plan.exceptions.empty() || plan.rounds_head || plan.budget;
-  const bool has_whole_groups = std::gcd(config.hidden_size, config.expert_size) % 32 == 0;
-  if (!has_exceptions && has_whole_groups &&
-      (is_open || plan.scheme.weights == published.weights)) {
-    plan.format = "mxfp4";
-    plan.scheme = plan.scheme_outside_experts = published;
-  } else {
-    plan.format = "llm_compressor";
-  }
+// vLLM's experts take weights that are scaled by row only with inputs that are scaled by token.
+void scale_experts_inputs_by_token(Plan& plan, const models::ModelConfig& config) {
+  if (config.num_experts == 0 || plan.format != "llm_compressor" ||
+      plan.scheme != formats::find_scheme("FP8_STATIC"))
+    return;
+  plan.scheme.inputs = plan.scheme.weights;
+  log::info("the routed experts are {}, since vLLM has no FP8_STATIC for them", plan.scheme.name());
 }
 
 bool loads_everywhere(Plan plan, const char* format, const models::ModelConfig& config,
@@ -80,10 +67,44 @@ bool loads_everywhere(Plan plan, const char* format, const models::ModelConfig& 
   }
 }
 
+// The published form is the only one in which vLLM loads this family's experts rounded.
+void choose_for_gpt_oss(Plan& plan, const Settings& settings, const models::ModelConfig& config) {
+  const bool is_open = !settings.scheme && !settings.bits && !settings.group_size &&
+                       !settings.asym && !settings.act_bits && !settings.data_type;
+  const Scheme published = *find_format("mxfp4", plan.prefix)->own_scheme();
+  Plan as_published = plan;
+  as_published.format = "mxfp4";
+  as_published.scheme = as_published.scheme_outside_experts = published;
+  if (!plan.budget && (is_open || plan.scheme.weights == published.weights) &&
+      loads_everywhere(as_published, "mxfp4", config, {})) {
+    plan = as_published;
+  } else {
+    plan.format = "llm_compressor";
+  }
+}
+
+bool has_rounded_experts(const Layout& layout) {
+  return std::ranges::any_of(
+      layout.schemes, [](const auto& entry) { return experts_module(entry.first).has_value(); });
+}
+
+// GraniteMoE is nearly all experts, and llm_compressor leaves them float unless they are named.
+void require_packed_experts(const Plan& plan, const models::ModelConfig& config) {
+  if (config.family != "granitemoe" || plan.format != "llm_compressor") return;
+  require(!has_rounded_experts(layout_of_any_folder(plan, config)) ||
+              has_rounded_experts(choose_layout(plan, config, {})),
+          "transformers cannot load this family's experts in {1}; use {0}scheme W4A16 or W8A16. To "
+          "pack them for vLLM alone, name `experts` in {0}layer_config; to leave them float, ask "
+          "for {0}format llm_compressor by name",
+          plan.prefix, plan.scheme.name());
+}
+
 // If no format loads everywhere, the plan keeps its own, and warn_of_layout() says where it will
 // not.
 void choose_served_format(Plan& plan, const models::ModelConfig& config,
                           const models::Companions& companions) {
+  if (plan.format == "mxfp4") return;
+  require_packed_experts(plan, config);
   if (const auto mix = find_fused_mix(layout_of_any_folder(plan, config))) {
     reject(
         "vLLM could not load the result: it fuses {1}, which would have different schemes; give "
@@ -103,10 +124,9 @@ Plan fit_to_model(Plan plan, const Settings& settings, const models::ModelConfig
                   const models::Companions& companions) {
   if (plan.format.starts_with("gguf")) return plan;
   if (!settings.format && config.family == "gpt_oss") choose_for_gpt_oss(plan, settings, config);
-  if (!settings.group_size) {
-    if (!settings.scheme.value_or("").ends_with("128")) narrow_groups(plan, config);
-    scale_static_experts_by_tensor(plan, config);
-  }
+  if (!settings.group_size && !settings.scheme.value_or("").ends_with("128"))
+    narrow_groups(plan, config);
+  scale_experts_inputs_by_token(plan, config);
   if (!settings.format) choose_served_format(plan, config, companions);
   return plan;
 }

@@ -24,6 +24,14 @@ bool rounds_experts(const Layout& layout) {
   });
 }
 
+// compressed-tensors unpacks these as bfloat16, so their model must be loaded in that type.
+bool has_microscaled_layers(const Layout& layout) {
+  return std::ranges::any_of(std::views::values(layout.schemes), [](const Scheme& scheme) {
+    return scheme.weights.grid == formats::Grid::kMx ||
+           scheme.weights.grid == formats::Grid::kNvfp4;
+  });
+}
+
 bool halves_experts(const Layout& layout, const models::FileLayout& names) {
   return layout.config.file_layout.interleaved && !names.stacked;
 }
@@ -64,12 +72,29 @@ void mark_uniform_layers(std::vector<FolderLayer>& layers) {
 
 bool FolderLayer::is_expert() const { return experts_module(names[0]).has_value(); }
 
-std::vector<std::string> FolderLayer::experts_names() const {
+std::vector<std::string> FolderLayer::fused_names() const {
+  constexpr std::pair<std::string_view, std::string_view> kFirstPartAndWhole[] = {
+      {".q_proj", ".qkv_proj"},
+      {".gate_proj", ".gate_up_proj"},
+      {".q_a_proj", ".fused_qkv_a_proj"}};
   std::vector<std::string> modules;
+  if (!is_uniform) return modules;
   for (const std::string& name : names) {
-    if (const auto module = experts_module(name); module && is_uniform) modules.push_back(*module);
+    if (const auto module = experts_module(name)) {
+      modules.push_back(*module);
+      continue;
+    }
+    for (const auto& [first, whole] : kFirstPartAndWhole) {
+      if (name.ends_with(first)) modules.push_back(layer_of(name).append(whole));
+    }
   }
   return modules;
+}
+
+std::vector<std::string> FolderLayer::all_names() const {
+  std::vector<std::string> all = names;
+  std::ranges::move(fused_names(), std::back_inserter(all));
+  return all;
 }
 
 std::string name_pattern(const std::string& name) {
@@ -133,8 +158,9 @@ std::vector<std::string> PackedFormat::drawbacks(const Layout& layout) const {
       !rounds_experts(layout)) {
     all.push_back(fmt::format(
         "the experts stay float, since transformers cannot load this family's packed in {}; "
-        "{}format {} packs them",
-        name_, prefix_, published.interleaved ? "mxfp4" : "auto_round"));
+        "{}format {}",
+        name_, prefix_,
+        published.interleaved ? "mxfp4 packs them" : "auto_round packs them as integers"));
   }
   std::map<std::string, std::string> reasons;  // The first for each loader.
   for (const FolderLayer& layer : folder.layers) {
@@ -172,6 +198,7 @@ fs::path PackedFormat::write(const Rounded& model, const fs::path& folder) const
                        {packing(scheme, config), scheme, tensor.sizes[0], tensor.sizes[1]});
   };
   write_folder_weights(stored, names, pack, folder);
+  if (has_microscaled_layers(layout)) stored.dtype = at::kBFloat16;
   return finish(stored, folder, config);
 }
 
@@ -213,7 +240,11 @@ FolderPlan PackedFormat::plan(const Layout& layout, const models::Carried& carri
   }
   if (layout.config.tie_embeddings) all.layers.push_back({{std::string(kHeadLayer)}});
   for (const TensorEntry& entry : carried.entries()) {
-    if (is_layer(entry.name, entry.shape)) all.layers.push_back({{layer_of(entry.name)}});
+    if (!is_layer(entry.name, entry.shape)) continue;
+    all.layers.push_back({{layer_of(entry.name)}});
+    // vLLM looks the head of a prediction layer up under a shorter name.
+    if (const size_t at = entry.name.find(".shared_head."); at != std::string::npos)
+      all.layers.back().names.push_back(entry.name.substr(0, at) + ".head");
   }
   mark_uniform_layers(all.layers);
   require(!counts.empty(), "no layer is left for {0}format {1} to pack; {0}format fake needs none",

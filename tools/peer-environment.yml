@@ -21,6 +21,7 @@ dependencies:
       - compressed-tensors==0.21.0
       - torchtitan==0.2.2
       # What vLLM's loader imports. vLLM itself is in peer-environment.no-deps.txt.
+      - aiohttp
       - astor
       - blake3
       - cachetools

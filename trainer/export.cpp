@@ -52,9 +52,10 @@ Tensor read_tensor(CheckpointReader& checkpoint, const FileTensor& tensor, at::S
 }
 
 void write_weights(CheckpointReader& checkpoint, const models::ModelConfig& config,
-                   at::ScalarType dtype, double shard_bytes, const fs::path& folder) {
+                   const models::Carried& carried, at::ScalarType dtype, double shard_bytes,
+                   const fs::path& folder) {
   models::LanguageModel shapes(config);
-  models::WeightWriter writer(shapes, folder / "model.safetensors", dtype, shard_bytes);
+  models::WeightWriter writer(shapes, folder / "model.safetensors", dtype, shard_bytes, carried);
   for (const FileTensor& tensor : models::file_tensors(shapes))
     writer.write(tensor, read_tensor(checkpoint, tensor, models::saved_type(tensor, dtype)));
   writer.finish();
@@ -84,9 +85,10 @@ void write_model(const fs::path& folder, const ExportSettings& settings, double 
   const at::ScalarType dtype = export_type(type);
   warn_of_lost_bias(checkpoint);
 
-  write_weights(checkpoint, config, dtype, shard_bytes, staged.path());
+  const auto carried = models::Carried::from_checkpoint(folder, config);
+  write_weights(checkpoint, config, carried, dtype, shard_bytes, staged.path());
   models::Companions(folder).write(staged.path());
-  models::write_config_json(staged.path(), config, dtype);
+  models::write_config_json(staged.path(), config, dtype, carried);
   if (settings.overwrite) {
     staged.publish_over("config.json", models::model_files(output));
   } else {
@@ -125,9 +127,14 @@ quantize::Subject open_checkpoint(const fs::path& source, const char* key) {
   const auto read = [checkpoint](const FileTensor& tensor) {
     return read_tensor(*checkpoint, tensor, at::kFloat);
   };
+  auto carried = models::Carried::from_checkpoint(folder, config);
   // The manifest has a checksum of every weight.
-  return {std::move(config), models::Companions(folder), read, dtype,
-          hash_bytes(MappedFile(folder / Manifest::kName).bytes())};
+  return {std::move(config),
+          models::Companions(folder),
+          read,
+          dtype,
+          hash_bytes(MappedFile(folder / Manifest::kName).bytes()),
+          std::move(carried)};
 }
 
 void export_checkpoint(const fs::path& source, const ExportSettings& settings) {

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "quantize/model_defaults.h"
 #include "trainer/device.h"
 #include "trainer/job_data.h"
 #include "trainer/job_model.h"
@@ -34,7 +35,8 @@ Inputs::Stage plan_stage(const Inputs& inputs) {
     log::warn("a block is too large to quantize on one GPU, so that stage will use the CPU");
   quantize::Plan plan(job.quantize, job.training.seq_len, "quantize.",
                       fits && choose_dtype("auto", inputs.device) == at::kBFloat16);
-  quantize::choose_layout(plan, inputs.config, inputs.companions);
+  plan = quantize::fit_to_model(plan, job.quantize, inputs.config, inputs.companions);
+  quantize::warn_of_layout(plan, quantize::choose_layout(plan, inputs.config, inputs.companions));
   const auto with_seqlen = [&](const data::Corpus& corpus, const char* key) {
     return corpus.with_seq_len(plan.seqlen, fmt::format("{}, cut to quantize.seqlen", key));
   };
@@ -193,6 +195,7 @@ Inputs::Inputs(Job given, int64_t ranks, int64_t ranks_here, at::Device on)
             "from scratch, and would wreck most trained models",
             OptimizerSettings::kFromScratchLr);
     weights = open_weights(job, model_folder, config);
+    carried = models::Carried(model_folder, config);
     export_dtype = weights->dtype();
   }
   for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16, at::kHalf}) {

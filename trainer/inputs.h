@@ -25,6 +25,7 @@ struct Inputs {
   models::ModelConfig config;
   OptimizerSettings::Census census;
   std::optional<models::WeightFiles> weights;
+  models::Carried carried;
   at::ScalarType export_dtype = at::kFloat;
   data::Corpus train;
   std::optional<data::Corpus> validation;

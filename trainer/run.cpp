@@ -130,7 +130,7 @@ void save_model(Trainer& trainer, const Inputs& inputs, RunFolder* folder, paral
   world.together([&] {
     if (folder == nullptr) return;
     inputs.companions.write(staged->path());
-    models::write_config_json(staged->path(), inputs.config, dtype);
+    models::write_config_json(staged->path(), inputs.config, dtype, inputs.carried);
     if (!fs::exists(folder->compile_report()))  // This start took no step.
       write_json(folder->compile_report(), {{"regions", Json::array()}});
     folder->publish_model(*staged);

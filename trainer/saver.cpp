@@ -76,14 +76,28 @@ std::string Saver::write() {
   return to_text(writer.finish());
 }
 
-void Saver::publish(const std::vector<std::string>& written) const {
+// The carried tensors never change, so checkpoints share one file where the disk has hard links.
+SavedFile Saver::save_carried(const fs::path& folder) {
+  const fs::path file = folder / models::Carried::kCheckpointFile;
+  std::error_code unlinked;
+  if (carried_) fs::create_hard_link(shelf_.path(carried_->step) / file.filename(), file, unlinked);
+  if (!carried_ || unlinked) {
+    inputs_.carried.write_tensors(file);
+    carried_ = {.entry = describe_file(file)};
+  }
+  carried_->step = manifest_.progress.step;
+  return carried_->entry;
+}
+
+void Saver::publish(const std::vector<std::string>& written) {
   Manifest manifest = manifest_;
   const fs::path folder = shelf_.staging(manifest.progress.step, token_);
   for (const std::string& entry : written) {
     if (!entry.empty()) manifest.files.push_back(parse_saved_file(entry));
   }
+  if (!inputs_.carried.entries().empty()) manifest.files.push_back(save_carried(folder));
   inputs_.companions.write(folder);
-  models::write_config_json(folder, inputs_.config, inputs_.export_dtype);
+  models::write_config_json(folder, inputs_.config, inputs_.export_dtype, inputs_.carried);
   for (const fs::path& path : std::set<fs::path>(fs::directory_iterator(folder), {})) {
     if (path.extension() != ".safetensors" && fs::is_regular_file(path))
       manifest.files.push_back(describe_file(path));

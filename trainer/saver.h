@@ -32,8 +32,14 @@ class Saver {
  private:
   enum class Phase : uint8_t { kIdle, kWriting, kPublishing };
 
+  struct CarriedFile {
+    int64_t step = 0;  // Of the last checkpoint that was given it.
+    SavedFile entry;
+  };
+
   std::string write();
-  void publish(const std::vector<std::string>& written) const;
+  SavedFile save_carried(const fs::path& folder);
+  void publish(const std::vector<std::string>& written);
   void advance();
 
   const Inputs& inputs_;
@@ -45,6 +51,7 @@ class Saver {
   bool in_background_;
   State state_;  // What this rank saves.
   HostCopy copy_;
+  std::optional<CarriedFile> carried_;
 
   Phase phase_ = Phase::kIdle;  // The same on every rank.
   Manifest manifest_;           // Without its files.

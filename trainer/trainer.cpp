@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "models/weight_writer.h"
 
 namespace switchyard::trainer {
 namespace {
@@ -188,7 +189,7 @@ at::ScalarType Trainer::save(const fs::path& file) {
               c10::getDtypeNames(dtype).first);
     dtype = at::kFloat;
   }
-  models::save_weights(stages_.model(), pieces(), file, dtype, mesh_.all);
+  models::save_weights(stages_.model(), pieces(), file, dtype, mesh_.all, inputs_.carried);
   return dtype;
 }
 

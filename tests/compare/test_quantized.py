@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 import parity
@@ -55,7 +56,10 @@ def with_compressed_tensors(folder, tokens):
     apply_model_monkey_patches(str(folder))
     unpacked = transformers.CompressedTensorsConfig(run_compressed=False)
     # It unpacks 4-bit floats as bfloat16, whatever the model's type.
-    return run(torch.nn.Module.float(load(folder, quantization_config=unpacked)), tokens)
+    return run(
+        torch.nn.Module.float(load(folder, dtype=torch.float32, quantization_config=unpacked)),
+        tokens,
+    )
 
 
 def written_by_auto_round(model, tokens, folder, format_, options):
@@ -80,18 +84,24 @@ def perplexity(log_p, tokens):
     return np.exp(-log_p.reshape(len(labels), -1)[np.arange(len(labels)), labels].mean())
 
 
-@pytest.fixture(scope="module")
-def elsewhere():
-    """auto-round patches transformers' classes when it loads, so it gets a process of its own."""
+@contextmanager
+def own_process():
+    """Yields a function that makes a call there. auto-round patches transformers' classes."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         yield lambda *call: pool.submit(*call).result()
+
+
+@pytest.fixture(scope="module")
+def elsewhere():
+    with own_process() as call:
+        yield call
 
 
 class Subject:
     """A random model of two layers, and a few tokens to score it on."""
 
-    def __init__(self, switchyard, folder, family):
-        parity.make_case(folder, family, {"num_hidden_layers": 2}, seed=0)
+    def __init__(self, switchyard, folder, family, changes=None):
+        parity.make_case(folder, family, {"num_hidden_layers": 2, **(changes or {})}, seed=0)
         self.switchyard, self.model = switchyard, folder / "start"
         self.calibration, self.tokens = folder / "tokens.npy", folder / "few.npy"
         np.save(self.tokens, np.load(self.calibration)[: 32 * SEQ + 1])

@@ -181,10 +181,7 @@ TEST_F(Weights, WhatFoldersHoldBesideTheModelIsLeftOut) {
 
   stored["model.layers.2.eh_proj.weight"] = at::ones(4);
   formats::write_safetensors(file, stored);
-  ::testing::internal::CaptureStderr();
   expect_same(load({}, changes), plain);
-  EXPECT_THAT(::testing::internal::GetCapturedStderr(),
-              HasSubstr("model.layers.2.* is for multi-token"));
   models::write_config_json(scratch / "", config_of({}, changes), at::kFloat);
   const json written = read_json_object(scratch / "config.json");
   EXPECT_EQ(written.at("num_nextn_predict_layers"), 0);

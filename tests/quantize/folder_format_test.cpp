@@ -255,10 +255,11 @@ TEST_F(FolderFormats, GptqAndAwqListTheirExceptions) {
   EXPECT_EQ(gptq.at("lm_head"), true);
   EXPECT_EQ(gptq.at("dynamic").size(), 4);
   EXPECT_TRUE(gptq["dynamic"].contains(R"(+:^model\.layers\.0\.mlp\.experts\.\d+\.up_proj$)"));
-  EXPECT_THAT(gptq["dynamic"].dump(), HasSubstr("qkv_proj$"));
   EXPECT_EQ(stored().at("lm_head.g_idx")[32].item<int>(), 1);
+  EXPECT_THAT(round_trip("auto_gptq", w4, {{"self_attn", std::nullopt}})["dynamic"].dump(),
+              HasSubstr("qkv_proj$"));
 
-  EXPECT_EQ(round_trip("auto_awq", w4).at("zero_point"), false);
+  EXPECT_EQ(round_trip("auto_awq", w4).at("zero_point"), true);
   EXPECT_EQ(
       round_trip("auto_awq", asymmetric(4), {{"q_proj", std::nullopt}})["modules_to_not_convert"],
       json({"lm_head", "model.layers.0.mlp.gate", query}));

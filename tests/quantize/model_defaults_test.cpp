@@ -18,7 +18,7 @@ struct Fitted {
     json file = tiny_family(family);
     for (const char* key : {"hidden_size", "intermediate_size", "moe_intermediate_size"})
       file[key] = width;
-    file.update({{"head_dim", 64}, {"vocab_size", 320}});
+    file.update({{"head_dim", family == "olmoe" ? width / 4 : 64}, {"vocab_size", 320}});
     if (family == "deepseek_v3") {
       file.update({{"q_lora_rank", 128},
                    {"kv_lora_rank", 128},
@@ -76,10 +76,11 @@ TEST(ModelDefaults, ASchemeGetsTheFormatThatLoadsIt) {
     const char* family;
     Words flags;
     const char* choice;
-  } cases[] = {{"llama", {"--asym", "--bits=8"}, "W8A16G128 asym llm_compressor"},
+  } cases[] = {{"mixtral", {"--bits=8"}, "W8A16G128 llm_compressor"},
                {"llama", {"--asym"}, "W4A16G128 asym auto_round"},
                {"llama", {"--scheme=FP8_STATIC"}, "FP8_STATIC llm_compressor"},
-               {"qwen3_moe", {"--scheme=FP8_STATIC"}, "FP8_TENSOR llm_compressor"},
+               {"qwen3_moe", {"--scheme=FP8_STATIC"}, "FP8_DYNAMIC llm_compressor"},
+               {"gpt_oss", {"--ignore_layers=lm_head,self_attn"}, "MXFP4A16 mxfp4"},
                {"gpt_oss", {"--scheme=MXFP4"}, "MXFP4A16 mxfp4"}};
   for (const auto& each : cases) {
     const Fitted fitted(each.family, 128, each.flags);
@@ -95,6 +96,7 @@ TEST(ModelDefaults, WhatALoaderWillNotTakeIsSaidOrRefused) {
     const char* drawback;
   } cases[] = {{"qwen3_moe", {"--asym", "--bits=2"}, "vLLM will not load"},
                {"qwen3_moe", {"--scheme=NVFP4"}, "transformers will not load"},
+               {"mixtral", {"--ignore_layers=experts", "--format=llm_compressor"}, "to be packed"},
                {"llama", {"--bits=3", "--format=auto_gptq"}, "at 4 or 8 bits"},
                {"llama", {"--group_size=16"}, "groups of 32, 64 or 128"},
                {"llama", {"--ignore_layers=k_proj", "--format=auto_round"}, "it fuses that"},
@@ -112,6 +114,8 @@ TEST(ModelDefaults, WhatALoaderWillNotTakeIsSaidOrRefused) {
   }
   EXPECT_THAT(rejection([] { Fitted("gpt_oss", 128, {"--format=auto_gptq"}); }),
               HasSubstr("--format mxfp4 can"));
+  EXPECT_THAT(rejection([] { Fitted("granitemoe", 128, {"--scheme=FP8"}); }),
+              HasSubstr("cannot load this family's experts"));
   EXPECT_THAT(rejection([] { Fitted("olmoe", 256, {"--format=mxfp4"}); }), HasSubstr("GPT-OSS's"));
 }
 
