@@ -73,6 +73,12 @@ class AnswerFinder {
   jinja::Span answer_at(size_t index) {
     const auto& [turn, words] = rendering_.places[index];
     jinja::Span span = turn.empty() ? between_neighbours(index) : turn;
+    // Some templates write a default system message while they are at the first turn.
+    if (index == 0 && !text(span).starts_with(style_.header)) {
+      const size_t at =
+          text({span.begin, words.empty() ? span.end : words.begin}).rfind(style_.header);
+      if (at != std::string::npos) span.begin += at;
+    }
     span.begin += start_within(text(span), style_.header).size();
     span.begin = std::max(span.begin, end_of_prompt(index));
     if (turn.empty() || holds_other_words(span, index)) {

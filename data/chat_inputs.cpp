@@ -45,7 +45,7 @@ std::string_view first_written(char times, std::string_view text, std::string_vi
 }  // namespace
 
 ChatInputs::ChatInputs(const Conversation& conversation)
-    : conversation_(&conversation), steps_(kSteps) {
+    : conversation_(conversation), steps_(kSteps) {
   for (size_t i = 0; i < conversation.size(); ++i)
     messages_.push_back(convert_message(conversation.messages[i], i));
   jinja::List tools;
@@ -56,11 +56,6 @@ ChatInputs::ChatInputs(const Conversation& conversation)
                 {"documents", nullptr}};
   for (const auto& [name, value] : conversation.kwargs.items())
     jinja::assign(variables_, name, convert(value));
-}
-
-std::string ChatInputs::to_json(const Json& json) {
-  jinja::Budget budget(SIZE_MAX);
-  return jinja::to_json(ChatInputs().convert(json), {}, budget).bytes();
 }
 
 jinja::Value ChatInputs::convert(const Json& json, const Part* traced, int depth) {
@@ -143,7 +138,7 @@ jinja::Value ChatInputs::convert_function(const Json& function, const Part& part
 
 Rendering ChatInputs::account_for(jinja::Output output, std::string_view jinja) const {
   Rendering rendering{output.text.bytes(), {}, std::move(output.generations)};
-  rendering.places.resize(conversation_->size());
+  rendering.places.resize(conversation_.size());
   // How often each byte of each part was written.
   std::vector<std::string> counts;
   counts.reserve(parts_.size());
@@ -181,7 +176,7 @@ Rendering ChatInputs::account_for(jinja::Output output, std::string_view jinja) 
     if (is_thought) fault.part = "the <think> block";
     if (message) {
       fault.part += fmt::format(" of message {}, whose role is {}", *message + 1,
-                                conversation_->messages[*message]["role"].dump());
+                                conversation_.messages[*message]["role"].dump());
     }
     fault.excerpt = repair_utf8((lost.empty() ? doubled : lost).substr(0, kExcerptBytes));
     fault.is_reasoning = is_thought || key == kThinking || key.starts_with("reasoning");

@@ -12,9 +12,6 @@ class ChatInputs {
   const jinja::Dict& variables() const { return variables_; }
   size_t steps() const { return steps_; }  // How many a template may take on them.
 
-  // As the filter tojson writes it.
-  static std::string to_json(const Json& json);
-
   // `jinja` is the template that wrote `output`.
   Rendering account_for(jinja::Output output, std::string_view jinja) const;
 
@@ -25,17 +22,15 @@ class ChatInputs {
     std::string_view text;  // Empty for a number.
   };
 
-  ChatInputs() = default;
-
   jinja::Value convert(const Json& json, const Part* traced = nullptr, int depth = 0);
   jinja::Value convert_message(const Json& message, size_t index);
   jinja::Value convert_function(const Json& function, const Part& part);
 
-  const Conversation* conversation_ = nullptr;
+  const Conversation& conversation_;
   jinja::List messages_;
   jinja::Dict variables_;
   std::vector<Part> parts_;  // By jinja::Quote::input.
-  size_t steps_ = 0;
+  size_t steps_;
 };
 
 }  // namespace switchyard::data

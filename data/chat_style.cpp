@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "data/chat_inputs.h"
 #include "data/unicode.h"
 
 namespace switchyard::data {
@@ -218,7 +217,7 @@ void adapt_arguments(const ChatStyle& style, Json& function, size_t number) {
       parse_json_object(text, fmt::format("the arguments of a tool call in message {}", number));
     arguments = text.empty() ? Json::object() : Json::parse(text);
   } else if (!arguments.is_string() && !style.takes_object_arguments) {
-    arguments = ChatInputs::to_json(arguments);
+    arguments = python_json(arguments);
   }
 }
 

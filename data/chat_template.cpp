@@ -10,7 +10,7 @@ namespace switchyard::data {
 namespace {
 
 // Raise it when the same template and record come to give other text or answers.
-constexpr uint64_t kRenderingVersion = 3;
+constexpr uint64_t kRenderingVersion = 4;
 
 }  // namespace
 

@@ -1,6 +1,7 @@
 #include "data/conversation.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "base/error.h"
 
@@ -18,13 +19,16 @@ void settle_message(Json& message, size_t number) {
     const bool is_absent = entry->is_null() || (entry.key() == "tool_calls" && entry->empty());
     entry = is_absent ? message.erase(entry) : std::next(entry);
   }
+  std::optional<std::string> reasoning;
   for (const char* key : {kReasoning, kThinking, "reasoning"}) {
     if (!message.contains(key)) continue;
-    const Json reasoning = message[key];
-    require(reasoning.is_string(), "the {} of message {} is not text", key, number);
-    message.emplace(kThinking, Json(reasoning));
-    message.emplace(kReasoning, Json(reasoning));
+    require(message[key].is_string(), "the {} of message {} is not text", key, number);
+    const std::string text = message[key];
+    if (!reasoning || reasoning->empty()) reasoning = text;
+    require(text.empty() || text == reasoning,
+            "message {} has two different texts as its reasoning; keep one", number);
   }
+  if (reasoning) message.update({{kReasoning, *reasoning}, {kThinking, *reasoning}});
   if (message.contains("tool_calls")) {
     require(is_list_of_objects(message["tool_calls"]),
             "the tool_calls of message {} must be a list of objects", number);
@@ -65,6 +69,14 @@ Conversation Conversation::first(size_t count) const {
   start.messages.erase(start.messages.begin() + static_cast<ptrdiff_t>(count),
                        start.messages.end());
   return start;
+}
+
+std::string python_json(const Json& value) {
+  if (value.is_primitive()) return value.dump();
+  std::vector<std::string> items;
+  for (const auto& [key, item] : value.items())
+    items.push_back((value.is_object() ? Json(key).dump() + ": " : "") + python_json(item));
+  return fmt::format(fmt::runtime(value.is_object() ? "{{{}}}" : "[{}]"), fmt::join(items, ", "));
 }
 
 }  // namespace switchyard::data

@@ -28,6 +28,9 @@ struct Conversation {
   Json kwargs;  // Further variables for the template.
 };
 
+// As Python's json.dumps() and the filter tojson write it, with a space after commas and colons.
+std::string python_json(const Json& value);
+
 // The object with the name of a tool or of a call. OpenAI's layout nests it under "function".
 template <typename AnyJson>
 AnyJson& function_of(AnyJson& tool) {

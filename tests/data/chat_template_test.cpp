@@ -66,6 +66,7 @@ TEST(ChatTemplate, RefusesByNameWhatItWouldDropOrRepeat) {
   const std::tuple<std::string, Json, const char*> cases[] = {
       {plain, thought("a", "a"), "leaves out the reasoning_content of message 2"},
       {plain, answer("a", {{"thinking", "b"}}), "leaves out the thinking of message 2"},
+      {plain, answer("a", {{"thinking", "b"}, {"reasoning_content", ""}}), "at \"b\""},
       {plain, call({{"to", 7}}), "leaves out the tool_calls of message 2"},
       {first_argument, call({{"from", 7}, {"to", 7}}), "at \"a number\""},
       {turns("{{ m.content if m.role != 'tool' }}"), turn("tool", "a"), "whose role is \"tool\""},
@@ -165,6 +166,13 @@ TEST(ChatTemplate, ArgumentsAreEncodedOnceWhicheverFormTheTemplateTakes) {
           << arguments;
     }
   }
+}
+
+TEST(ChatTemplate, APreambleBeforeAnOpeningAnswerIsNotScored) {
+  EXPECT_EQ(shown("{% for m in messages %}{{ '<s>Be kind.<|end|>' if loop.first }}"
+                  "<{{ m.role[0] }}>{{ m.content }}<|end|>{% endfor %}",
+                  {answer("1"), user("2"), answer("3")}),
+            "<s>Be kind.<|end|><a>[1<|end|>]<u>2<|end|><a>[3<|end|>]");
 }
 
 TEST(ChatTemplate, AMarkerThatARecordSpellsIsNotDoubled) {
