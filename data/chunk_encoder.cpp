@@ -38,8 +38,13 @@ void ChunkEncoder::add_record(std::string_view json, const DataFile& file, int64
     Record record = parse(json, file);
     if (const auto* plain = std::get_if<PlainText>(&record)) return add_document(plain->text);
     is_records_fault = false;  // A missing or broken template is no reason to skip a record.
-    if (std::holds_alternative<Dialogue>(record)) vocabulary_.chat_template();
+    const auto* chat = std::get_if<Dialogue>(&record);
+    if (chat != nullptr) vocabulary_.chat_template();
     is_records_fault = true;
+    if (chat != nullptr && chat->was_text_pair)
+      encoded_.findings.append({.first_templated = {0, line}});
+    if (std::holds_alternative<Completion>(record))
+      encoded_.findings.append({.first_joined = {0, line}});
     add_examples(tokenize(std::move(record)), line);
   } catch (const InputError& error) {
     const std::string cause = cause_of(error, json);

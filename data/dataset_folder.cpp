@@ -43,21 +43,22 @@ DataFile::Kind usual_kind(std::span<const fs::path> files) {
   return most == counts.end() ? DataFile::Kind::kText : most->first;
 }
 
+fs::path without_format(const fs::path& file) {
+  return file.parent_path() / uncompressed_name(file).stem();
+}
+
 // Of a.json, a.jsonl and a.jsonl.gz, it keeps a.jsonl.
 void drop_copies(std::vector<fs::path>& files) {
-  const auto key = [](const fs::path& file) {
-    return file.parent_path() / uncompressed_name(file).stem();
-  };
   const auto rank = [](const fs::path& file) {
     const fs::path name = uncompressed_name(file);
     return std::pair(name.extension() == ".jsonl", name == file.filename());
   };
   std::map<fs::path, fs::path> best;
   for (const fs::path& file : files) {
-    fs::path& kept = best.try_emplace(key(file), file).first->second;
+    fs::path& kept = best.try_emplace(without_format(file), file).first->second;
     if (rank(file) > rank(kept)) kept = file;
   }
-  std::erase_if(files, [&](const fs::path& file) { return best[key(file)] != file; });
+  std::erase_if(files, [&](const fs::path& file) { return best[without_format(file)] != file; });
 }
 
 }  // namespace
@@ -77,11 +78,10 @@ std::vector<fs::path> choose_dataset_files(const fs::path& folder, std::span<con
   for (const fs::path& file : files) {
     const bool is_chosen = declared_kind(file).value_or(kind) == kind;
     (is_chosen ? chosen : others).push_back(file);
-    if (is_chosen) stems.insert(uncompressed_name(file).stem());
+    if (is_chosen) stems.insert(without_format(file));
   }
   // Where nothing says that the folder is one dataset, the others may be more data or a copy.
-  std::erase_if(
-      others, [&](const fs::path& file) { return stems.contains(uncompressed_name(file).stem()); });
+  std::erase_if(others, [&](const fs::path& file) { return stems.contains(without_format(file)); });
   if (splits.empty() && !others.empty()) {
     reject(
         "{} holds files in different formats, {} beside {}, which may be the same data twice; "

@@ -126,7 +126,8 @@ Splits named_splits(const fs::path& folder, std::span<const fs::path> files) {
     const size_t named = files.size() - others.size();
     std::erase_if(
         others, [&](const fs::path& file) { return declared_kind(file) != declared_kind(sample); });
-    if (rule != splits_by_shard_name && others.size() > named) {
+    const bool is_only_train = splits.size() == 1 && splits.contains("train");
+    if (rule != splits_by_shard_name && others.size() > (is_only_train ? 0 : named)) {
       reject(
           "{} is named like a split of a dataset, but {} are not; name the files that you mean, "
           "or {} for all of them",

@@ -25,6 +25,9 @@ struct Findings {
   Place first_unscored;  // The first example that has nothing to score.
   Place longest;         // Of the examples.
   int64_t longest_size = 0;
+  // The first texts `prompt` and `completion` that were joined, and that were written as chat.
+  Place first_joined;
+  Place first_templated;
   std::set<std::string> chosen_fields;  // Those named in the setting `fields` that some record has.
 };
 

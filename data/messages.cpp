@@ -69,8 +69,16 @@ std::optional<bool> train_flag(const Json& object) {
   return std::nullopt;
 }
 
+// As against an item of a tool's own result, which may have a `type` and a `text` too.
 bool is_content_part(const Json& item) {
-  return item.is_string() || item.contains("type") || item.contains("text");
+  constexpr const char* kPartTypes[] = {"text",      "input_text",  "output_text", "image",
+                                        "image_url", "input_image", "input_audio"};
+  if (!item.is_object()) return false;
+  const auto filled =
+      std::ranges::count_if(item, [](const Json& value) { return !value.is_null(); });
+  return filled <= 2 && std::ranges::any_of(kPartTypes, [&](const char* type) {
+           return item.value("type", Json()) == type;
+         });
 }
 
 struct JoinedParts {
@@ -103,8 +111,8 @@ JoinedParts join_parts(Json parts) {
 bool flatten_content(Json& content, bool is_tool_result) {
   if (content.is_string() || content.is_null()) return true;
   if (content.is_object() && !is_tool_result) content = Json::array({content});
-  if (content.is_array() && (!is_tool_result || (!content.empty() && content[0].is_object() &&
-                                                 std::ranges::all_of(content, is_content_part)))) {
+  if (content.is_array() &&
+      (!is_tool_result || (!content.empty() && std::ranges::all_of(content, is_content_part)))) {
     JoinedParts joined = join_parts(std::move(content));
     content = std::move(joined.text);
     return joined.is_scored;

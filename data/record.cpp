@@ -102,30 +102,54 @@ Record read_dialogue(const RecordParts& parts, Needs needs, const FieldNames& na
   return chat;
 }
 
+// The answer to a plain question may well be JSON, and is then no list of turns.
+bool answers_in_turns(const RecordParts& parts, Needs needs, const FieldNames& names) {
+  const auto [question, answer] = needs;
+  const auto is_key = [&](const std::string& key) {
+    return parts.find(answer)->json.find(key) != std::string::npos;
+  };
+  return (is_nested(parts, answer) ||
+          (holds_turns(parts, question) && holds_turns(parts, answer))) &&
+         std::ranges::any_of(names.role_keys(), is_key);
+}
+
+std::string question_with_input(const RecordParts& parts, std::string_view question) {
+  std::vector<std::string> lines = {parts.string(question)};
+  for (const char* extra : {"input", "context"}) {
+    const std::string text = parts.string(extra);
+    // A dataset that keeps an input beside its prompt has usually put it in already.
+    if (question == "instruction" || lines[0].find(text) == std::string::npos)
+      lines.push_back(text);
+  }
+  std::erase(lines, "");
+  return fmt::to_string(fmt::join(lines, "\n"));
+}
+
 // A question and its answer, as turns of a conversation. Alpaca's is one such layout.
 Record read_exchange(const RecordParts& parts, Needs needs, const FieldNames& names) {
   const auto [question, answer] = needs;
+  const bool asks_in_turns = holds_turns(parts, question);
+  Json asked = asks_in_turns
+                   ? messages_in(parts, question, names)
+                   : Json::array({make_message("user", question_with_input(parts, question))});
+  Json answered = answers_in_turns(parts, needs, names)
+                      ? messages_in(parts, answer, names)
+                      : Json::array({make_message("assistant", parts.string(answer))});
+  // Some datasets give the whole dialogue as the answer.
+  if (const auto again = std::search(answered.begin(), answered.end(), asked.begin(), asked.end());
+      !asked.empty() && again != answered.end() &&
+      std::all_of(answered.begin(), again,
+                  [](const Json& turn) { return turn["role"] == "system"; })) {
+    const auto end = again + std::ssize(asked);
+    asked = Json(answered.begin(), end);
+    answered.erase(answered.begin(), end);
+  }
   Dialogue chat{history_of(parts, names)};
-  if (holds_turns(parts, question)) {
-    append_messages(chat.messages, messages_in(parts, question, names));
-    chat.first_scored = chat.messages.size();
-  } else {
-    std::vector<std::string> lines = {parts.string(question)};
-    for (const char* extra : {"input", "context"}) {
-      const std::string text = parts.string(extra);
-      // A dataset that keeps an input beside its prompt has usually put it in already.
-      if (question == "instruction" || lines[0].find(text) == std::string::npos)
-        lines.push_back(text);
-    }
-    std::erase(lines, "");
-    chat.messages.push_back(make_message("user", fmt::to_string(fmt::join(lines, "\n"))));
-  }
-  // The answer to a plain question may well be JSON.
-  if (is_nested(parts, answer) || (holds_turns(parts, question) && holds_turns(parts, answer))) {
-    append_messages(chat.messages, messages_in(parts, answer, names));
-  } else {
-    chat.messages.push_back(make_message("assistant", parts.string(answer)));
-  }
+  append_messages(chat.messages, asked);
+  if (asks_in_turns) chat.first_scored = chat.messages.size();
+  append_messages(chat.messages, answered);
+  chat.was_text_pair =
+      answer == "completion" && question == "prompt" && !asks_in_turns && !is_nested(parts, answer);
   return complete_dialogue(std::move(chat), parts, /*wraps_tools=*/question == "instruction");
 }
 
@@ -207,6 +231,18 @@ std::vector<std::string> texts_of(const Record& record) {
   return texts;
 }
 
+bool holds_text(const Record& record, std::string_view wanted) {
+  return std::ranges::any_of(texts_of(record), [&](const std::string& text) {
+    return text.find(trimmed(wanted)) != std::string::npos;
+  });
+}
+
+// Whether a part is absent, or is no plain text, or has found its way into the record.
+bool is_accounted_for(const Record& record, const RecordParts& parts, std::string_view part) {
+  return !parts.has(part) || !parts.find(part)->json.starts_with('"') || holds_turns(parts, part) ||
+         holds_text(record, parts.string(part));
+}
+
 // A record may hold one example in two layouts, but not two examples.
 void require_layouts_to_agree(const Record& record, const RecordLayout* taken,
                               const RecordParts& parts, const FieldNames& names) {
@@ -218,13 +254,15 @@ void require_layouts_to_agree(const Record& record, const RecordLayout* taken,
     } catch (const InputError&) {
       continue;  // Those fields mean something else here.
     }
-    if (theirs.empty() || std::ranges::any_of(texts_of(record), [&](const std::string& text) {
-          return text.find(trimmed(theirs.back())) != std::string::npos;
-        }))
+    if (theirs.empty() ||
+        (holds_text(record, theirs.back()) && is_accounted_for(record, parts, other->needs[0])))
       continue;
     const auto setting = [&](const RecordLayout* layout) {
-      const std::string_view part = layout->needs[!layout->needs[1].empty()];
-      return fmt::format("{{{}: {}}}", part, parts.find(part)->field);
+      std::vector<std::string> entries;
+      for (const std::string_view part : layout->needs) {
+        if (!part.empty()) entries.push_back(fmt::format("{}: {}", part, parts.find(part)->field));
+      }
+      return fmt::format("{{{}}}", fmt::join(entries, ", "));
     };
     reject(
         "the record fits two layouts, whose texts differ; choose one by setting fields to {} or {}",
@@ -237,6 +275,32 @@ bool is_filled_part(const RecordParts::Part* part) {
          std::ranges::count(
              std::array<std::string_view, 5>{R"("")", "[]", R"("[]")", "{}", "false"},
              part->json) == 0;
+}
+
+// Rejects a record whose layout has no place for a piece of its question.
+void require_whole_question(const Record& record, const RecordLayout& layout,
+                            const RecordParts& parts) {
+  const auto* chat = std::get_if<Dialogue>(&record);
+  if (chat == nullptr && !std::holds_alternative<Completion>(record)) return;
+  const bool is_pair = !layout.needs[1].empty();
+  const bool lacks_question =
+      chat != nullptr &&
+      std::ranges::none_of(chat->messages, [](const Json& turn) { return turn["role"] == "user"; });
+  // Beside a whole dialogue, or fields that the user chose, such names are only metadata.
+  const bool is_whole = !is_pair || layout.count_chosen(parts) > 0;
+  for (const std::string_view part :
+       {"instruction", "prompt", "input", "context", "history", "conversations"}) {
+    if (part == layout.needs[0] || !is_filled_part(parts.find(part))) continue;
+    const bool is_lost =
+        part == "history"
+            ? !is_pair
+            : lacks_question || (part != "conversations" && (!is_whole || is_chosen(parts, part)) &&
+                                 !is_accounted_for(record, parts, part));
+    require(!is_lost,
+            "its '{}' would be lost; name the parts in fields, as in {{prompt: P, input: I, "
+            "completion: C}}, or set fields.{} to null",
+            parts.find(part)->field, part);
+  }
 }
 
 void refuse_alternative_answers(const RecordParts& parts) {
@@ -309,6 +373,7 @@ Record read_record(const RecordParts& parts, const FieldNames& names) {
   }
   Record record = layout->read(parts, layout->needs, names);
   if (!was_chosen) require_layouts_to_agree(record, layout, parts, names);
+  require_whole_question(record, *layout, parts);
   return record;
 }
 

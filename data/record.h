@@ -24,6 +24,7 @@ struct Dialogue {
   size_t first_scored = 0;  // The messages before it are the prompt.
   Json tools;
   Json template_kwargs;
+  bool was_text_pair = false;  // But for a system message or the like, it would be a Completion.
 };
 
 // Axolotl's template-free layout: each text is tokenised alone, and nothing is added.

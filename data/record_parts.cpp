@@ -68,9 +68,11 @@ Json RecordParts::value(std::string_view part) const {
 std::string RecordParts::string(std::string_view part) const {
   const Part* found = find(part);
   if (found == nullptr) return "";
-  if (!found->json.starts_with('"'))
+  Json text = value(part);
+  if (text.is_number()) return std::string(found->json);  // As the answers of sums often are.
+  if (!text.is_string())
     reject("the field '{}' must be text, not {}", found->field, excerpt(found->json));
-  return value(part);
+  return text;
 }
 
 struct RecordScanner::Parser : ondemand::parser {};

@@ -19,8 +19,9 @@ struct RecordParts {
   void add(const Part& part);
   const Part* find(std::string_view part) const;
   bool has(std::string_view part) const { return find(part) != nullptr; }
-  Json value(std::string_view part) const;          // Null if it is absent.
-  std::string string(std::string_view part) const;  // Empty if it is absent. Rejects other values.
+  Json value(std::string_view part) const;  // Null if it is absent.
+  std::string string(
+      std::string_view part) const;  // Empty if it is absent. Rejects all but text and numbers.
 
   std::vector<Part> parts;
   std::string_view text;                      // The part "text" unescaped, if it is a string.

@@ -50,6 +50,18 @@ void require_chosen_fields(std::span<const SourceTokens> sources, const FieldNam
   }
 }
 
+// A system message on only some rows would teach the model two formats.
+void require_one_format(const SourceTokens& source, const std::string& key) {
+  const Findings& found = source.findings;
+  if (found.first_joined.line == 0 || found.first_templated.line == 0) return;
+  reject(
+      "{} needs the chat template for what it has beside its prompt and completion, but {} would "
+      "be "
+      "joined without it; to write all as chat, name the two as instruction and output in {}",
+      source.locate(found.first_templated), source.locate(found.first_joined),
+      setting_beside(key, "fields"));
+}
+
 void report_skipped(const SourceTokens& source, const std::string& key) {
   const Findings& found = source.findings;
   if (found.skipped == 0) return;
@@ -131,7 +143,10 @@ std::vector<SourceTokens> read_sources(std::span<const Source> sources,
       files.insert(files.end(), text->files().begin(), text->files().end());
     }
   }
-  for (const SourceTokens& source : tokens) report_skipped(source, key);
+  for (const SourceTokens& source : tokens) {
+    require_one_format(source, key);
+    report_skipped(source, key);
+  }
   // A job's other corpora share its settings, but may be laid out differently.
   if (settings.purpose == Purpose::kTraining || key.starts_with("--"))
     require_chosen_fields(tokens, names, key);

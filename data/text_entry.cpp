@@ -13,7 +13,7 @@ using nlohmann::json;
 constexpr int64_t kSmallFile = 1 << 18;
 constexpr uint64_t kUsualGroup = 256;
 // Raise it when the same records come to give other tokens, or to be refused.
-constexpr int kRecordsVersion = 2;
+constexpr int kRecordsVersion = 3;
 constexpr const char* kKindNames[] = {"documents", "examples"};
 
 // The chat template is part of an entry's name only if the files hold chat, so that changing it

@@ -39,7 +39,7 @@ TEST_F(DatasetFolder, OnlyTheTrainSplitIsTrainedOnAndOnlyOnce) {
       {{"data/train-00000-of-00001.parquet", "data/test-00000-of-00001.parquet", "train.jsonl"},
        "data/train-00000-of-00001.parquet"},
       {{"contest.txt", "trains.txt", "LICENSE.txt", "__MACOSX/a.txt"}, "contest.txt trains.txt"},
-      {{"a.csv", "a.jsonl", "parquet/a.parquet"}, "parquet/a.parquet"},
+      {{"a.csv", "a.jsonl", "a.parquet"}, "a.parquet"},
       {{"a.json", "a.jsonl", "a.jsonl.gz", "b.jsonl.gz", "metadata.json"}, "a.jsonl b.jsonl.gz"},
       {{"train.bin", "train.idx", "train.jsonl"}, "train.jsonl"},
       {{"a.bin", "a.idx"}, "a.bin"}};
@@ -64,9 +64,9 @@ TEST_F(DatasetFolder, AFolderInDoubtIsRefused) {
       {{"a.jsonl", "test.jsonl"}, "has no train split, only test"},
       {{"data/test_sft-00000-of-00001.parquet", "data/train_sft-00000-of-00001.parquet"},
        "only test_sft, train_sft"},
-      {{"a.txt", "b.txt", "the train.txt"}, "is named like a split"},
+      {{"a.txt", "the train.txt"}, "is named like a split"},
       {{"train_test/a.txt"}, "in the splits test and train"},
-      {{"a.jsonl", "b.parquet"}, "may be the same data twice"},
+      {{"a/0.jsonl", "b/0.parquet"}, "may be the same data twice"},
       {{"a.jsonl", "b.jsonl.xz"}, ".xz files are not supported"}};
   for (const auto& [names, message] : cases) {
     make(names);

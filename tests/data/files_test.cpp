@@ -141,7 +141,7 @@ TEST_F(Corpora, BadFilesAreNamedWithLineAndCause) {
       {amid_good(R"({"id": 1, "body": "a"})"), "but has 'id', 'body'"},
       {amid_good(R"({"text": null})"), ":51: the field 'text' is null"},
       {amid_good(R"({"prompt": "a", "completion": null})"), ":51: the field 'completion' is null"},
-      {amid_good(R"({"prompt": "a", "completion": 2})"),
+      {amid_good(R"({"prompt": "a", "completion": [2]})"),
        ":51: the field 'completion' must be text"},
       {amid_good(R"({"text": 12})"), ":51: the field 'text' must be text, not 12"},
       {amid_good("{\"text\": \"caf\xE9\"}"), ":51: byte 0xE9 is not UTF-8"},

@@ -103,6 +103,12 @@ TEST_F(JobData, AValidationSplitTakesThePlaceOfValidationFiles) {
       HasSubstr("are both set"));
 }
 
+TEST_F(JobData, AFolderWithOneSplitIsNotValidatedOnItself) {
+  const std::string folder = scratch.write("set/train.txt", std::string(160, 't')).parent_path();
+  EXPECT_THAT(rejection([&] { inputs({"--data.train", folder, "--data.validation", folder}); }),
+              HasSubstr("has no validation split"));
+}
+
 TEST_F(JobData, PackedRecordsScoreAsEachDoesAloneAndCalibrationSeesNoPadding) {
   const Inputs job = inputs({"--data.train", records});
   models::LanguageModel model(job.config);

@@ -75,6 +75,11 @@ TEST(Records, EachPartReachesTheNormalForm) {
        R"(user:"Q" assistant:"A" {"effort":"high"})"},
       {R"({"prompt": "Q", "input": "I", "response": "A"})", R"(user:"Q\nI" assistant:"A")"},
       {R"({"prompt": "Q", "completion": "[{\"role\": 1}]"})", R"(Q|[{"role": 1}])"},
+      {R"({"instruction": "Q", "output": 4.50})", R"(user:"Q" assistant:"4.50")"},
+      {R"({"prompt": "Q", "completion": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]})",
+       R"(user:"Q" assistant:"A")"},
+      {with_turns(R"({"role": "tool", "content": [{"text": "T", "url": "U"}]})"),
+       R"(user:"Q" tool:"[{\"text\": \"T\", \"url\": \"U\"}]")"},
       // One example in two layouts.
       {with_turns(kAnswerTurn, R"(, "prompt": "Q", "completion": " A")"),
        R"(user:"Q" assistant:"A")"},
@@ -128,9 +133,15 @@ TEST(Records, WhatWouldBeLostIsRefusedByName) {
        "'response' would be lost"},
       {with_turns(kAnswerTurn, R"(, "instruction": "q", "output": "other")"), "fits two layouts"},
       {R"({"text": "a passage", "instruction": "Q", "output": "A"})",
-       "{text: text} or {output: output}"},
+       "{text: text} or {instruction: instruction, output: output}"},
       {R"({"system": "S", "messages": [{"role": "system", "content": "T"}]})", "differs from it"},
       {R"({"prompt": "[{'role': 'user'}]", "completion": "A"})", "'prompt' is not valid JSON"},
+      {R"({"context": "C", "prompt": "Q", "completion": "A"})", "its 'context' would be lost"},
+      {R"({"prompt": "Q", "messages": [{"role": "assistant", "content": "A"}]})",
+       "its 'prompt' would be lost"},
+      {with_turns(kAnswerTurn, R"(, "history": [["q", "a"]])"), "its 'history' would be lost"},
+      {R"({"text": "A passage", "instruction": "Q", "output": "A"})", "fits two layouts"},
+      {R"({"instruction": "Q", "output": {"name": "A"}})", "'output' must be text"},
       {R"({"instruction": "Q", "output": null})", "the field 'output' is null"},
       {R"({"input_ids": [1, 2], "labels": [2, 3]})", "labels are not shifted"},
       {R"({"input_ids": [1, 2], "completion_mask": [1]})", "'completion_mask' has 1 entries"}};
@@ -207,6 +218,18 @@ TEST_F(Corpora, SkippingLosesOnlyTheBadRecordsAndSaysSoAtEveryStart) {
               HasSubstr("no template"));
   settings.on_bad_record = "stop";
   EXPECT_THAT(rejection([&] { open({file}); }), HasSubstr("a.jsonl:1: not valid JSON"));
+}
+
+TEST_F(Corpora, PairsOfWhichOnlySomeNeedTheTemplateAreRefused) {
+  const data::ChatTemplate format("{% for m in messages %}{{ m.content }}<|endoftext|>{% endfor %}",
+                                  json::object(), "t");
+  vocabulary.chat_template = [&]() -> const data::ChatTemplate& { return format; };
+  const fs::path file =
+      scratch.write("a.jsonl", completions({{"a", "B"}}) +
+                                   R"({"system": "s", "prompt": "c", "completion": "D"})");
+  EXPECT_THAT(rejection([&] { open({file}, 9); }), HasSubstr("a.jsonl:2 needs the chat template"));
+  settings.fields = {{"instruction", "prompt"}, {"output", "completion"}};
+  EXPECT_EQ(stream_of(open({file}, 9)), ids_of({"a", "B", "s", "c", "D"}));
 }
 
 TEST_F(Corpora, AFieldThatNoRecordHasIsRefused) {
