@@ -159,8 +159,9 @@ Json run_autoround(const std::function<Subject()>& open, const Calibration& cali
     if (!lock || !subject) return;
     for (auto& [output, own_report] : outputs) {
       if (!own_report) own_report = publish_best(*task, *subject, steps.store(), output, report);
-      log::info("saved {} in {}", output.destination.folder.string(),
-                log::as_clock(watch.seconds()));
+      log::info("saved {} in {}: {} bytes, with a KL of {:.3g}", output.destination.folder.string(),
+                log::as_clock(watch.seconds()), log::with_commas(own_report->at("file_bytes")),
+                own_report->at("kl").get<double>());
     }
     report = outputs[0].report.value_or(report);
     lock->adopt_folder();  // It then goes with the lock, once it is empty.

@@ -19,6 +19,8 @@ data::Matcher compile_layer_pattern(const std::string& pattern) {
       regex += "\\.";
     } else if (pattern[i] == '*' && (!is_regex || i == 0)) {
       regex += ".*";
+    } else if (pattern[i] == '!' && i > 0 && pattern[i - 1] == '[') {
+      regex += '^';
     } else {
       regex += pattern[i];
     }

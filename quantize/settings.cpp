@@ -134,7 +134,7 @@ void Settings::declare(Options& options) {
   options.add("data_type", data_type, "int, fp8, mx_fp4, mx_fp8 or nv_fp4, over the scheme's.");
   options.add("act_bits", act_bits, "8 rounds each layer's inputs too, and 16 leaves them float.");
   options.add("layer_config", layer_config,
-              "Other schemes by pattern: {down_proj: W8A16, 'layers.0.': {bits: 8, sym: false}}.");
+              "Other schemes by pattern: {o_proj: W8A16, 'layers.0.': {bits: 8, sym: false}}.");
   options
       .add("ignore_layers", ignore_layers,
            "Layers whose names contain one of these patterns stay float.")

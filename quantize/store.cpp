@@ -19,11 +19,10 @@ std::string first_difference(const nlohmann::json& before, const nlohmann::json&
   return path.substr(1, path.find('/', 1) - 1);
 }
 
-// Null if they are missing, damaged or of another version.
+// Null if they are missing or damaged.
 nlohmann::json stored_settings(const fs::path& folder) {
   try {
-    nlohmann::json settings = read_json_object(folder / kSettings);
-    return member(settings, "version") == kStoreVersion ? settings : nlohmann::json();
+    return read_json_object(folder / kSettings);
   } catch (const InputError&) {
     return {};
   }
@@ -59,9 +58,12 @@ void Store::prepare(const fs::path& folder, Json settings, const std::string& pr
     const bool has_work = std::ranges::any_of(
         files_of_steps(folder), [](const fs::path& file) { return file.extension() == kRecord; });
     if (has_work && before.is_null()) {
-      log::warn("{} is damaged or from another version, so tuning starts again",
-                (folder / kSettings).string());
+      log::warn("{} is damaged, so tuning starts again", (folder / kSettings).string());
     } else if (has_work && !overwrite) {
+      require(member(before, "version") == kStoreVersion,
+              "{} holds an unfinished result of another version of switchyard; finish it with "
+              "that, or use {}overwrite to drop it",
+              folder.parent_path().string(), prefix);
       reject(
           "{} holds an unfinished result with another {}; repeat its command to finish it, or use "
           "{}overwrite to drop it",

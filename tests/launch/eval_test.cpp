@@ -35,7 +35,8 @@ class EvalCommand : public ::testing::Test {
   }
   static ProcessResult run(const Words& words) { return run_process(Words{program()} + words); }
   static nlohmann::json score(const Words& flags) {
-    return nlohmann::json::parse(run(Words{"eval", "--json"} + flags).output);
+    const std::string output = run(Words{"eval", "--json"} + flags).output;
+    return nlohmann::json::parse(output.substr(output.find('{')));  // After any line of the log.
   }
 
   Scratch scratch;

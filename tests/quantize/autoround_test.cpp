@@ -169,15 +169,18 @@ TEST_F(AutoRound, AnExpertThatNoTokenReachesIsNamedAndTunedOnBorrowedOnes) {
     };
     return (run_it(tensors("out/quantized")) - run_it(weights)).norm().item<double>();
   };
+  run_eagerly({"--quantize={bits: 2, recipe: rtn, iters: 0}"});
+  const double nearest = error_of_last_expert();
   const json starved = run_eagerly({"--quantize={bits: 2, min_expert_tokens: 0}"})["blocks"][0];
   ASSERT_EQ(starved["tokens_per_expert"][7], 0);
-  const double nearest = error_of_last_expert();
+  const double untuned = error_of_last_expert();
 
   ::testing::internal::CaptureStderr();
   const json fed = run_eagerly({"--quantize.bits=2"})["blocks"][0];
   EXPECT_THAT(::testing::internal::GetCapturedStderr(), HasSubstr("token reaches experts 6 and 7"));
   EXPECT_EQ(fed["borrowed_per_expert"][7], fed["min_expert_tokens"]);
   EXPECT_EQ(fed["short_experts"].size(), 0);
+  EXPECT_NE(error_of_last_expert(), untuned);
   EXPECT_LT(error_of_last_expert(), nearest);
 
   const json greedy = run_eagerly({"--quantize={iters: 1, min_expert_tokens: 1025}"})["blocks"][0];

@@ -23,7 +23,8 @@ TEST(AutoRoundFlags, APatternIsARegularExpressionWhoseDotsAreDots) {
        {"q_proj", "(q|k)_proj", "q_proj$", "^model.layers.1\\d.", "layers.1.*", "layers.*q_",
         "*.q_proj", "self*proj", "q_proj.weight", "1[0-3]\\."})
     EXPECT_TRUE(names(pattern)) << pattern;
-  for (const char* pattern : {"layers.1.", "q.proj", "^layers", "attn$", "k_proj|v_proj"})
+  for (const char* pattern :
+       {"layers.1.", "q.proj", "^layers", "attn$", "k_proj|v_proj", "layers.[!1]"})
     EXPECT_FALSE(names(pattern)) << pattern;
   EXPECT_THAT(rejection([&] { names("(q_proj"); }), HasSubstr("'(q_proj'"));
 }

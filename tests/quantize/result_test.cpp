@@ -155,7 +155,8 @@ TEST_F(QuantizedResult, ItsBitsCountFloatMatricesAndItsBytesAreThoseWritten) {
                                       fs::file_size(scratch / "q/config.json"));
   const Json gguf =
       quantize("g", {"--recipe=rtn", "--ignore_layers=experts", "--format=gguf:q4_0"});
-  EXPECT_DOUBLE_EQ(gguf["bits_per_weight"], average(4.5, 16));
+  // With eight experts, keys and values are Q8_0.
+  EXPECT_DOUBLE_EQ(gguf["bits_per_weight"], average((2 * 4.5 + 8.5) / 3, 16));
   EXPECT_EQ(gguf["file_bytes"], fs::file_size(scratch / "g/model.gguf"));
 }
 
