@@ -34,6 +34,7 @@ std::string python_json(const Json& value);
 // The object with the name of a tool or of a call. OpenAI's layout nests it under "function".
 template <typename AnyJson>
 AnyJson& function_of(AnyJson& tool) {
+  // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): AnyJson& takes no temporary.
   return tool.contains("function") && tool["function"].is_object() ? tool["function"] : tool;
 }
 
