@@ -54,12 +54,10 @@ def with_compressed_tensors(folder, tokens):
     from auto_round.modeling.unfused_moe import apply_model_monkey_patches
 
     apply_model_monkey_patches(str(folder))
-    unpacked = transformers.CompressedTensorsConfig(run_compressed=False)
+    model = load(folder, dtype=torch.float32)  # With dequantize=True, inputs would stay unrounded.
+    model.hf_quantizer.compressor.decompress_model(model)
     # It unpacks 4-bit floats as bfloat16, whatever the model's type.
-    return run(
-        torch.nn.Module.float(load(folder, dtype=torch.float32, quantization_config=unpacked)),
-        tokens,
-    )
+    return run(torch.nn.Module.float(model), tokens)
 
 
 def written_by_auto_round(model, tokens, folder, format_, options):
