@@ -165,7 +165,7 @@ Splits card_splits(const fs::path& folder, std::span<const fs::path> all_files) 
   });
   const Json listed = config.value("data_files", Json());
   if (listed.is_null()) {
-    const Splits splits = named_splits(base, files);
+    Splits splits = named_splits(base, files);
     return splits.empty() ? Splits{{"train", files}} : splits;
   }
   if (listed.is_string() || (listed.is_array() && listed.at(0).is_string()))

@@ -48,15 +48,6 @@ Json as_function(Json function) {
   return {{"type", "function"}, {"function", std::move(function)}};
 }
 
-// With the separators of Python's json.dumps, which is what a served model is given.
-std::string as_python_json(const Json& value) {
-  if (value.is_primitive()) return value.dump();
-  std::vector<std::string> items;
-  for (const auto& [key, item] : value.items())
-    items.push_back((value.is_object() ? Json(key).dump() + ": " : "") + as_python_json(item));
-  return fmt::format(fmt::runtime(value.is_object() ? "{{{}}}" : "[{}]"), fmt::join(items, ", "));
-}
-
 // What the flags of a turn or of a content part say, if it has any.
 std::optional<bool> train_flag(const Json& object) {
   for (const char* key : kTrainFlags) {
@@ -118,7 +109,7 @@ bool flatten_content(Json& content, bool is_tool_result) {
     return joined.is_scored;
   }
   require(is_tool_result, "its content must be text, not {}", excerpt(content.dump()));
-  content = as_python_json(content);
+  content = python_json(content);
   return true;
 }
 

@@ -27,7 +27,7 @@ Dialogue complete_dialogue(Dialogue chat, const RecordParts& parts, bool wraps_t
     if (first["role"] != "system") {
       chat.messages.insert(chat.messages.begin(), make_message("system", system));
       chat.first_scored += chat.first_scored > 0;
-    } else if (first["content"] == "") {
+    } else if (first["content"] == Json("")) {
       chat.messages[0]["content"] = system;
     } else {
       require(first["content"] == system,

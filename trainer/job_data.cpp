@@ -60,8 +60,8 @@ data::Corpus open_training_data(Job& job, const data::Vocabulary& vocabulary) {
 std::optional<data::Corpus> open_validation_data(const Job& job, const data::Corpus& train,
                                                  const data::Vocabulary& vocabulary) {
   if (job.data.validation.empty()) return train.held_out();
-  const data::Corpus corpus(job.data.validation, vocabulary, job.training.seq_len,
-                            "data.validation", corpus_settings(job, Purpose::kValidation));
+  data::Corpus corpus(job.data.validation, vocabulary, job.training.seq_len, "data.validation",
+                      corpus_settings(job, Purpose::kValidation));
   std::error_code ignored;
   require(!fs::is_directory(job.data.validation[0], ignored) ||
               corpus.fingerprint() != train.fingerprint(),

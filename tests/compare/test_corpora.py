@@ -147,7 +147,8 @@ def test_a_bad_parquet_file_is_named_with_its_row(prepare, tmp_path, columns, me
 def test_values_in_a_tool_call_are_written_as_in_json(prepare, tmp_path):
     (tmp_path / "t.jinja").write_text(
         "{% for m in messages %}{{ m.role }}:{{ m.content or '' }}"
-        "{% for call in m.tool_calls or [] %}{{ call.function.arguments | tojson }}{% endfor %}"
+        "{% for call in m.tool_calls or [] %}{{ call.function.name }}"
+        "{{ call.function.arguments | tojson }}{% endfor %}"
         + END
         + "{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
     )
@@ -178,7 +179,7 @@ def test_values_in_a_tool_call_are_written_as_in_json(prepare, tmp_path):
     done = prepare(
         tmp_path / "a.parquet", show=1, chat_template={"file": str(tmp_path / "t.jinja")}
     )
-    assert json.dumps(expected + END).encode() in shown(done)
+    assert json.dumps("f" + expected + END).encode() in shown(done)
 
 
 def test_what_datasets_saves_is_read_as_its_records(prepare, tmp_path):
