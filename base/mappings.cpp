@@ -93,8 +93,8 @@ void require_unchanged_inputs() {
   for (const auto& [data, mapping] : mappings().by_address) {
     if (mapping.may_be_rewritten || !was_written_to(mapping)) continue;
     reject(
-        "{} changed while it was in use, so nothing since has been kept; put back its content and "
-        "start again",
+        "{} changed while it was in use, by its size or its time of writing, so nothing since has "
+        "been kept; start again once it has its old content",
         mapping.path);
   }
 }

@@ -136,6 +136,10 @@ void StagedFolder::publish_over(const fs::path& last, const std::vector<fs::path
   const std::vector<fs::path> names = staged_names(files_, last);
   if (names.size() > 1 || !outdated.empty()) fs::remove(destination_ / last);
   for (const fs::path& name : outdated) fs::remove(destination_ / name);
+  for (const fs::path& name : names) {  // What such a link leads to is not the destination's.
+    if (name.has_parent_path() && fs::is_symlink(destination_ / *name.begin()))
+      fs::remove(destination_ / *name.begin());
+  }
   write_journal(staging_, names);
   move_all(names, files_, destination_,
            [](const fs::path& from, const fs::path& to) { fs::rename(from, to); });

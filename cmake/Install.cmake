@@ -11,7 +11,7 @@ set_target_properties(${programs} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 install(TARGETS ${programs} RUNTIME DESTINATION bin LIBRARY DESTINATION bin)
 
 install(DIRECTORY docs "${corpus}" DESTINATION share/switchyard)
-install(FILES README.md LICENSE launch/slurm.sbatch DESTINATION share/switchyard)
+install(FILES README.md CHANGELOG.md LICENSE launch/slurm.sbatch DESTINATION share/switchyard)
 # The jobs name their text by its whole path, and so run from any folder.
 install(CODE "set(configs [[${PROJECT_SOURCE_DIR}/configs]])")
 install(CODE [[

@@ -31,6 +31,35 @@ bool is_ip(const sockaddr* address) {
   return address != nullptr && (address->sa_family == AF_INET || address->sa_family == AF_INET6);
 }
 
+// An alias such as eth0:1 is no device of its own.
+std::string device_of(const std::string& interface) {
+  return interface.substr(0, interface.find(':'));
+}
+
+// Packets for an address may arrive through another device than the one that has it: always if that
+// is a dummy, and by chance if two share a subnet, since either answers ARP for both.
+bool receives_its_own_packets(const std::string& device) {
+  ifaddrs* list = nullptr;
+  if (getifaddrs(&list) != 0) return false;
+  const auto subnet_of = [](const ifaddrs* entry) -> uint32_t {
+    if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != AF_INET) return 0;
+    return reinterpret_cast<const sockaddr_in*>(entry->ifa_addr)->sin_addr.s_addr &
+           reinterpret_cast<const sockaddr_in*>(entry->ifa_netmask)->sin_addr.s_addr;
+  };
+  bool does = true;
+  for (const ifaddrs* own = list; own != nullptr; own = own->ifa_next) {
+    if (device_of(own->ifa_name) != device) continue;
+    if ((own->ifa_flags & (IFF_NOARP | IFF_POINTOPOINT)) == IFF_NOARP) does = false;
+    for (const ifaddrs* other = list; other != nullptr; other = other->ifa_next) {
+      if (device_of(other->ifa_name) != device && (other->ifa_flags & IFF_UP) != 0 &&
+          subnet_of(own) != 0 && subnet_of(own) == subnet_of(other))
+        does = false;
+    }
+  }
+  freeifaddrs(list);
+  return does;
+}
+
 }  // namespace
 
 std::string Address::text() const {
@@ -100,9 +129,9 @@ std::vector<TcpSocket> open_tcp_sockets() {
 }
 
 bool confine_listener(int descriptor, const std::string& interface) {
-  // An alias such as eth0:1 is no device of its own.
-  const std::string device = interface.substr(0, interface.find(':'));
-  return setsockopt(descriptor, SOL_SOCKET, SO_BINDTODEVICE, device.c_str(), device.size()) == 0;
+  const std::string device = device_of(interface);
+  return (device == "lo" || receives_its_own_packets(device)) &&
+         setsockopt(descriptor, SOL_SOCKET, SO_BINDTODEVICE, device.c_str(), device.size()) == 0;
 }
 
 }  // namespace switchyard::parallel

@@ -44,7 +44,8 @@ struct TcpSocket {
 std::vector<TcpSocket> open_tcp_sockets();
 
 // From now on, a socket that is listening takes connections from that interface alone. Those that
-// it has taken stay. Returns false if the kernel refuses, as it does before 5.7 to all but root.
+// it has taken stay. Returns false if the kernel refuses, as it does before 5.7 to all but root,
+// or if that interface's packets might arrive through another.
 bool confine_listener(int descriptor, const std::string& interface);
 
 }  // namespace switchyard::parallel

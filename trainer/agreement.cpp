@@ -14,7 +14,7 @@ std::string describe(const data::Corpus& corpus) {
   return fmt::format("{} tokens with hash {:016x}", corpus.num_tokens(), corpus.fingerprint());
 }
 
-json describe_model(const Inputs& inputs) {
+json model_identity(const Inputs& inputs) {
   json model = {{"config", inputs.config.json}, {"path", nullptr}};
   if (inputs.weights)
     model["path"] = fmt::format("weights with hash {:016x}", inputs.weights->fingerprint());
@@ -35,7 +35,7 @@ json identity(const Inputs& inputs) {
                           "capacity_factor"})
     kept["moe"][key] = all["moe"][key];
   kept["checkpoint"] = {{"export_dtype", c10::getDtypeNames(inputs.export_dtype).first}};
-  kept["model"] = describe_model(inputs);
+  kept["model"] = model_identity(inputs);
   kept["data"] = {{"shuffle", inputs.job.data.shuffle}, {"train", describe(inputs.train)}};
   return kept;
 }
@@ -51,7 +51,9 @@ json settings_without_paths(const Job& job) {
 }
 
 json contents(const Inputs& inputs) {
-  json all = {{"model", describe_model(inputs)}, {"data", {{"train", describe(inputs.train)}}}};
+  json all = {{"model", model_identity(inputs)}, {"data", {{"train", describe(inputs.train)}}}};
+  all["training"]["global_batch_size"] =
+      inputs.job.training.global_batch_size;  // It may be derived.
   if (inputs.validation) all["data"]["validation"] = describe(*inputs.validation);
   return all;
 }

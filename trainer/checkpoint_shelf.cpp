@@ -56,23 +56,29 @@ fs::path CheckpointShelf::staging(int64_t step, const std::string& token) const 
   return partial_path(path(step), token);
 }
 
-void CheckpointShelf::publish(int64_t step, const std::string& token, int64_t keep) const {
+void CheckpointShelf::publish(int64_t step, const std::string& token) const {
   sync_folder(staging(step, token));
   fs::rename(staging(step, token), path(step));
   sync_folder(root_);
   sync_folder(root_.parent_path());
-  const std::vector<int64_t> all = steps();
-  for (int64_t i = 0; keep > 0 && i < std::ssize(all) - keep; ++i) {
-    try {
-      keep_foreign_files(path(all[i]));
-      remove_whole(path(all[i]));
-    } catch (const InputError& error) {
-      log::warn("{} is now {}: {}", path(all[i]).string(), set_aside_as_damaged(all[i]).string(),
-                error.what());
-    } catch (const fs::filesystem_error& error) {
-      log::warn("cannot remove {}: {}", path(all[i]).string(), error.code().message());
-    }
+}
+
+void CheckpointShelf::remove(int64_t step) const {
+  if (!fs::exists(path(step))) return;
+  try {
+    keep_foreign_files(path(step));
+    remove_whole(path(step));
+  } catch (const InputError& error) {
+    log::warn("{} is now {}: {}", path(step).string(), set_aside_as_damaged(step).string(),
+              error.what());
+  } catch (const fs::filesystem_error& error) {
+    log::warn("cannot remove {}: {}", path(step).string(), error.code().message());
   }
+}
+
+void CheckpointShelf::keep_newest(int64_t count) const {
+  const std::vector<int64_t> all = steps();
+  for (int64_t i = 0; i < std::ssize(all) - count; ++i) remove(all[i]);
 }
 
 fs::path CheckpointShelf::set_aside_as_damaged(int64_t step) const {

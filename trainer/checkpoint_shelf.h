@@ -15,8 +15,10 @@ class CheckpointShelf {
 
   // Where the job that has `token` fills one.
   fs::path staging(int64_t step, const std::string& token) const;
-  // Gives that its name, and only then removes all but the newest `keep`, or none if that is 0.
-  void publish(int64_t step, const std::string& token, int64_t keep) const;
+  void publish(int64_t step, const std::string& token) const;  // Gives that its name.
+  // Whatever a user has put into the checkpoint stays. A failure is only a warning.
+  void remove(int64_t step) const;
+  void keep_newest(int64_t count) const;  // Removes the others.
   // Returns its new path.
   fs::path set_aside_as_damaged(int64_t step) const;
 

@@ -69,6 +69,22 @@ void stop_if_signalled(const parallel::World& world, int64_t step) {
   });
 }
 
+// Throws on every rank if any that `looks` finds so. Unlike together(), the vote has a time limit.
+void stop_if_inputs_changed(const parallel::World& world, bool looks) {
+  std::exception_ptr change;
+  try {
+    if (looks) require_unchanged_inputs();
+  } catch (const InputError&) {
+    change = std::current_exception();
+  }
+  const at::Tensor vote =
+      at::scalar_tensor(change != nullptr, at::TensorOptions(at::kCPU).dtype(at::kLong));
+  if (!world.all().all_sum(vote).item<bool>()) return;
+  world.together([&] {
+    if (change) std::rethrow_exception(change);
+  });
+}
+
 void run_steps(Trainer& trainer, Saver& saver, const Inputs& inputs, const RunFolder* folder,
                parallel::World& world) {
   const Job& job = inputs.job;
@@ -80,7 +96,7 @@ void run_steps(Trainer& trainer, Saver& saver, const Inputs& inputs, const RunFo
         inputs.validation && (step % job.validation.freq == 0 || step == job.training.steps);
     const log::Stopwatch watch;
     profiler.run_step(step, [&] { trainer.start_step(); });
-    const auto [saves, stops] = saver.poll();
+    const auto [saves, stops, is_provisional] = saver.poll();
     // Asking a GPU for its numbers would leave it idle until the next step was queued.
     const bool waits = metrics.logs(step) || validates || saves || inputs.device.is_cpu();
     const StepStats stats = waits ? trainer.finish_step() : StepStats();
@@ -89,15 +105,13 @@ void run_steps(Trainer& trainer, Saver& saver, const Inputs& inputs, const RunFo
     world.set_timeout(job.comm.train_timeout_seconds);
     if (validates) metrics.record_validation(step, trainer.validation_loss());
     if (saves || metrics.logs(step)) {
-      world.together([&] {
-        if (!saves && since_check.seconds() < kSecondsBetweenInputChecks) return;
-        require_unchanged_inputs();
-        since_check = {};
-      });
+      const bool looks = saves || since_check.seconds() >= kSecondsBetweenInputChecks;
+      if (looks) since_check = {};
+      stop_if_inputs_changed(world, looks);
     }
     if (!saves) continue;
     world.together([&] { metrics.sync(); });
-    saver.save();
+    saver.save(is_provisional);
     if (!stops) continue;
     saver.finish();
     stop_if_signalled(world, step);
@@ -123,10 +137,10 @@ void save_model(Trainer& trainer, const Inputs& inputs, RunFolder* folder, paral
   world.set_timeout(inputs.job.comm.init_timeout_seconds);
   std::optional<StagedFolder> staged;
   world.together([&] {
-    require_unchanged_inputs();
     if (folder != nullptr) staged.emplace(folder->model(), "job.dump_folder");
   });
   const at::ScalarType dtype = trainer.save(staged ? staged->path() / "model.safetensors" : "");
+  world.together(require_unchanged_inputs);
   world.together([&] {
     if (folder == nullptr) return;
     inputs.companions.write(staged->path());

@@ -30,7 +30,8 @@ Saver::Saver(const Inputs& inputs, const Trainer& trainer, const parallel::World
 
 Saver::Verdict Saver::poll() {
   if (!settings_.enable) return {};
-  const bool is_time = since_save_.seconds() >= 60 * settings_.interval_minutes.value_or(INFINITY);
+  const bool is_time = since_save_.seconds() >=
+                       60 * settings_.interval_minutes.value_or(settings_.provisional_minutes);
   const bool is_busy =
       work_.valid() && work_.wait_for(std::chrono::seconds(0)) == std::future_status::timeout;
   const at::Tensor votes = world_.all().all_sum(
@@ -41,14 +42,15 @@ Saver::Verdict Saver::poll() {
 
   const int64_t step = trainer_.progress().step;
   const bool stop = sums[0] > 0;
+  const bool is_due = stop || step % settings_.interval == 0 || step == inputs_.job.training.steps;
   // A timed save does not queue up behind a slow one.
-  return {stop || (sums[1] > 0 && phase_ == Phase::kIdle) || step % settings_.interval == 0 ||
-              step == inputs_.job.training.steps,
-          stop};
+  const bool is_timed = !is_due && sums[1] > 0 && phase_ == Phase::kIdle;
+  return {is_due || is_timed, stop, is_timed && !settings_.interval_minutes};
 }
 
-void Saver::save() {
+void Saver::save(bool is_provisional) {
   finish();
+  is_provisional_ = is_provisional;
   since_save_ = {};
   trainer_.require_finite_weights();
   manifest_.progress = trainer_.progress();
@@ -105,7 +107,10 @@ void Saver::publish(const std::vector<std::string>& written) {
   const std::string text = to_text(manifest);
   parse_manifest(text, "the manifest");  // Older ones must not go for one that cannot be read.
   write_file(folder / Manifest::kName, text);
-  shelf_.publish(manifest.progress.step, token_, settings_.keep_latest_k);
+  shelf_.publish(manifest.progress.step, token_);
+  if (provisional_step_) shelf_.remove(*provisional_step_);
+  provisional_step_ = is_provisional_ ? std::optional(manifest.progress.step) : std::nullopt;
+  if (!is_provisional_ && settings_.keep_latest_k > 0) shelf_.keep_newest(settings_.keep_latest_k);
 }
 
 // Waits for all ranks' work, however long it takes, and starts what follows.

@@ -21,12 +21,13 @@ class Saver {
   struct Verdict {
     bool save = false;
     bool stop = false;  // A rank has been signalled.
+    bool is_provisional = false;
   };
   // What the step just started calls for. It also moves a save in the background on. The hosts
   // agree in one small sum, without waiting for their devices.
   Verdict poll();
   // That step must have finished. In the background, this returns once the state is copied.
-  void save();
+  void save(bool is_provisional = false);
   void finish();  // Waits for the background.
 
  private:
@@ -53,8 +54,10 @@ class Saver {
   HostCopy copy_;
   std::optional<CarriedFile> carried_;
 
-  Phase phase_ = Phase::kIdle;  // The same on every rank.
-  Manifest manifest_;           // Without its files.
+  Phase phase_ = Phase::kIdle;               // The same on every rank.
+  Manifest manifest_;                        // Without its files.
+  bool is_provisional_ = false;              // Of the checkpoint being saved.
+  std::optional<int64_t> provisional_step_;  // The one that it will supersede.
   log::Stopwatch since_save_;
   double stalled_seconds_ = 0;
   std::future<std::string> work_;  // Last, since it waits for a thread that uses the others.

@@ -24,7 +24,8 @@ void SavingSettings::declare(Options& options) {
   options.add("interval", interval, "Save every so many steps, and after the last.").at_least(1);
   options
       .add("interval_minutes", interval_minutes,
-           "Also save once this much time has passed since the last checkpoint; null does not.")
+           "Also save once this much time has passed since the last checkpoint. If unset, one is "
+           "saved after 30 minutes, and removed by the next.")
       .above(0);
   options.add("keep_latest_k", keep_latest_k, "Checkpoints to keep; 0 keeps all.").at_least(0);
   options

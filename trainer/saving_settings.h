@@ -15,7 +15,10 @@ struct SavingSettings {
 
   bool enable = true;
   int64_t interval = 500;
-  std::optional<double> interval_minutes = 30;
+  std::optional<double> interval_minutes;
+  // Without those, a provisional checkpoint is saved this often, and lasts until the next of any
+  // kind.
+  double provisional_minutes = 30;
   int64_t keep_latest_k = 3;
   std::string async_mode = "disabled";
   int64_t load_step = -1;

@@ -11,13 +11,16 @@ namespace {
 
 constexpr int64_t kTorchtitanLocalBatchSize = 8;
 
-// What is wrong with a checkpoint is for the resumption to report.
-std::optional<int64_t> batch_size_of_checkpoint(const fs::path& path) try {
-  const Manifest manifest = read_manifest(find_checkpoint(path, ""));
-  const int64_t size = manifest.job.at("training").at("global_batch_size");
+// What is wrong with a record is for the resumption to report.
+std::optional<int64_t> batch_size_in(const std::function<nlohmann::json()>& read_record) try {
+  const int64_t size = read_record().at("training").at("global_batch_size");
   return size > 0 ? std::optional(size) : std::nullopt;
 } catch (const std::exception&) {
   return std::nullopt;
+}
+
+std::optional<int64_t> batch_size_of_checkpoint(const fs::path& path) {
+  return batch_size_in([&] { return read_manifest(find_checkpoint(path, "")).job; });
 }
 
 std::optional<int64_t> batch_size_so_far(const Job& job) {
@@ -26,6 +29,9 @@ std::optional<int64_t> batch_size_so_far(const Job& job) {
   for (const int64_t step : steps | std::views::reverse) {
     if (const auto size = batch_size_of_checkpoint(shelf.path(step))) return size;
   }
+  const fs::path root = job.job.dump_folder;
+  if (std::error_code ignored; fs::exists(root / "model/config.json", ignored))
+    return batch_size_in([&] { return read_json_object(root / "run.json")["job"]; });
   const auto& branch = job.checkpoint.initial_load_path;
   return branch ? batch_size_of_checkpoint(*branch) : std::nullopt;
 }

@@ -399,6 +399,18 @@ TEST_F(Checkpoints, TheyComeByTimeTooButNeverOfAStepThatWasNotFinite) {
   EXPECT_THAT(names("wild/checkpoint"), ElementsAre("step-1"));
 }
 
+TEST_F(Checkpoints, ASlowJobSavesProvisionallyAndKeepsNoMoreForIt) {
+  for (const char* keep : {"--checkpoint.keep_latest_k=2", "--checkpoint.keep_latest_k=0"}) {
+    trainer::Job slow = job({"--checkpoint.interval=3", keep});
+    slow.checkpoint.provisional_minutes = 1e-9;
+    ::testing::internal::CaptureStderr();
+    trainer::run_job(slow, world());
+    EXPECT_THAT(::testing::internal::GetCapturedStderr(), HasSubstr("step-5 in"));
+    EXPECT_THAT(names("out/checkpoint"), ElementsAre("step-3", "step-6"));
+    fs::remove_all(scratch / "out");
+  }
+}
+
 TEST_F(Checkpoints, AFullDiskIsAClearErrorThatHarmsNothingSaved) {
   run({"--training.steps=2"});
   rlimit usual{};
