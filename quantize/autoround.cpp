@@ -138,10 +138,7 @@ Json run_autoround(const std::function<Subject()>& open, const Calibration& cali
     if (!lock) return;
     require_one_layout(plan, layout, *subject);
     outputs = claim_outputs(plan, destination, report["settings"], was_interrupted);
-    if (calibration.model_iters > 0 && !layout.schemes.empty()) {
-      require_memory_to_tune_model(
-          *task, static_cast<double>(kernels::memory_per_rank(device, world.local_size())));
-    }
+    require_memory_to_tune_model(*task, kernels::memory_per_rank(device, world.local_size()));
     const uint64_t weights_hash = check_weights(*task, *subject);
     Store::prepare(unfinished, store_key(report["settings"], subject->config, weights_hash),
                    plan.prefix, destination.overwrites);

@@ -14,6 +14,10 @@ using models::FileTensor;
 using Schemes = std::map<std::string, Scheme>;
 using WeightReader = std::function<Tensor(const FileTensor&)>;
 
+// auto-round's names for its own format with each of two packings.
+inline constexpr const char* kGptqPacking = "auto_round:auto_gptq";
+inline constexpr const char* kAwqPacking = "auto_round:auto_awq";
+
 // A model and how it is to be rounded. It needs no weights.
 struct Layout {
   models::ModelConfig config;

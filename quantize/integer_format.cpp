@@ -14,9 +14,6 @@ using formats::Grid;
 using formats::Packing;
 using nlohmann::json;
 
-constexpr const char* kGptqPacking = "auto_round:auto_gptq";
-constexpr const char* kAwqPacking = "auto_round:auto_awq";
-
 bool is_symmetric(const Scheme& scheme) { return scheme.weights.grid == Grid::kSymmetric; }
 
 bool is_awq(const Scheme& scheme) { return !is_symmetric(scheme) && scheme.weights.bits == 4; }

@@ -42,12 +42,14 @@ void require_one_layout(const Plan& plan, const Layout& layout, const Subject& s
   }
 }
 
-void require_memory_to_tune_model(const Task& task, double memory) {
-  const double needed = bytes_to_tune_model(task);
-  require(needed <= 0.8 * memory,
+void require_memory_to_tune_model(const Task& task, int64_t memory, int64_t sharers) {
+  if (task.calibration.model_iters == 0 || task.layout.schemes.empty()) return;
+  const double needed = bytes_to_tune_model(task) / static_cast<double>(sharers);
+  const auto present = static_cast<double>(memory);
+  require(needed <= 0.8 * present,
           "tuning the whole model would take {1:.1f} GiB on each rank, of {2:.1f}; use {0}recipe "
           "default without {0}model_iters, or more ranks, which share out the experts",
-          task.plan.prefix, needed / 0x1p30, memory / 0x1p30);
+          task.plan.prefix, needed / 0x1p30, present / 0x1p30);
 }
 
 }  // namespace switchyard::quantize

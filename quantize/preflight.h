@@ -13,7 +13,8 @@ uint64_t check_weights(const Task& task, const Subject& subject);
 // One tuning serves all formats, so each must want the schemes that the first does.
 void require_one_layout(const Plan& plan, const Layout& layout, const Subject& subject);
 
-// `memory` is the bytes that a rank has.
-void require_memory_to_tune_model(const Task& task, double memory);
+// `memory` is the bytes that a rank has. Before the task has its ranks, `sharers` is the most that
+// could divide the need among them.
+void require_memory_to_tune_model(const Task& task, int64_t memory, int64_t sharers = 1);
 
 }  // namespace switchyard::quantize

@@ -9,10 +9,6 @@
 namespace switchyard::quantize {
 namespace {
 
-// auto-round's names for its own format with the packing that it would choose anyway.
-constexpr const char* kGptqPacking = "auto_round:auto_gptq";
-constexpr const char* kAwqPacking = "auto_round:auto_awq";
-
 // `fake` can hold any mix of schemes, so it comes last, and another format decides on them.
 std::vector<std::string> list_formats(const std::vector<std::string>& names) {
   std::vector<std::string> all;

@@ -2,7 +2,9 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "kernels/gpu.h"
 #include "quantize/model_defaults.h"
+#include "quantize/preflight.h"
 #include "trainer/device.h"
 #include "trainer/job_data.h"
 #include "trainer/job_model.h"
@@ -28,7 +30,7 @@ double choose_aux_loss_coeff(const Job& job, const models::ModelConfig& config) 
   return kUsual;
 }
 
-Inputs::Stage plan_stage(const Inputs& inputs) {
+Inputs::Stage plan_stage(const Inputs& inputs, int64_t ranks, int64_t ranks_here) {
   const Job& job = inputs.job;
   const bool fits = can_quantize_on(inputs.device, inputs.config);
   if (!fits)
@@ -36,7 +38,8 @@ Inputs::Stage plan_stage(const Inputs& inputs) {
   quantize::Plan plan(job.quantize, job.training.seq_len, "quantize.",
                       fits && choose_dtype("auto", inputs.device) == at::kBFloat16);
   plan = quantize::fit_to_model(plan, job.quantize, inputs.config, inputs.companions);
-  quantize::warn_of_layout(plan, quantize::choose_layout(plan, inputs.config, inputs.companions));
+  const quantize::Layout layout = quantize::choose_layout(plan, inputs.config, inputs.companions);
+  quantize::warn_of_layout(plan, layout);
   const auto with_seqlen = [&](const data::Corpus& corpus, const char* key) {
     return corpus.with_seq_len(plan.seqlen, fmt::format("{}, cut to quantize.seqlen", key));
   };
@@ -49,7 +52,10 @@ Inputs::Stage plan_stage(const Inputs& inputs) {
   std::optional<data::Corpus> held_out;
   if (inputs.validation) held_out = with_seqlen(*inputs.validation, "data.validation");
   if (held_out && held_out->fingerprint() == tuning.fingerprint()) held_out.reset();
-  return {plan, {plan, tuning, held_out}, fits ? inputs.device : at::kCPU};
+  Inputs::Stage stage{plan, {plan, tuning, held_out}, fits ? inputs.device : at::kCPU};
+  quantize::require_memory_to_tune_model({plan, layout, stage.calibration},
+                                         kernels::memory_per_rank(stage.device, ranks_here), ranks);
+  return stage;
 }
 
 void warn_of_idle_keys(const parallel::Degrees& layout) {
@@ -210,7 +216,7 @@ Inputs::Inputs(Job given, int64_t ranks, int64_t ranks_here, at::Device on)
   train = data.train;
   validation = data.validation;
   settle_special_tokens(*this);
-  if (job.quantize_enable) quantization = plan_stage(*this);
+  if (job.quantize_enable) quantization = plan_stage(*this, ranks, ranks_here);
   warn_of_likely_mistakes(*this);
 }
 

@@ -178,10 +178,12 @@ bool RunFolder::needs_quantizing() const {
   if (!stage) return false;
   if (inputs_.job.quantize.overwrite || !models::holds_model(quantized())) return true;
   const fs::path report = quantized() / "quantize.json";
-  const nlohmann::json wanted =
-      quantize::describe(model_fingerprint(), stage->plan, stage->calibration);
-  const bool is_ours =
-      fs::exists(report) && read_json_object(report).value("settings", nlohmann::json()) == wanted;
+  nlohmann::json wanted = quantize::describe(model_fingerprint(), stage->plan, stage->calibration);
+  const nlohmann::json found =
+      fs::exists(report) ? read_json_object(report)["settings"] : nlohmann::json();
+  // Where tuning starts is the quantiser's own choice, and no setting of the job.
+  if (stage->plan.iters > 0) wanted["searches_scales"] = member(found, "searches_scales");
+  const bool is_ours = found == wanted;
   require(is_ours, "{} holds another result; set quantize.overwrite to replace it",
           quantized().string());
   // After a kill between publishing and tidying, only the tidying is left to do.
