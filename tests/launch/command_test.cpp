@@ -164,7 +164,8 @@ TEST_F(Command, TheSavedJobRunsAgainAndAFinishedRunIsOnlyCompleted) {
   EXPECT_EQ(MappedFile(scratch / "again/model/model.safetensors").bytes(),
             model.at(scratch / "out/model/model.safetensors"));
 
-  const Words quantize{"--quantize.enable", "--quantize.iters=2", "--quantize.nsamples=8"};
+  const Words quantize{"--quantize.enable", "--quantize.iters=2", "--quantize.nsamples=8",
+                       "--quantize.group_size=32"};
   const ProcessResult completed = train(2, quantize);
   EXPECT_THAT(completed.output, AllOf(HasSubstr("finished"), HasSubstr("round-to-nearest")));
   EXPECT_EQ(contents("out/model"), model);
@@ -196,8 +197,8 @@ TEST_F(Command, LearnsTextThenQuantizesEvaluatesAndContinuesIt) {
 
   const std::string model = scratch / "out/model";
   const std::string small = scratch / "small";
-  const Words quantize{"quantize", "--model", model,        "--dataset", file,
-                       "--iters",  "5",       "--nsamples", "8",         "--output_dir"};
+  const Words quantize{"quantize", "--model",    model, "--dataset",    file, "--iters",
+                       "5",        "--nsamples", "8",   "--group_size", "32", "--output_dir"};
   ASSERT_SUCCEEDS(switchyard(quantize + Words{small}));
   expect_refusal(switchyard(quantize + Words{small}), "--overwrite");
   expect_refusal(switchyard(quantize + Words{model, "--overwrite"}), "the model's own folder");

@@ -150,12 +150,9 @@ TEST_F(PackedModel, EachFamilyGivesTheLogitsOfItsExpandedWeightsAndHoldsNoneOfTh
     LoadedModel packed = load();
     LoadedModel expanded = load(kExpanded);
     for (const auto& [parameter, values] : parameters(packed.model)) {
-      // No format packs GraniteMoE's experts.
-      const bool stays_float =
-          name == "granitemoe" && parameter.find("experts") != std::string::npos;
       const bool is_projection =
           parameter.ends_with("_proj.weight") || parameter == "lm_head.weight";
-      EXPECT_EQ(values.is_meta(), is_projection && !stays_float) << parameter;
+      EXPECT_EQ(values.is_meta(), is_projection) << parameter;
     }
     for (const auto& [parameter, values] : parameters(expanded.model))
       EXPECT_FALSE(values.is_meta()) << parameter;

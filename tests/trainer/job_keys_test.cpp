@@ -114,7 +114,8 @@ TEST(Torchtitan, ASelectiveOptionNeedsNoMode) {
 // From the text of --help.
 std::string key_tables() {
   const std::string help = trainer::Job().options().help();
-  const std::regex entry(R"(  --(\w+)\.(\w+)(?: ([^ \n]+))?(?:  \(default (.*)\))?\n +(.*)\n)");
+  const std::regex entry(
+      R"(  --(\w+)\.(\w+)(?:, --[\w.]+)*(?: ([^ \n]+))?(?:  \(default (.*)\))?\n +(.*)\n)");
   std::string text;
   std::string section;
   for (std::sregex_iterator at(help.begin(), help.end(), entry), end; at != end; ++at) {

@@ -53,7 +53,8 @@ TEST_F(UserFiles, AnExportReplacesOneOnlyIfAskedTo) {
 TEST_F(UserFiles, TokenizeAndReportReplaceOneOnlyIfAskedTo) {
   scratch.write("out/metrics.jsonl", R"({"step": 1, "loss": 3})");
   const Words report{program(), "report", scratch / "out", "--output"};
-  const Words tokenize{program(), "tokenize", "--tokenizer=bytes", file, "--output"};
+  const Words tokenize{program(), "tokenize", "--tokenizer=bytes", scratch.write("a.txt", "Text."),
+                       "--output"};
   for (const auto& [command, name] : {std::pair(report, "a.html"), {tokenize, "a.npy"}}) {
     const fs::path path = scratch.write(fmt::format("mine/{}", name), "mine");
     const ProcessResult refusal = run_process(command + Words{path});
