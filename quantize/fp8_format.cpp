@@ -15,7 +15,7 @@ constexpr Scheme kBlockScheme{{formats::Grid::kFp8, 8, kFp8Block, kFp8Block},
 
 FolderItem pack_fp8_blocks(const Rounded& model, const FileTensor& tensor) {
   const std::string name = models::locate(tensor, model.layout.config.file_layout).name;
-  const auto blocks = [&](size_t side) { return (tensor.sizes[side] + kFp8Block - 1) / kFp8Block; };
+  const auto blocks = [&](size_t side) { return tensor.sizes[side] / kFp8Block; };
   const auto make = [&model, &tensor] {
     const QuantizedWeight weight = model.quantized(tensor);
     return std::vector{weight.codes.view(at::kFloat8_e4m3fn), weight.scales};
@@ -47,6 +47,19 @@ class Fp8Format final : public FolderFormat {
   std::optional<Scheme> own_scheme() const override { return kBlockScheme; }
   bool mixes_experts() const override { return false; }
 
+  // transformers cannot expand a short block, which DeepSeek's latent projection of 576 rows ends
+  // in. It stays float, with what vLLM fuses it to.
+  void adapt(Layout& layout) const override {
+    std::set<std::string> uneven;
+    for (const FileTensor& tensor : layout.tensors) {
+      if (tensor.name.ends_with(".kv_a_proj_with_mqa.weight") && tensor.sizes[0] % kFp8Block != 0)
+        uneven.insert(fused_name(tensor));
+    }
+    for (const FileTensor& tensor : layout.tensors) {
+      if (uneven.contains(fused_name(tensor))) layout.schemes.erase(tensor.name);
+    }
+  }
+
   void check(const Layout& layout, const models::Companions& /*companions*/) const override {
     const auto need = [&](bool ok, const std::string& what) {
       require(ok, "{0}format fp8 cannot hold {1}; try {0}format llm_compressor", prefix_, what);
@@ -58,9 +71,7 @@ class Fp8Format final : public FolderFormat {
       if (!scheme) continue;
       need(scheme == kBlockScheme, fmt::format("{}, but only FP8_BLOCK", scheme->name()));
       need(!tensor.name.starts_with(kHeadLayer), "a rounded head");
-      // Loaders join matrices along their rows, so only a last part may end in a short block.
-      const bool may_be_short = tensor.name.ends_with(".kv_a_proj_with_mqa.weight");
-      need(tensor.sizes[1] % kFp8Block == 0 && (may_be_short || tensor.sizes[0] % kFp8Block == 0),
+      need(tensor.sizes[0] % kFp8Block == 0 && tensor.sizes[1] % kFp8Block == 0,
            fmt::format("{}, since {} does not divide both its sides", tensor.name, kFp8Block));
     }
     if (const auto mix = find_fused_mix(layout))
