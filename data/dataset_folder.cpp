@@ -47,16 +47,17 @@ fs::path without_format(const fs::path& file) {
   return file.parent_path() / uncompressed_name(file).stem();
 }
 
-// Of a.json, a.jsonl and a.jsonl.gz, it keeps a.jsonl.
-void drop_copies(std::vector<fs::path>& files) {
-  const auto rank = [](const fs::path& file) {
-    const fs::path name = uncompressed_name(file);
-    return std::pair(name.extension() == ".jsonl", name == file.filename());
-  };
+// Of a.jsonl and a.jsonl.gz, it keeps the first. An a.json beside them may hold other records.
+void drop_copies(std::vector<fs::path>& files, const fs::path& folder) {
   std::map<fs::path, fs::path> best;
   for (const fs::path& file : files) {
     fs::path& kept = best.try_emplace(without_format(file), file).first->second;
-    if (rank(file) > rank(kept)) kept = file;
+    if (file.extension() == ".idx") continue;  // It goes with its .bin.
+    require(uncompressed_name(file) == uncompressed_name(kept),
+            "{} and {} may be the same data twice; name those that you mean with a glob, or {} for "
+            "all of them",
+            kept.string(), file.string(), (folder / "**").string());
+    if (uncompressed_name(file) == file.filename()) kept = file;
   }
   std::erase_if(files, [&](const fs::path& file) { return best[without_format(file)] != file; });
 }
@@ -88,7 +89,7 @@ std::vector<fs::path> choose_dataset_files(const fs::path& folder, std::span<con
         "name those that you mean with a glob, or {} for all of them",
         folder.string(), first_of(chosen), first_of(others), (folder / "**").string());
   }
-  drop_copies(chosen);
+  drop_copies(chosen, folder);
   return chosen;
 }
 

@@ -12,7 +12,8 @@ namespace {
 constexpr std::string_view kRecordParts[] = {
     // Text and dialogues.
     "text", "messages", "conversations", "prompt", "completion", "instruction", "input", "context",
-    "output", "history", "system", "tools", "functions", "chat_template_kwargs", "segments",
+    "output", "history", "system", "tools", "functions", "documents", "chat_template_kwargs",
+    "segments",
     // Records that are tokenised already.
     "input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks", "loss_mask",
     "position_ids", "seq_lengths",

@@ -43,6 +43,14 @@ Dialogue complete_dialogue(Dialogue chat, const RecordParts& parts, bool wraps_t
     require(chat.template_kwargs.is_object(), "'chat_template_kwargs' must be an object");
     erase_nulls(chat.template_kwargs);
   }
+  // Templates for retrieval take a list of objects. Anything else under that name is metadata.
+  if (Json documents = parts.value("documents");
+      documents.is_array() && !documents.empty() && documents[0].is_object()) {
+    for (Json& document : documents) {
+      if (document.is_object()) erase_nulls(document);
+    }
+    chat.template_kwargs["documents"] = std::move(documents);
+  }
   return chat;
 }
 

@@ -50,7 +50,9 @@ Inputs::Stage plan_stage(const Inputs& inputs, int64_t ranks, int64_t ranks_here
                                               plan.seqlen),
                         "quantize.dataset");
   std::optional<data::Corpus> held_out;
-  if (inputs.validation) held_out = with_seqlen(*inputs.validation, "data.validation");
+  // Validation data that fills no sequence gives way to a part of the tuning data.
+  if (inputs.validation && inputs.validation->num_tokens() > plan.seqlen)
+    held_out = with_seqlen(*inputs.validation, "data.validation");
   if (held_out && held_out->fingerprint() == tuning.fingerprint()) held_out.reset();
   Inputs::Stage stage{plan, {plan, tuning, held_out}, fits ? inputs.device : at::kCPU};
   quantize::require_memory_to_tune_model({plan, layout, stage.calibration},

@@ -56,7 +56,8 @@ def tokenizer_for(name):
 def render(tokenizer, record, **flags):
     """Ids and mask, by TRL's way of calling transformers."""
     messages = record["messages"]
-    if "[0]['type']" in tokenizer.chat_template:  # It takes content only in parts.
+    # These templates take content only in parts.
+    if re.search(r"\[0\]\['type'\]|\['content'\]\[0\]\['text'\]", tokenizer.chat_template):
         messages = [{**m, "content": [{"type": "text", "text": m["content"]}]} for m in messages]
     settings = record.get("chat_template_kwargs", {})
     return tokenizer.apply_chat_template(messages, tools=record.get("tools"), **settings, **flags)

@@ -40,7 +40,7 @@ TEST_F(DatasetFolder, OnlyTheTrainSplitIsTrainedOnAndOnlyOnce) {
        "data/train-00000-of-00001.parquet"},
       {{"contest.txt", "trains.txt", "LICENSE.txt", "__MACOSX/a.txt"}, "contest.txt trains.txt"},
       {{"a.csv", "a.jsonl", "a.parquet"}, "a.parquet"},
-      {{"a.json", "a.jsonl", "a.jsonl.gz", "b.jsonl.gz", "metadata.json"}, "a.jsonl b.jsonl.gz"},
+      {{"a.jsonl", "a.jsonl.gz", "b.jsonl.gz", "metadata.json"}, "a.jsonl b.jsonl.gz"},
       {{"train.bin", "train.idx", "train.jsonl"}, "train.jsonl"},
       {{"a.bin", "a.idx"}, "a.bin"}};
   for (const auto& [names, expected] : cases) {
@@ -67,6 +67,7 @@ TEST_F(DatasetFolder, AFolderInDoubtIsRefused) {
       {{"a.txt", "the train.txt"}, "is named like a split"},
       {{"train_test/a.txt"}, "in the splits test and train"},
       {{"a/0.jsonl", "b/0.parquet"}, "may be the same data twice"},
+      {{"a.json", "a.jsonl"}, "may be the same data twice"},
       {{"a.jsonl", "b.jsonl.xz"}, ".xz files are not supported"}};
   for (const auto& [names, message] : cases) {
     make(names);

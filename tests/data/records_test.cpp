@@ -73,6 +73,8 @@ TEST(Records, EachPartReachesTheNormalForm) {
        R"(user:"Q" assistant:"A"{"weight":0})"},
       {with_turns(kAnswerTurn, R"(, "chat_template_kwargs": {"effort": "high", "other": null})"),
        R"(user:"Q" assistant:"A" {"effort":"high"})"},
+      {with_turns(kAnswerTurn, R"(, "documents": [{"title": null, "text": "D"}])"),
+       R"(user:"Q" assistant:"A" {"documents":[{"text":"D"}]})"},
       {R"({"prompt": "Q", "input": "I", "response": "A"})", R"(user:"Q\nI" assistant:"A")"},
       {R"({"prompt": "Q", "completion": "[{\"role\": 1}]"})", R"(Q|[{"role": 1}])"},
       {R"({"instruction": "Q", "output": 4.50})", R"(user:"Q" assistant:"4.50")"},

@@ -272,6 +272,16 @@ TEST(Inputs, EveryRefusalNamesItsKey) {
   }
 }
 
+TEST(Inputs, ValidationThatFillsNoSequenceLeavesTheQuantiserToHoldDataOut) {
+  const Scratch scratch;
+  const auto measures_on_validation = [&](const char* seqlen) {
+    const Inputs inputs(tiny_job(scratch, {"--quantize.enable", "--quantize.seqlen", seqlen}), 1);
+    return inputs.quantization->calibration.measures_elsewhere;
+  };
+  EXPECT_TRUE(measures_on_validation("16"));
+  EXPECT_FALSE(measures_on_validation("320"));
+}
+
 TEST(Inputs, AMissingRateIsReportedBeforeTheWeightsAreNeeded) {
   const Scratch scratch;
   const fs::path folder = scratch.write("start/config.json", tiny_config().dump()).parent_path();
