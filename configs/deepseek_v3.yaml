@@ -1,6 +1,8 @@
-# The shape of DeepSeek-V3, 671B parameters, on 64 machines with eight 80 GB cards each. It has not
-# run on a GPU. Weights, gradients and moments take about 20 GiB of each card. Start it with
+# The shape of DeepSeek-V3, 671B parameters, on 64 machines with eight 80 GB GPUs each. It has not
+# run on a GPU. The plan predicts 54 GiB for each GPU of the largest stage. Start it with
 # launch/slurm.sbatch.
+#
+#   build/bin/switchyard plan configs/deepseek_v3.yaml --gpu h100 --world-size 512
 #
 # To start from the published weights, add --model.path deepseek-ai/DeepSeek-V3 and your own
 # --data.train. Their layer for multi-token prediction is left out.

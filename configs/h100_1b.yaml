@@ -1,16 +1,12 @@
 # A Qwen3-MoE of 1.02B parameters, 0.35B of them in each token's products, for one 80 GB H100.
-# It has not run on a GPU: the figures below are sums on paper. bench/gpu-check times it.
+# It has not run on a GPU. bench/gpu-check times it.
 #
+#   build/bin/switchyard plan configs/h100_1b.yaml --gpu h100 --world-size 1
 #   build/bin/switchyard train configs/h100_1b.yaml
 #
-# Every side is a multiple of 128, and an expert gets 8,192 rows a step on average, so the grouped
-# products fill the card. A step is 96 TFLOP as MFU counts them: 0.24 s at 40%.
-#
-#   Master weights, gradients, moments and the bfloat16 copy, 18 bytes a parameter     17 GiB
-#   Activations, about 77 kB for each token and layer, with nothing recomputed         19 GiB
-#   One chunk of logits, and the head's gradient                                        2 GiB
-#   CUDA itself, and one layer's backward                                               4 GiB
-#                                                                                      42 GiB
+# The plan predicts 33 GiB, with nothing recomputed. Every side is a multiple of 128, and an expert
+# gets 8,192 rows a step on average, so the grouped matmuls fill the GPU. A step is 96 TFLOP as MFU
+# counts them: 0.24 s at 40%.
 
 job:
   dump_folder: outputs/h100_1b

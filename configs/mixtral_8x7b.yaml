@@ -1,5 +1,9 @@
-# The shape of Mixtral-8x7B, 46.7B parameters, on two machines with eight 80 GB cards each. It has not
-# run on a GPU. Weights, gradients and moments take 43.5 GiB of each card. On each machine:
+# The shape of Mixtral-8x7B, 46.7B parameters, on two machines with eight 80 GB GPUs each. It has not
+# run on a GPU. The plan predicts 57 GiB for each, of which weights, gradients and moments take 43.5.
+#
+#   build/bin/switchyard plan configs/mixtral_8x7b.yaml --gpu h100 --world-size 16
+#
+# On each machine:
 #
 #   build/bin/switchyard launch --nnodes 2 --node-rank R --master-addr HOST --nproc-per-node 8 \
 #       train configs/mixtral_8x7b.yaml

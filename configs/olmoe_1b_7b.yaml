@@ -1,6 +1,7 @@
-# The shape of OLMoE-1B-7B, 6.9B parameters, on one machine with eight 80 GB cards. It has not run on
-# a GPU. Weights, gradients and moments take 12.9 GiB of each card.
+# The shape of OLMoE-1B-7B, 6.9B parameters, on one machine with eight 80 GB GPUs. It has not run on
+# a GPU. The plan predicts 32 GiB for each, of which weights, gradients and moments take 13.
 #
+#   build/bin/switchyard plan configs/olmoe_1b_7b.yaml --gpu h100 --world-size 8
 #   build/bin/switchyard launch --nproc-per-node 8 train configs/olmoe_1b_7b.yaml
 #
 # To start from the published weights, add --model.path allenai/OLMoE-1B-7B-0924 and your own

@@ -1,24 +1,16 @@
-# The shape of Qwen3-30B-A3B, 30.5B parameters, on one machine with eight 80 GB cards.
-# It has not run on a GPU: the figures below are sums on paper.
+# The shape of Qwen3-30B-A3B, 30.5B parameters, on one machine with eight 80 GB GPUs and 512 GiB of
+# host memory. It has not run on a GPU.
 #
-#   export PYTORCH_ALLOC_CONF=expandable_segments:True   # Routed buffers vary, and would fragment.
+#   build/bin/switchyard plan configs/qwen3_30b_a3b.yaml --gpu h100 --world-size 8 --host-memory-gib 512
 #   build/bin/switchyard launch --nproc-per-node 8 train configs/qwen3_30b_a3b.yaml
 #
+# The plan predicts 69 GiB for each GPU, of which weights, gradients and moments take 57. Saving in
+# the background pins 341 GiB on the host; with less room than that, training waits for each save.
+#
+# An expert degree of 8 would gather no experts' weights, but keeps a bfloat16 copy of them that
+# leaves too little room: choose it on larger GPUs, or on sixteen.
+#
 # To start from the published weights, add --model.path FOLDER and your own --data.train.
-#
-# Memory is tight. Of each card's 79.6 GiB:
-#
-#   Master weights, gradients and moments, 16 bytes a parameter over eight ranks      56.9 GiB
-#   The bfloat16 copy of the rank's 16 experts of each layer                           6.8 GiB
-#   The embedding and the head, gathered, with their gradients                         3.5 GiB
-#   The inputs of 48 blocks, for 8,192 tokens                                          1.5 GiB
-#   One block's recomputation and backward, at max_rows_per_round                      2.5 GiB
-#   CUDA itself and NCCL's buffers                                                     3.0 GiB
-#                                                                                     74.2 GiB
-#
-# That leaves 5 GiB for the loss, which goes in chunks, and for fragmentation. If it runs out, set
-# local_batch_size to 1. An expert degree of 4 frees most of the bfloat16 copy, and gathers the
-# experts' weights in its place. Sixteen cards halve the first two lines.
 
 job:
   dump_folder: outputs/qwen3_30b_a3b
@@ -60,7 +52,7 @@ moe:
   max_rows_per_round: 131072    # Twice an even share. Worse skew costs time, not memory.
 
 parallelism:
-  expert_parallel_degree: 8     # The rest of the model is sharded over the same ranks.
+  expert_parallel_degree: 4     # Two ranks shard each expert, and all eight the rest of the model.
 
 activation_checkpoint:
   mode: full

@@ -1,35 +1,22 @@
 #include "parallel/device.h"
 
+#include <c10/core/AllocatorConfig.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "base/error.h"
 #include "base/hash.h"
 #include "base/log.h"
 #include "kernels/gpu/cuda_driver.h"
+#include "parallel/gpu_models.h"
 
 namespace switchyard::parallel {
-namespace {
-
-struct Card {
-  std::string_view words;
-  double bfloat16;  // In TFLOP/s, without sparsity.
-  double float32;   // Without TF32.
-};
-
-// The first that matches.
-constexpr Card kCards[] = {{"H100 PCIe", 756, 51}, {"H100 NVL", 835, 60}, {"H100", 989, 67},
-                           {"H800 PCIe", 756, 51}, {"H800", 989, 67},     {"H200 NVL", 835, 60},
-                           {"H200", 989, 67},      {"GH200", 989, 67},    {"B200", 2250, 75},
-                           {"GB200", 2500, 80},    {"A100", 312, 19.5},   {"A800", 312, 19.5},
-                           {"A10", 125, 31.2},     {"L40S", 362, 91.6},   {"L4", 121, 30.3}};
-
-}  // namespace
 
 at::Device choose_device(DeviceChoice choice, std::string_view key, int64_t local_rank) {
   if (choice == DeviceChoice::kCpu) return at::kCPU;
   const int cards = kernels::count_cuda_cards();
   const std::string obstacle = kernels::why_no_cuda();
   if (obstacle.empty()) {
+    prefer_expandable_segments();
     // A scheduler may show each rank nothing but its own card.
     const at::Device device(at::kCUDA, static_cast<c10::DeviceIndex>(local_rank % cards));
     c10::impl::VirtualGuardImpl(at::kCUDA).setDevice(device);
@@ -82,15 +69,15 @@ at::ScalarType choose_dtype(at::ScalarType choice, bool has_bfloat16_units) {
   return has_bfloat16_units ? at::kBFloat16 : at::kFloat;
 }
 
+void prefer_expandable_segments() {
+  // Of two values for one key, the later counts.
+  c10::CachingAllocator::setAllocatorSettings("expandable_segments:True," +
+                                              c10::CachingAllocator::getAllocatorSettings());
+}
+
 std::optional<double> known_peak_flops(const std::string& card, at::ScalarType dtype) {
-  std::string words = " " + card + " ";
-  std::ranges::replace(words, '-', ' ');
-  if (words.find(" MIG ") != std::string::npos) return std::nullopt;  // Only a part of the card.
-  for (const Card& known : kCards) {
-    if (words.find(fmt::format(" {} ", known.words)) != std::string::npos)
-      return 1e12 * (dtype == at::kFloat ? known.float32 : known.bfloat16);
-  }
-  return std::nullopt;
+  const GpuModel* model = find_gpu_model(card);
+  return model ? std::optional(model->peak_flops(dtype)) : std::nullopt;
 }
 
 }  // namespace switchyard::parallel

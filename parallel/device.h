@@ -10,7 +10,11 @@ namespace switchyard::parallel {
 // that cannot.
 at::Device choose_device(DeviceChoice choice, std::string_view key, int64_t local_rank = 0);
 
-// The same on all ranks, which then communicate on their devices. Rejects ranks
+// The counts of routed rows differ from call to call, and would leave a GPU's memory in fragments
+// if its segments could not grow. What PYTORCH_ALLOC_CONF says stands. choose_device() calls it.
+void prefer_expandable_segments();
+
+// choose_device() on all ranks, which then communicate on their devices. Rejects ranks
 // that differ in kind, or share a card.
 at::Device open_device(DeviceChoice choice, World& world, std::string_view key = "job.device");
 

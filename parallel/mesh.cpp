@@ -1,34 +1,40 @@
 #include "parallel/mesh.h"
 
+#include "parallel/mesh_shape.h"
+
 namespace switchyard::parallel {
 
-Mesh::Mesh(const World& world, const Degrees& degrees) : all(world.all()) {
-  const int64_t rank = world.rank();
-  // The `size` ranks, `stride` apart, that differ from this one in a single coordinate.
-  const auto along = [&](int64_t size, int64_t stride, Traffic traffic = Traffic::kUrgent) {
-    return size == 1 ? Group() : world.split(rank - rank / stride % size * stride, traffic);
+Mesh::Mesh(const World& world, const Degrees& degrees)
+    : Mesh(world.all(), degrees, [&](const std::vector<int64_t>& members, Traffic traffic) {
+        return world.split(members.front(), traffic);
+      }) {}
+
+Mesh::Mesh(Group everyone, const Degrees& degrees, Connect connect) : all(std::move(everyone)) {
+  const int64_t rank = all.rank();
+  const MeshShape shape(degrees, all.size());
+  const auto form = [&](const GroupShape& group) {
+    return group.size == 1 ? Group() : connect(group.members_with(rank), group.traffic);
   };
-  const int64_t per_sequence = degrees.context * degrees.tensor;
-  const int64_t per_stage = world.size() / degrees.pipeline;
-  const int64_t per_copy = per_stage / degrees.replicate;
-
-  sequence = {Axis(along(degrees.tensor, 1)), Axis(along(degrees.context, degrees.tensor))};
-  data = along(per_stage / per_sequence, per_sequence);
-  expert = along(degrees.expert, 1);
-  pipeline = along(degrees.pipeline, per_stage);
-
-  whole_shards = along(per_copy, 1, Traffic::kBackground);
-  const auto shards_beyond = [&](int64_t degree) {
-    return degree == 1 ? whole_shards : along(per_copy / degree, degree, Traffic::kBackground);
+  const auto form_shards = [&](const GroupShape& group) {
+    return group == shape.whole_shards ? whole_shards : form(group);
   };
-  matrix_shards = shards_beyond(degrees.tensor);
-  expert_shards = shards_beyond(degrees.expert);
-  replicas = along(degrees.replicate, per_copy, Traffic::kBackground);
+  sequence = {Axis(form(shape.tensor)), Axis(form(shape.context))};
+  data = form(shape.data);
+  expert = form(shape.expert);
+  pipeline = form(shape.pipeline);
+  whole_shards = form(shape.whole_shards);
+  matrix_shards = form_shards(shape.matrix_shards);
+  expert_shards = form_shards(shape.expert_shards);
+  tied_replicas = replicas = form(shape.replicas);
+  if (degrees.pipeline == 1) return;
 
-  const bool is_an_end = pipeline.rank() == 0 || pipeline.rank() == pipeline.size() - 1;
-  tied_replicas = pipeline.size() == 1
-                      ? replicas
-                      : world.split(is_an_end ? rank % per_copy : rank, Traffic::kBackground);
+  const std::vector<int64_t> stages = shape.pipeline.members_with(rank);
+  std::vector<int64_t> tied{rank};
+  if (rank == stages.front() || rank == stages.back()) {
+    tied = shape.replicas.members_with(stages.front());
+    std::ranges::copy(shape.replicas.members_with(stages.back()), std::back_inserter(tied));
+  }
+  tied_replicas = connect(tied, shape.replicas.traffic);
 }
 
 }  // namespace switchyard::parallel

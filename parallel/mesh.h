@@ -13,6 +13,9 @@ struct Mesh {
   Mesh() = default;  // One process.
   // All ranks call it, with degrees that have passed their check.
   Mesh(const World& world, const Degrees& degrees);
+  // The same without a World. `connect` makes the group of some ranks, this one among them.
+  using Connect = c10::function_ref<Group(const std::vector<int64_t>& members, Traffic)>;
+  Mesh(Group everyone, const Degrees& degrees, Connect connect);
 
   Group all;
   Group data;  // Each has its own sequences.

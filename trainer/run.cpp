@@ -4,12 +4,14 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/memory_limit.h"
 #include "base/process.h"
 #include "base/stderr.h"
 #include "base/stop_signals.h"
 #include "base/storage/mappings.h"
 #include "kernels/allocator.h"
 #include "kernels/cpu/simd.h"
+#include "parallel/communicators.h"
 #include "parallel/device.h"
 #include "trainer/checkpoint/resume.h"
 #include "trainer/checkpoint/saver.h"
@@ -123,7 +125,11 @@ void run_steps(Trainer& trainer, Saver& saver, const Inputs& inputs, const RunFo
 
 void run_and_save_steps(Trainer& trainer, const Inputs& inputs, const RunFolder* folder,
                         const std::string& token, parallel::World& world) {
-  Saver saver(inputs, trainer, world, token);
+  Saver saver(inputs, trainer, world, token, memory_limit() / world.local_size());
+  const parallel::SmCarveout carveout(
+      inputs.device.is_cuda() && inputs.config.num_experts > 0
+          ? parallel::sms_beside_experts(inputs.job.parallelism, world.size(), world.local_size())
+          : 0);
   try {
     with_memory_advice(step_advice(inputs),
                        [&] { run_steps(trainer, saver, inputs, folder, world); });
@@ -210,6 +216,8 @@ std::unique_ptr<Trainer> start_trainer(const Inputs& inputs, const parallel::Wor
   const parallel::Mesh mesh(world, inputs.job.parallelism);
   std::unique_ptr<Trainer> trainer;
   with_memory_advice(state_advice(inputs), [&] {
+    parallel::connect_peers(mesh, inputs.job.parallelism, inputs.parameter_counts.muon > 0,
+                            inputs.device);
     world.together([&] { trainer = std::make_unique<Trainer>(inputs, mesh, fills_weights); });
   });
   kernels::release_cached_memory();  // What initialising left would fit nothing of a step.

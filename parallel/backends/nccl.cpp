@@ -18,6 +18,7 @@ std::string switchyard::parallel::cause_of(const std::exception& error) {
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
 #include "parallel/bootstrap/shared_store.h"
+#include "parallel/communicators.h"
 
 namespace switchyard::parallel {
 namespace {
@@ -37,7 +38,7 @@ void check_version() {
 void choose_defaults(bool one_node) {
   if (one_node) setenv("NCCL_SOCKET_IFNAME", "lo", 0);  // Where NCCL listens for its peers.
   setenv("TORCH_NCCL_ENABLE_MONITORING", "0", 0);       // It keeps a time of its own.
-  setenv("NCCL_RUNTIME_CONNECT", "0", 0);  // It takes its buffers before a step takes the rest.
+  setenv("NCCL_RUNTIME_CONNECT", "0", 0);        // Collectives take their buffers at the start.
   setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", 0);  // Two communicators start kernels in our order.
   // It warns that messages take their turn with all else, which the pipeline's order allows for.
   setenv("TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING", "0", 0);
@@ -52,6 +53,7 @@ class NcclFabric final : public DeviceFabric {
   BackendPtr connect(const Group& hosts, const std::vector<int64_t>& members) override {
     const auto options = Nccl::Options::create(/*is_high_priority_stream=*/true);
     options->timeout = kForever;
+    options->config.maxCTAs = static_cast<int>(nccl_channels());
     options->group_name = std::to_string(groups_++);
     options->global_ranks_in_group.assign(members.begin(), members.end());
     BackendPtr backend;

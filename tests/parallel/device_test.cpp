@@ -1,5 +1,7 @@
 #include "parallel/device.h"
 
+#include <c10/core/AllocatorConfig.h>
+
 #include "kernels/gpu/cuda_driver.h"
 #include "tests/gpu/simulator.h"
 #include "tests/launch/jobs.h"
@@ -20,6 +22,22 @@ TEST(Device, PeaksAreKnownByWholeWordsOfTheDriversName) {
   EXPECT_EQ(teraflops("NVIDIA A100-SXM4-80GB"), 312);
   for (const char* unknown : {"NVIDIA H20", "NVIDIA A10G", "NVIDIA H100 80GB HBM3 MIG 1g.10gb"})
     EXPECT_EQ(teraflops(unknown), 0) << unknown;
+}
+
+TEST(Device, SegmentsExpandUnlessTheUserSaysOtherwise) {
+  using Config = c10::CachingAllocator::AcceleratorAllocatorConfig;
+  const std::string before = c10::CachingAllocator::getAllocatorSettings();
+  const auto expands_after = [](const char* given) {
+    c10::CachingAllocator::setAllocatorSettings("expandable_segments:False");
+    c10::CachingAllocator::setAllocatorSettings(given);  // As the environment's value is.
+    parallel::prefer_expandable_segments();
+    return Config::use_expandable_segments();
+  };
+  EXPECT_TRUE(expands_after(""));
+  EXPECT_TRUE(expands_after("garbage_collection_threshold:0.5"));
+  EXPECT_EQ(Config::garbage_collection_threshold(), 0.5);
+  EXPECT_FALSE(expands_after("max_split_size_mb:64, expandable_segments:False"));
+  c10::CachingAllocator::setAllocatorSettings(before);
 }
 
 TEST(Device, CardsThatCannotBeUsedDrawAWarningOrAnError) {

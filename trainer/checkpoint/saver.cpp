@@ -12,10 +12,30 @@ namespace {
 
 std::string shard_name(int64_t rank) { return fmt::format("rank-{:05}.safetensors", rank); }
 
+// Whether every rank can pin a copy of its state. If not, the system would end the job at its first
+// save, with all that it had learned.
+bool hosts_have_room(const State& state, int64_t host_bytes, const parallel::Group& ranks) {
+  const std::vector<int64_t> own{HostCopy::pinned_bytes(count_elements(state)), host_bytes};
+  const at::Tensor all_R2 =
+      ranks.all_gather(at::tensor(own, at::TensorOptions(at::kCPU).dtype(at::kLong)).unsqueeze(0));
+  for (int64_t rank = 0; rank < ranks.size(); ++rank) {
+    const auto pinned = all_R2[rank][0].item<int64_t>();
+    const auto present = all_R2[rank][1].item<int64_t>();
+    if (HostCopy::has_room(pinned, present)) continue;
+    log::warn(
+        "checkpoint.async_mode would pin {:.1f} GiB for rank {}, whose share of its machine's "
+        "memory is {:.1f} GiB, so training will wait for each save instead. Give the job more "
+        "memory, or set checkpoint.async_mode to disabled",
+        static_cast<double>(pinned) / 0x1p30, rank, static_cast<double>(present) / 0x1p30);
+    return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 Saver::Saver(const Inputs& inputs, const Trainer& trainer, const parallel::World& world,
-             std::string token)
+             std::string token, int64_t host_bytes)
     : inputs_(inputs),
       settings_(inputs.job.checkpoint),
       trainer_(trainer),
@@ -26,6 +46,9 @@ Saver::Saver(const Inputs& inputs, const Trainer& trainer, const parallel::World
       state_(trainer.state()),
       manifest_{.job = recorded_job(inputs)} {
   std::erase_if(state_, [](const HeldSlice& slice) { return !slice.is_first_copy; });
+  // On a CPU, check_memory() has counted the copy with the rest of the job.
+  if (settings_.enable && in_background_ && !inputs.device.is_cpu())
+    in_background_ = hosts_have_room(state_, host_bytes, world.all());
 }
 
 Saver::Verdict Saver::poll() {

@@ -14,9 +14,10 @@ namespace switchyard::trainer {
 // failure to write is a JobError on all.
 class Saver {
  public:
-  // `token` is that of the folder's lock. The others must outlive this.
+  // `token` is that of the folder's lock, and `host_bytes` is this rank's share of its machine's
+  // memory. The other arguments must outlive this.
   Saver(const Inputs& inputs, const Trainer& trainer, const parallel::World& world,
-        std::string token);
+        std::string token, int64_t host_bytes);
 
   struct Verdict {
     bool save = false;

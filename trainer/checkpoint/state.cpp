@@ -1,5 +1,7 @@
 #include "trainer/checkpoint/state.h"
 
+#include <bit>
+
 #include "formats/mapped_tensor.h"
 #include "kernels/gpu/pinned.h"
 #include "trainer/checkpoint/checkpoint_files.h"
@@ -17,13 +19,13 @@ Tensor make_slab(int64_t elements, at::Device device) {
   return kernels::pinned(at::empty({size}, at::TensorOptions(at::kCPU).dtype(at::kFloat)), device);
 }
 
+}  // namespace
+
 int64_t count_elements(const State& state) {
   int64_t count = 0;
   for (const HeldSlice& slice : state) count += slice.count;
   return count;
 }
-
-}  // namespace
 
 HeldSlice HeldSlice::of(const char* kind, const nn::Piece& piece, Tensor values) {
   const nn::Parameter& slot = *piece.parameter.slot;
@@ -54,6 +56,17 @@ void read_state(CheckpointReader& checkpoint, const State& state) {
       held.values.narrow(0, done, wanted.count).copy_(slab.narrow(0, 0, wanted.count));
     }
   }
+}
+
+int64_t HostCopy::pinned_bytes(int64_t elements) {
+  const int64_t rest = elements % kSlabElements;
+  const auto last_slab = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(rest)));
+  return (elements - rest + (rest > 0 ? last_slab : 0)) * int64_t{sizeof(float)};
+}
+
+// Pinned memory cannot be swapped out, and the program and the file being written need some too.
+bool HostCopy::has_room(int64_t pinned_bytes, int64_t host_bytes) {
+  return pinned_bytes <= host_bytes / 5 * 4;
 }
 
 void HostCopy::take(const State& state, const Sink& sink) {

@@ -25,6 +25,8 @@ struct HeldSlice : Slice {
 
 using State = std::vector<HeldSlice>;
 
+int64_t count_elements(const State& state);
+
 // Overwrites every slice, through one small buffer on the host. Any but a weight that the
 // checkpoint lacks becomes zero.
 void read_state(CheckpointReader& checkpoint, const State& state);
@@ -33,6 +35,11 @@ void read_state(CheckpointReader& checkpoint, const State& state);
 class HostCopy {
  public:
   using Sink = std::function<void(std::string_view bytes)>;
+
+  // The pinned memory that take() keeps for so many elements, without a sink.
+  static int64_t pinned_bytes(int64_t elements);
+  // Whether a rank whose share of its machine is `host_bytes` has room to pin that much.
+  static bool has_room(int64_t pinned_bytes, int64_t host_bytes);
 
   // With a sink, which is shown each slab as it fills, one slab serves for all.
   void take(const State& state, const Sink& sink = {});

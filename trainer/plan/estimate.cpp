@@ -2,13 +2,15 @@
 
 #include "kernels/loss.h"
 #include "models/language_model.h"
+#include "parallel/communicators.h"
+#include "trainer/checkpoint/state.h"
 
 namespace switchyard::trainer {
 namespace {
 
 using parallel::Degrees;
 
-// Code and libraries on a CPU, and the context and libraries' buffers on a card.
+// Code and libraries on a CPU, and on a GPU the CUDA context with the libraries' kernels.
 constexpr double kProgramOnCpu = 190 << 20;
 constexpr double kProgramOnGpu = 2000 << 20;
 
@@ -39,10 +41,11 @@ int64_t Estimator::Part::exchanged(int64_t hidden_size) const {
 }
 
 Estimator::Estimator(const Job& job, const models::ModelConfig& config, int64_t ranks, bool on_gpus,
-                     at::ScalarType compute_dtype)
+                     at::ScalarType compute_dtype, int64_t ranks_per_node)
     : job_(job),
       config_(config),
       ranks_(ranks),
+      ranks_per_node_(ranks_per_node),
       on_gpus_(on_gpus),
       bytes_(static_cast<double>(at::elementSize(compute_dtype))),
       flops_per_step_(config.flops_per_token(job.training.seq_len) *
@@ -69,6 +72,7 @@ Estimator::Part Estimator::measure(const std::vector<nn::NamedParameter>& parame
     const auto method = job_.optimizer.method(parameter);
     part.trained += method == kNone ? 0 : count;
     part.moments += method == kNone ? 0 : (method == kMuon ? count : 2 * count);
+    part.has_muon |= method == kMuon;
   }
   return part;
 }
@@ -91,6 +95,7 @@ void Estimator::count_activations(Part& part, const models::Block& block,
   part.own.others = (is_eager ? 7 : 3) * c.hidden_size;
   add_mlp(part.own, layer.has_experts ? c.shared_size : c.dense_size);
   if (!layer.has_experts) return;
+  part.repeats_combine = !layer.norms.mlp_output.empty();
   part.own.others += 2 * c.num_experts;
   add_mlp(part.routed, c.top_k * c.expert_size);
   // Only the compiler keeps tokens from being copied for each of their experts.
@@ -161,6 +166,15 @@ void Estimator::add_weights(Footprint& memory, const Degrees& layout,
   memory.in_transit += most * (layout.reshards() ? 2 * bytes_ + 8 : 4);
 }
 
+double Estimator::nccl_bytes(const Degrees& layout) const {
+  if (!on_gpus_) return 0;
+  const bool has_muon = std::ranges::any_of(blocks_, &Part::has_muon);
+  int64_t bytes = 0;
+  for (const auto& communicator : parallel::list_communicators(layout, ranks_, has_muon))
+    bytes += communicator.buffer_bytes(ranks_per_node_);
+  return static_cast<double>(bytes);
+}
+
 double Estimator::saved_per_token(const Part& block, const Arrangement& arrangement) const {
   const Degrees& layout = arrangement.layout;
   const CheckpointingSettings& settings = arrangement.checkpointing;
@@ -204,10 +218,11 @@ Footprint Estimator::memory_of_rank(const Arrangement& arrangement, int64_t rank
       const double rows = static_cast<double>(config_.vocab_size) / layout.tensor;
       const auto chunk =
           static_cast<double>(kernels::head_chunk(config_.vocab_size / layout.tensor, !on_gpus_));
-      temporary = 4 * rows * config_.hidden_size + 2 * bytes_ * tokens * config_.hidden_size;
+      temporary = 2 * bytes_ * tokens * config_.hidden_size;
       if (part == &head_) {
-        temporary +=
-            bytes_ * rows * std::min(chunk, tokens * layout.tensor) - late_gradients(head_);
+        temporary += 4 * rows * config_.hidden_size +
+                     bytes_ * rows * std::min(chunk, tokens * layout.tensor) -
+                     late_gradients(head_);
         if (parts.front() == &embedding_) temporary -= late_gradients(embedding_);
       }
     } else {
@@ -217,7 +232,10 @@ Footprint Estimator::memory_of_rank(const Arrangement& arrangement, int64_t rank
       temporary = bytes_ * tokens * (1.5 * saved_per_token(*part, unsaved) - saved);
       if (const double share = share_per_round(arrangement); share < 1)
         temporary += bytes_ * tokens * 1.5 * share * part->routed.all();
-      if (bytes_ < 4) temporary += bytes_ * part->used(layout);  // Its rounded gradients.
+      // The grouped matmul rounds the experts' gradients before they are added up.
+      if (bytes_ < 4) temporary += bytes_ * part->experts / layout.expert;
+      // A GPU multiplies by a joined copy of the gate and up weights: two thirds of an MLP.
+      if (on_gpus_) temporary += bytes_ * part->used(layout) * 2 / 3;
     }
     memory.temporary = std::max(memory.temporary, temporary);
   }
@@ -233,7 +251,36 @@ Footprint Estimator::memory(const Arrangement& arrangement) const {
     if (const Footprint own = memory_of_rank(arrangement, rank); own.total() > most.total())
       most = own;
   }
+  most.nccl = nccl_bytes(arrangement.layout);
   return most;
+}
+
+int64_t Estimator::pinned_bytes(const Arrangement& arrangement) const {
+  if (!on_gpus_ || !job_.checkpoint.enable || !job_.checkpoint.is_async()) return 0;
+  double most = 0;
+  for (int64_t rank = 0; rank < arrangement.layout.pipeline; ++rank) {
+    double elements = 0;
+    for (const Part* part : parts_of(arrangement, rank)) elements += part->all() + part->moments;
+    most = std::max(most, elements / shards(arrangement.layout));
+  }
+  return HostCopy::pinned_bytes(std::llround(most));
+}
+
+// How often all layers together move a token in a step. Each dispatches and combines it in both
+// directions, and a recomputation dispatches it again.
+double Estimator::token_exchanges(const Arrangement& arrangement) const {
+  const int64_t nth = arrangement.checkpointing.every_nth_block();
+  double count = 0;
+  for (const Part& block : blocks_) {
+    if (block.experts == 0) continue;
+    count += 4;
+    if (share_per_round(arrangement) < 1) {
+      count += 1;
+    } else if (nth > 0) {
+      count += (block.repeats_combine ? 2.0 : 1.0) / nth;
+    }
+  }
+  return count;
 }
 
 // The formulas of docs/parallelism.md, for the mean stage.
@@ -264,8 +311,8 @@ std::vector<Transfer> Estimator::traffic(const Arrangement& arrangement) const {
   return {{"shard", per_weight * gathered / d.pipeline, all},
           {"replicate", 8 * sent_share(d.replicate) * owned / d.pipeline, all * d.replicate},
           {"expert",
-           4 * again * (share_per_round(arrangement) < 1 ? 1.5 : 1) * config_.num_expert_layers() *
-               row * exchanged_per_token(d) * sent_share(d.expert),
+           token_exchanges(arrangement) / d.pipeline * row * exchanged_per_token(d) *
+               sent_share(d.expert),
            d.expert},
           {"tensor", 4 * again * (config_.num_layers + 1) * (d.tensor - 1) * row, d.tensor},
           {"context", 2 * again * (d.context - 1) * exchanged, d.context * d.tensor},

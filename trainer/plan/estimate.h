@@ -27,10 +27,11 @@ struct Footprint {
   double in_transit = 0;  // Gathered or rounded weights, and gradients on their way.
   double activations = 0;
   double temporary = 0;  // What one block's backward or the loss head needs, and a save's copy.
+  double nccl = 0;
   double program = 0;
 
   double total() const {
-    return weights + gradients + optimizer + in_transit + activations + temporary + program;
+    return weights + gradients + optimizer + in_transit + activations + temporary + nccl + program;
   }
 };
 
@@ -45,9 +46,11 @@ class Estimator {
  public:
   // The job and the config must outlive this.
   Estimator(const Job& job, const models::ModelConfig& config, int64_t ranks, bool on_gpus,
-            at::ScalarType compute_dtype);
+            at::ScalarType compute_dtype, int64_t ranks_per_node);
 
   Footprint memory(const Arrangement& arrangement) const;  // Of the largest rank.
+  // The most host memory that a rank on a GPU pins for asynchronous saves.
+  int64_t pinned_bytes(const Arrangement& arrangement) const;
   std::vector<Transfer> traffic(const Arrangement& arrangement) const;
   double flops_per_step() const { return flops_per_step_; }
   // A step's time over that of those FLOPs, from recomputing and from a pipeline's idle time.
@@ -69,11 +72,13 @@ class Estimator {
     double experts = 0;   // and that expert parallelism does.
     double trained = 0;
     double moments = 0;
+    bool has_muon = false;
     Saved mixer;
     Saved own;  // By the norms, the router and the MLP that takes every token.
     Saved routed;
     const models::MixerSpec* mixer_spec = nullptr;
     bool mixer_splits_tensor = false;
+    bool repeats_combine = false;  // A recomputation needs the experts' results.
 
     double all() const { return whole + matrices + experts; }
     double used(const parallel::Degrees& layout) const;
@@ -90,6 +95,8 @@ class Estimator {
   Footprint memory_of_rank(const Arrangement& arrangement, int64_t rank) const;
   void add_weights(Footprint& memory, const parallel::Degrees& layout,
                    const std::vector<const Part*>& parts) const;
+  double nccl_bytes(const parallel::Degrees& layout) const;
+  double token_exchanges(const Arrangement& arrangement) const;
   double saved_per_token(const Part& block, const Arrangement& arrangement) const;
   double sharded(const Part& part, const parallel::Degrees& layout) const;
   double exchanged_per_token(const parallel::Degrees& layout) const;
@@ -101,6 +108,7 @@ class Estimator {
   const Job& job_;
   const models::ModelConfig& config_;
   int64_t ranks_;
+  int64_t ranks_per_node_;
   bool on_gpus_;
   double bytes_;  // Of a number in the type to compute in.
   double flops_per_step_;

@@ -2,7 +2,6 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "base/process.h"
 #include "kernels/gpu/gpu.h"
 #include "parallel/backends/device_fabric.h"
 #include "trainer/plan/estimate.h"
@@ -36,7 +35,7 @@ void check_memory(const Inputs& inputs, int64_t ranks, int64_t ranks_here) {
 
   const Job& job = inputs.job;
   const double peak =
-      Estimator(job, inputs.config, ranks, gpu != nullptr, inputs.compute_dtype)
+      Estimator(job, inputs.config, ranks, gpu != nullptr, inputs.compute_dtype, ranks_here)
           .memory({job.parallelism, job.activation_checkpoint, inputs.local_batch_size})
           .total();
   if (peak <= static_cast<double>(present)) return;
@@ -84,8 +83,6 @@ std::string step_advice(const Inputs& inputs) {
         job.moe.max_rows_per_round ? "lower moe.max_rows_per_round" : "set moe.max_rows_per_round");
   offer(!inputs.device.is_cpu() && inputs.compute_dtype == at::kFloat,
         "set training.mixed_precision_param to bfloat16");
-  offer(inputs.device.is_cuda() && !environment("PYTORCH_ALLOC_CONF"),
-        "set PYTORCH_ALLOC_CONF=expandable_segments:True");
   remedies.emplace_back("split sequences with parallelism.context_parallel_degree");
   return fmt::format("{}, {}", fmt::join(remedies, ", "), state_advice(inputs));
 }

@@ -5,10 +5,12 @@
 
 namespace switchyard::trainer {
 
-// What is unset is this machine's for a job on CPUs, and an H100's for one on GPUs.
+// What is unset is this machine's for a job on CPUs, and that of `gpu` for one on GPUs.
 struct Cluster {
   std::optional<int64_t> world_size;  // If unset, the fewest that the layout needs.
+  std::optional<std::string> gpu;     // If unset, an H100 for a job that would run on GPUs.
   std::optional<double> memory_gib;
+  std::optional<double> host_memory_gib;
   int64_t ranks_per_node = 8;
   std::optional<double> tflops;
   std::optional<double> node_link;

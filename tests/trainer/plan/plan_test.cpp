@@ -61,6 +61,60 @@ TEST(Planner, TheManualShowsWhatItPrints) {
       HasSubstr(trainer::describe_plan(trainer::plan_job(job, {.world_size = 2048, .top = 2}))));
 }
 
+TEST(Planner, EveryShippedGpuJobFitsTheMachinesThatItsHeaderNames) {
+  const std::map<std::string, trainer::Cluster> clusters{
+      {"configs/deepseek_v3.yaml", {.world_size = 512}},
+      {"configs/h100_1b.yaml", {.world_size = 1}},
+      {"configs/mixtral_8x7b.yaml", {.world_size = 16}},
+      {"configs/olmoe_1b_7b.yaml", {.world_size = 8}},
+      {"configs/qwen3_30b_a3b.yaml", {.world_size = 8, .host_memory_gib = 512}}};
+  for (const fs::path& file : fs::recursive_directory_iterator("configs")) {
+    if (file.extension() != ".yaml") continue;
+    SCOPED_TRACE(file);
+    const std::string text = read_text(file);
+    ASSERT_EQ(text.find(" GB") < text.find("job:"), clusters.contains(file));
+    if (!clusters.contains(file)) continue;
+    trainer::Cluster cluster = clusters.at(file);
+    cluster.gpu = "h100";
+    const Json plan = trainer::plan_job(trainer::read_job(file, {}), cluster);
+    EXPECT_EQ(plan["fits"], true);
+    EXPECT_TRUE(plan["pinned_mb"] == 0 || plan["pinned_fits"] == true);
+    std::string command =
+        fmt::format("plan {} --gpu h100 --world-size {}", file.string(), *cluster.world_size);
+    if (cluster.host_memory_gib)
+      command += fmt::format(" --host-memory-gib {}", *cluster.host_memory_gib);
+    EXPECT_THAT(text, HasSubstr(command + "\n"));
+    EXPECT_THAT(text, HasSubstr(fmt::format("predicts {:.0f} GiB",
+                                            plan["peak_memory_mb"].get<double>() / 1024)));
+  }
+}
+
+Json plan_of_qwen(trainer::Cluster cluster, const Words& flags = {}) {
+  cluster.world_size = 8;
+  cluster.top = 0;
+  return trainer::plan_job(
+      trainer::read_job("configs/qwen3_30b_a3b.yaml", Words{"--job.device=cpu"} + flags), cluster);
+}
+
+TEST(Planner, PlansForAGpuThatThisMachineLacks) {
+  const Json plan = plan_of_qwen({.gpu = "H200"}, {"--parallelism.expert_parallel_degree=8"});
+  EXPECT_EQ(plan["dtype"], "bfloat16");
+  EXPECT_EQ(plan["memory_limit_mb"], 139 * 1024);
+  EXPECT_EQ(plan["memory_mb"]["nccl"], 2 * 832 + 1344);
+  EXPECT_EQ(plan_of_qwen({.gpu = "l40s"})["fits"], false);
+  EXPECT_EQ(plan_of_qwen({})["memory_mb"]["nccl"], 0);
+  EXPECT_THAT(rejection([] { plan_of_qwen({.gpu = "h1000"}); }),
+              AllOf(HasSubstr("--gpu h1000"), HasSubstr("h100, h100-nvl")));
+}
+
+TEST(Planner, CountsTheHostMemoryThatAsynchronousSavesPin) {
+  const Json plan = plan_of_qwen({.gpu = "h100", .host_memory_gib = 384});
+  EXPECT_NEAR(plan["pinned_mb"], 12 * plan["parameters"].get<double>() / 8 / 0x1p20, 8);
+  EXPECT_THAT(trainer::describe_plan(plan),
+              HasSubstr("42.7 GiB a rank, 341.2 GiB a machine, which is too much"));
+  EXPECT_EQ(plan_of_qwen({.gpu = "h100"}, {"--checkpoint.async_mode=disabled"})["pinned_mb"], 0);
+}
+
 TEST(Planner, TheLargestStageMayBeInTheMiddle) {
   // Stages 0, 1 and 31 have at most one layer of 256 experts, and the others two.
   const Json plan =
