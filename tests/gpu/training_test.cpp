@@ -102,6 +102,24 @@ TEST_P(GpuTraining, AJobWaitsOnlyToLogAndItsModelIsQuantizedScoredAndSampledTher
   EXPECT_EQ(models::generate(*narrow.model, {1, 2}, sampling).size(), 4);
 }
 
+TEST_P(GpuTraining, AProfileTimesEachOperatorAndOnACardEachKernel) {
+  const Scratch scratch;
+  const Flags flags{"--training.steps=2", "--profiling={enable_profiling: true, profile_freq: 1}"};
+  trainer::run_job(trainer::Inputs(tiny_job(scratch, flags), 1, 1, gpu()), world());
+  for (const char* step : {"iteration_1", "iteration_2"}) {
+    const auto calls_of = [&](const char* file, const char* name) {
+      const nlohmann::json trace = read_json_object(scratch / "out/profile_traces" / step / file);
+      return std::ranges::count_if(trace["traceEvents"], [&](const nlohmann::json& event) {
+        return event.value("name", "").starts_with(name);
+      });
+    };
+    const auto updates = calls_of("rank0_trace.json", "switchyard::adamw");
+    EXPECT_GT(updates, 0);
+    if (!gpu().is_cuda()) continue;
+    EXPECT_EQ(calls_of("rank0_kernels.json", "adamw"), updates);
+  }
+}
+
 RUN_ON_GPUS(GpuTraining);
 
 }  // namespace

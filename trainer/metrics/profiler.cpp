@@ -24,6 +24,7 @@ void Profiler::run_step(int64_t step, const std::function<void()>& work) {
       end - step >= job_.profiling.profiler_active) {
     return work();
   }
+  if (device_.is_cuda() && !kernels_) kernels_.emplace();
   const double start = log::wall_time();  // Ranks' traces can then be laid side by side.
   const Timeline timeline(device_);
   work();
@@ -61,10 +62,12 @@ void Profiler::write_trace(int64_t step) {
   try {
     fs::create_directories(folder);
     write_file(folder / fmt::format("rank{}_trace.json", rank_), trace.dump());
+    if (kernels_) kernels_->save(folder / fmt::format("rank{}_kernels.json", rank_));
     log::info("wrote a trace to {}", folder.string());
   } catch (const std::exception& error) {
     log::warn_on_any_rank(fmt::format("no trace of step {} was written: {}", step, error.what()));
   }
+  kernels_.reset();
 }
 
 std::string Profiler::table() const {

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <map>
+#include <optional>
 
 #include "trainer/inputs.h"
+#include "trainer/metrics/kernel_trace.h"
 #include "trainer/metrics/op_trace.h"
 
 namespace switchyard::trainer {
@@ -31,6 +33,7 @@ class Profiler {
   at::Device device_;
   int64_t rank_;
   Json events_ = Json::array();
+  std::optional<KernelTrace> kernels_;  // On a GPU, from the first step of a trace to its last.
   std::map<std::string, Total> operators_;
   std::map<std::string, Total> collectives_;
   Total steps_;

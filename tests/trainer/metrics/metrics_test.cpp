@@ -2,6 +2,7 @@
 #include "base/text.h"
 #include "tests/launch/jobs.h"
 #include "trainer/metrics/html_report.h"
+#include "trainer/metrics/kernel_trace.h"
 
 namespace switchyard::test {
 namespace {
@@ -32,6 +33,15 @@ TEST(Profiling, TracesEachRankAndLeavesTheLossesAlone) {
   }
   EXPECT_GT(inside, 0);
   EXPECT_LE(inside, events[0]["dur"].get<double>()) << "no time is counted twice";
+}
+
+TEST(Profiling, AKernelTraceMayFollowOneThatWasDropped) {
+  const Scratch scratch;
+  {
+    const trainer::KernelTrace dropped;
+  }
+  trainer::KernelTrace().save(scratch / "kernels.json");
+  EXPECT_TRUE(read_json_object(scratch / "kernels.json")["traceEvents"].is_array());
 }
 
 TEST(Report, OverlaysRunsAndKeepsTheirTextAsText) {
