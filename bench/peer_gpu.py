@@ -1,8 +1,8 @@
-"""Time transformers' Qwen3-MoE on a job that gpu_check.py has written: the baseline on a GPU.
+"""Time transformers' Qwen3-MoE on the config.yaml of one of our runs: the baseline on a GPU.
 
 The weights are bfloat16 with float32 masters beside them. Autocast would not do: it leaves the
-experts in float32, where transformers loops over them and waits for the card. The last line on
-stdout is a JSON report.
+experts in float32, where transformers loops over them and waits for the card. It trains on the
+bytes of the same text, but is spared the balancing loss. The last line on stdout is a JSON report.
 """
 
 import argparse
@@ -14,8 +14,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
+import transformers
+import yaml
 from peer_train import cross_entropy
 from torch import Tensor, nn
 from torch._dynamo.utils import counters
@@ -57,7 +58,9 @@ def build_step(job: dict[str, Any], compiled: bool) -> Callable[[Tensor], Tensor
         weight.data = master.bfloat16()
         master.grad = torch.empty_like(master)
     gradients = [master.grad for master in masters]
-    optimizer = torch.optim.AdamW(masters, job["optimizer"]["lr"], (0.9, 0.95), fused=True)
+    optimizer = torch.optim.AdamW(masters, float(job["optimizer"]["lr"]), (0.9, 0.95), fused=True)
+    warmup = job["lr_scheduler"]["warmup_steps"]
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min(1, (n + 1) / warmup))
     loss_of = build_loss(model, compiled)
 
     def step(tokens: Tensor) -> Tensor:
@@ -70,6 +73,7 @@ def build_step(job: dict[str, Any], compiled: bool) -> Callable[[Tensor], Tensor
             optimizer.grad_scale = nn.utils.get_total_norm(rounded).float().clamp(min=1)
             optimizer.step()
             torch._foreach_copy_(weights, masters)
+        schedule.step()
         model.zero_grad()
         return loss.detach()
 
@@ -81,11 +85,14 @@ def main() -> None:
     parser.add_argument("job", type=Path)
     parser.add_argument("mode", choices=["eager", "compile"])
     args = parser.parse_args()
-    job = json.loads(args.job.read_text())
+    job = yaml.safe_load(args.job.read_text())
     device, training = job["job"]["device"], job["training"]
     step = build_step(job, args.mode == "compile")
-    ids = torch.from_numpy(np.load(job["data"]["train"])).to(device)
+    text = bytearray(Path(job["data"]["train"][0]).read_bytes())
+    ids = torch.frombuffer(text, dtype=torch.uint8).to(device, torch.long)
     sequences = ids.unfold(0, training["seq_len"] + 1, training["seq_len"])
+    count = training["steps"] * training["global_batch_size"]
+    sequences = sequences[torch.randperm(max(count, len(sequences)))[:count] % len(sequences)]
 
     # As in Switchyard, the host waits for the card only where it logs.
     speeds = []
@@ -100,6 +107,8 @@ def main() -> None:
     report = {
         "tokens_per_second": statistics.median_low(speeds[1:]),
         "peak_gpu_mb": torch.cuda.max_memory_reserved() / 2**20 if device == "cuda" else None,
+        "loss": loss,
+        "version": transformers.__version__,
         "graph_breaks": sum(counters["graph_break"].values()),
     }
     print(json.dumps(report))

@@ -1,4 +1,4 @@
-"""Quantise a local Hugging Face model on the CPU with Intel's auto-round.
+"""Quantise a local Hugging Face model with Intel's auto-round.
 
 The last line of stdout is JSON: `seconds` (load, tune and save; imports
 excluded) and `peak_rss_mb` (this process; compiler workers excluded).
@@ -29,6 +29,7 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=42)
     parser.add_argument("--out", type=Path, required=True, metavar="DIR")
     parser.add_argument("--format", default="fake", choices=("fake", "auto_round"))
+    parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
     parser.add_argument("--compile", action="store_true", help="use torch.compile")
     args = parser.parse_args()
     if not args.model.is_dir():  # Anything else would be looked up on the Hub.
@@ -54,7 +55,7 @@ def write_rounded_weights(model: torch.nn.Module, folder: Path) -> None:
         tensors = {}
         for name, saved in load_file(file).items():
             is_rounded = name.endswith("_proj.weight") and name in tuned
-            tensors[name] = (tuned[name] if is_rounded else saved).to(saved.dtype, copy=True)
+            tensors[name] = (tuned[name] if is_rounded else saved).to(saved, copy=True)
         save_file(tensors, file, {"format": "pt"})
 
 
@@ -76,7 +77,7 @@ def main() -> None:
         seqlen=args.seqlen,
         batch_size=args.batch_size,
         seed=args.seed,
-        device_map="cpu",
+        device_map=args.device,
         enable_torch_compile=args.compile,
         trust_remote_code=False,
         **({"disable_opt_rtn": True, "disable_model_free": True} if args.iters == 0 else {}),
