@@ -56,6 +56,8 @@ def tests(names: str, but: str, host: Host, stage: Stage) -> str:
 def generated_kernels(host: Host, stage: Stage) -> str:
     flags = ["--compile.verify", "--training.steps=1", "--model.config.num_hidden_layers=1"]
     kernels = sum(region["kernels"] for region in train(host, stage, "verified", flags).regions)
+    if kernels == 0:
+        raise NotRun("no kernel was generated, which on a CPU takes a C++ compiler")
     return f"{kernels} generated kernels agree with eager code"
 
 
