@@ -85,9 +85,9 @@ def judge_learning(run: Run, host: Host) -> str:
     """The embedding and the head alone learn pairs of bytes. To do better takes attention."""
     context, what = (1, "pairs of bytes") if host.card else (0, "single bytes")
     bar = entropy(host.corpus.read_bytes(), context)
-    loss = statistics.mean(row["loss"] for row in run.rows[-3:])
-    text = f"the loss went from {run.rows[0]['loss']:.2f} to {loss:.2f}, and {what} give {bar:.2f}"
-    if not loss < bar:
+    first, loss = run.rows[0]["loss"], statistics.mean(row["loss"] for row in run.rows[-3:])
+    text = f"the loss went from {first:.2f} to {loss:.2f}, and {what} give {bar:.2f}"
+    if not loss < bar < first:
         raise Failure(f"it does not learn: {text}\n{run.speed()}")
     return text
 

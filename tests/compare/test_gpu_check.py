@@ -199,14 +199,16 @@ def test_on_a_gpu_a_run_must_learn_more_than_pairs_of_bytes(host, tmp_path):
     (tmp_path / "corpus/train.txt").write_text("abac" * 1000)
     on_gpu = replace(host, card="H100", folder=tmp_path)
 
-    def judge(loss):
-        rows = [{"loss": each, "tokens_per_second": 1, "mfu": None} for each in [9, *[loss] * 3]]
+    def judge(first, loss):
+        rows = [
+            {"loss": each, "tokens_per_second": 1, "mfu": None} for each in [first, *[loss] * 3]
+        ]
         return training.judge_learning(training.Run(tmp_path, rows, []), on_gpu)
 
-    assert judge(0.3) == "the loss went from 9.00 to 0.30, and pairs of bytes give 0.35"
-    for loss in (0.4, math.nan):
+    assert judge(9, 0.3) == "the loss went from 9.00 to 0.30, and pairs of bytes give 0.35"
+    for first, loss in [(9, 0.4), (9, math.nan), (0, 0)]:
         with pytest.raises(Failure, match="does not learn"):
-            judge(loss)
+            judge(first, loss)
 
 
 def test_speed_and_memory_are_set_against_their_targets(host):

@@ -35,6 +35,7 @@ constexpr StepSizes kSimulatedSizes{2, 32, 48, 4, 2, 16, 8, 2, 40, 104};
   const auto norms = [&](const Tensor& x) { return x.detach().reshape({-1, length}).norm(2, 1); };
   const Tensor errors = norms(actual.to(at::kFloat) - expected).cpu();
   const Tensor scales = norms(expected).cpu();
+  if (!scales.any().item<bool>()) return ::testing::AssertionFailure() << "the reference is all 0";
   const Tensor wrong = (errors <= tolerance * scales).logical_not().nonzero().flatten();
   if (wrong.numel() == 0) return ::testing::AssertionSuccess();
   const auto first = wrong[0].item<int64_t>();
