@@ -50,6 +50,7 @@ struct Frame : std::enable_shared_from_this<Frame> {
   std::deque<Tensors> kept;                                 // The results of costly operators.
   std::vector<Dropped> dropped;
   bool recomputed = false;
+  bool always_recomputes = false;  // If so, its outputs hold it alive too.
 
   Tensors fresh_inputs();
   void recompute();
@@ -275,15 +276,18 @@ class CollectHook final : public autograd::SavedVariableHooks {
 // Starts the recomputation when the backward reaches an output.
 class RecomputeHook final : public autograd::FunctionPreHook {
  public:
-  explicit RecomputeHook(const std::shared_ptr<Frame>& frame) : frame_(frame) {}
+  explicit RecomputeHook(const std::shared_ptr<Frame>& frame)
+      : frame_(frame), held_(frame->always_recomputes ? frame : nullptr) {}
 
   Tensors operator()(const Tensors& gradients) override {
     if (const auto alive = frame_.lock()) alive->recompute();
+    held_.reset();
     return gradients;
   }
 
  private:
   std::weak_ptr<Frame> frame_;
+  std::shared_ptr<Frame> held_;
 };
 
 // LibTorch asks the default engine for the hooks of each tensor that it saves.
@@ -355,6 +359,7 @@ void Frame::recompute() {
   TORCH_CHECK(pass.next_saved == dropped.size(), "a recomputation saved ", pass.next_saved,
               " tensors, but its forward saved ", dropped.size(), kKeepItFixed);
   recomputed = true;
+  inputs.clear();
   lineage = {};
   forward_changes = {};
   decisions.clear();
@@ -387,6 +392,8 @@ std::any detail::remember(c10::function_ref<std::any()> decide) {
   pass.frame.decisions.emplace_back(decision, pass.frame.first_random_state.now());
   return decision;
 }
+
+void detail::always_recompute() { current->frame.always_recomputes = true; }
 
 Tensors run_once(c10::function_ref<Tensors()> function) {
   if (current == nullptr) return function();

@@ -27,7 +27,7 @@ enum class Keep : uint8_t {
 // passed through pin() or remember(). It runs no hooks, and its writes to tensors are undone. It
 // throws if anything else that the backward depends on has changed. It starts when a gradient
 // reaches an output and runs to the end, so any collectives in it come at the same point on every
-// rank.
+// rank. compile/tail.h has a checkpoint that stops early.
 Tensors checkpoint(std::function<Tensors(const Tensors&)> function, const Tensors& inputs,
                    Keep keep = Keep::kNothing);
 
@@ -38,7 +38,10 @@ Tensor pin(const Tensor& decision);
 
 namespace detail {
 std::any remember(c10::function_ref<std::any()> decide);
-}
+// The checkpoint around the call will recompute even if it has dropped no tensor. Other ranks may
+// have dropped some, and then need this one for their exchanges.
+void always_recompute();
+}  // namespace detail
 
 // The same for a value on the host: a recomputation does not call `decide`, but gets its result.
 template <typename Decide>

@@ -11,6 +11,7 @@
 #include "compile/recompute/effect_log.h"
 #include "compile/recompute/lineage.h"
 #include "compile/runtime/compare_eager.h"
+#include "compile/tail.h"
 #include "compile/trace/graph_cache.h"
 #include "compile/trace/tracer.h"
 
@@ -70,8 +71,9 @@ class Region::Impl {
   void list_captures();
   bool reports_obstacle(const CallInputs& inputs);
   bool recomputes() const;
-  Tensors record_and_run(nn::Module& module, CallInputs& inputs, const Tensors& arguments);
-  Tensors run(const RegionCall& call, const Tensors& arguments);
+  Tensors record_and_run(nn::Module& module, CallInputs& inputs, const Tensors& arguments,
+                         Program::Extent extent);
+  Tensors run(const RegionCall& call, const Tensors& arguments, Program::Extent extent);
   Tensors run_eagerly(const Body& body, nn::Module& module, const Tensors& arguments) const;
   Tensors fall_back(const GraphCache::Entry& entry, const RegionCall& call,
                     const Tensors& arguments);
@@ -105,6 +107,7 @@ void Region::Impl::list_captures() {
 }
 
 Tensors Region::Impl::call(nn::Module& module, const Tensors& arguments) {
+  const auto extent = Tail::claim_feed() ? Program::Extent::kSaved : Program::Extent::kWhole;
   // Inside another region, the code simply joins that one's graph.
   Tracer* outer = Tracer::current();
   if (outer != nullptr) std::ranges::copy(options_.watches, std::back_inserter(outer->watches));
@@ -115,13 +118,13 @@ Tensors Region::Impl::call(nn::Module& module, const Tensors& arguments) {
   CallInputs inputs(arguments, module, options_.captures);
   ++cache().report.calls;
   if (options_.pure || (is_method && inputs.module.pure))
-    return run({options_, body_, module, inputs}, arguments);
-  return record_and_run(module, inputs, arguments);
+    return run({options_, body_, module, inputs}, arguments, extent);
+  return record_and_run(module, inputs, arguments, extent);
 }
 
 // A recomputation takes its forward's recording, or its results, and does not run the code again.
 Tensors Region::Impl::record_and_run(nn::Module& module, CallInputs& inputs,
-                                     const Tensors& arguments) {
+                                     const Tensors& arguments, Program::Extent extent) {
   GraphCache& graphs = cache();
   if (remember([&] { return reports_obstacle(inputs); }))
     return fall_back(nullptr, {options_, body_, module, inputs}, arguments);
@@ -148,7 +151,7 @@ Tensors Region::Impl::record_and_run(nn::Module& module, CallInputs& inputs,
   });
   if (recording) {
     inputs.numbers = recording->numbers;
-    return run({options_, body_, module, inputs, recording}, arguments);
+    return run({options_, body_, module, inputs, recording}, arguments, extent);
   }
   TORCH_CHECK(forward || !wrote, "region ", graphs.report.name,
               " ran eagerly and wrote to an argument, which a checkpoint cannot repeat; let it "
@@ -179,7 +182,8 @@ bool Region::Impl::recomputes() const {
          (mode != Recompute::Mode::kBudget || budget < 1);
 }
 
-Tensors Region::Impl::run(const RegionCall& call, const Tensors& arguments) {
+Tensors Region::Impl::run(const RegionCall& call, const Tensors& arguments,
+                          Program::Extent extent) {
   GraphCache& graphs = cache();
   const CallInputs& inputs = call.inputs;
   // A recomputation must save what its forward saved, so it takes that call's graph.
@@ -209,7 +213,7 @@ Tensors Region::Impl::run(const RegionCall& call, const Tensors& arguments) {
     }
   }
   graphs.count_rows(*entry, symbols);
-  Tensors outputs = entry->program->call(inputs, symbols);
+  Tensors outputs = entry->program->call(inputs, symbols, extent);
   repeat_attribute_use(entry->trace, inputs.module, symbols);
   return outputs;
 }

@@ -1,12 +1,13 @@
 #include "models/block.h"
 
-#include "compile/checkpoint.h"
+#include "compile/tail.h"
 #include "models/block_runner.h"
 
 namespace switchyard::models {
 namespace {
 
 using compile::from_tensors;
+using compile::Tail;
 using compile::to_tensors;
 
 Tensor normed_by(const TokenLayer* norm, const Tensor& x_BSD) {
@@ -61,16 +62,16 @@ BlockOutput Block::forward(const Tensor& x_BSD, const BlockContext& context, Blo
                  context.positions_BS,
                  context.is_token_BS};
   if (context.cache) return extend(in, context, runner);
-  if (!runner.recomputes(layer_)) return run(in, runner);
-  const auto whole = [this, &runner](const Tensors& inputs) {
-    return to_tensors(run(from_tensors<Input>(inputs), runner));
+  if (!runner.recomputes(layer_)) return run(in, runner, Tail());
+  const auto whole = [this, &runner](const Tensors& inputs, const Tail& tail) {
+    return to_tensors(run(from_tensors<Input>(inputs), runner, tail));
   };
-  return from_tensors<BlockOutput>(compile::checkpoint(whole, to_tensors(in)));
+  return from_tensors<BlockOutput>(compile::checkpoint_with_tail(whole, to_tensors(in)));
 }
 
-BlockOutput Block::run(const Input& in, BlockRunner& runner) {
-  if (!router_) return {runner.regions.dense(*this)(*this, in)};
-  return add_experts(runner.regions.before(*this)(*this, in), runner);
+BlockOutput Block::run(const Input& in, BlockRunner& runner, const Tail& tail) {
+  if (!router_) return {tail.feed(runner.regions.dense(*this), *this, in)};
+  return add_experts(runner.regions.before(*this)(*this, in), runner, tail);
 }
 
 BlockOutput Block::extend(const Input& in, const BlockContext& context, BlockRunner& runner) {
@@ -78,14 +79,15 @@ BlockOutput Block::extend(const Input& in, const BlockContext& context, BlockRun
                                          context.cache->layers.at(layer_));
   const Tensor residual_BSD = add(in.x_BSD, mixed_BSD, mixer_output_norm_);
   if (!router_) return {add_mlp(residual_BSD)};
-  return add_experts(route(residual_BSD, in), runner);
+  return add_experts(route(residual_BSD, in), runner, Tail());
 }
 
-BlockOutput Block::add_experts(const RoutedTokens& routed, BlockRunner& runner) {
-  const auto [y_TD, dropped] =
-      runner.run_experts(*experts_, routed.normed_BSD, routed.choice_TK, routed.gate_TK);
+BlockOutput Block::add_experts(const RoutedTokens& routed, BlockRunner& runner, const Tail& tail) {
+  // The backward of a sum reads neither term, so only a norm needs the experts' results.
+  const auto [y_TD, dropped] = runner.run_experts(*experts_, routed.normed_BSD, routed.choice_TK,
+                                                  routed.gate_TK, mlp_output_norm_ ? Tail() : tail);
   const CombinedTokens combined{routed.residual_BSD, y_TD, mlp_ ? routed.normed_BSD : Tensor()};
-  return {.x_BSD = runner.regions.after(*this)(*this, combined),
+  return {.x_BSD = tail.feed(runner.regions.after(*this), *this, combined),
           .sums_N = routed.sums_N,
           .load_E = routed.load_E,
           .dropped = dropped,

@@ -9,6 +9,10 @@
 #include "models/mixer.h"
 #include "models/router.h"
 
+namespace switchyard::compile {
+class Tail;
+}
+
 namespace switchyard::models {
 
 struct BlockRunner;
@@ -75,9 +79,10 @@ class Block final : public nn::Module, public nn::BuiltIn {
   Block(const ModelConfig& config, const LayerConfig& spec, int64_t layer,
         const parallel::SequenceSplit& split);
 
-  BlockOutput run(const Input& in, BlockRunner& runner);
+  BlockOutput run(const Input& in, BlockRunner& runner, const compile::Tail& tail);
   BlockOutput extend(const Input& in, const BlockContext& context, BlockRunner& runner);
-  BlockOutput add_experts(const RoutedTokens& routed, BlockRunner& runner);
+  BlockOutput add_experts(const RoutedTokens& routed, BlockRunner& runner,
+                          const compile::Tail& tail);
   Tensor add_mixer(const Input& in) const;
   Tensor add_mlp(const Tensor& residual_BSD) const;
   RoutedTokens route(const Tensor& residual_BSD, const Input& in) const;

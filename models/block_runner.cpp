@@ -1,10 +1,11 @@
 #include "models/block_runner.h"
 
-#include "compile/checkpoint.h"
+#include "compile/tail.h"
 
 namespace switchyard::models {
 namespace {
 
+using compile::Tail;
 using parallel::Route;
 
 // "block.before", "sliding_block.before" or "conv_dense_block".
@@ -27,7 +28,7 @@ Tensors split_by_route(const Tensor& x_T, std::span<const Route> routes) {
 
 // The experts work on one run of tokens while the others travel.
 Tensor run_overlapped(BlockRunner& runner, Experts& experts, const Tensor& x_TD,
-                      const Tensor& gate_TK, std::span<const Route> routes) {
+                      const Tensor& gate_TK, std::span<const Route> routes, const Tail& tail) {
   const Tensors x = split_by_route(x_TD, routes);
   const Tensors gates = split_by_route(gate_TK, routes);
   std::vector<parallel::TokenDispatcher::Arriving<parallel::Dispatched>> coming;
@@ -41,30 +42,35 @@ Tensor run_overlapped(BlockRunner& runner, Experts& experts, const Tensor& x_TD,
     if (runner.mark_routed_tokens) {
       for (const Tensor& routed : {in.x_UD, in.rows_R, in.gate_R}) compile::mark_dynamic(routed, 0);
     }
-    returning.push_back(runner.dispatcher.combine(runner.regions.experts(experts, in), routes[i]));
+    const Tensor y_UD = tail.feed(runner.regions.experts, experts, in);
+    tail.run([&] { returning.push_back(runner.dispatcher.combine(y_UD, routes[i])); });
   }
 
-  Tensors results;
-  results.reserve(routes.size());
-  for (const auto& arrive : returning) results.push_back(arrive());
-  return results.size() == 1 ? results[0] : at::cat(results);
+  return tail.result_of([&] {
+    Tensors results;
+    results.reserve(routes.size());
+    for (const auto& arrive : returning) results.push_back(arrive());
+    return results.size() == 1 ? results[0] : at::cat(results);
+  });
 }
 
 // Each round is a checkpoint of its own, so only one round's rows exist at a time.
 Tensor run_in_rounds(BlockRunner& runner, Experts& experts, const Tensor& x_TD,
-                     const Tensor& gate_TK, std::span<const Route> routes) {
-  return compile::run_once([&] {
+                     const Tensor& gate_TK, std::span<const Route> routes, const Tail& tail) {
+  const auto all_rounds = [&] {
     const Tensors x = split_by_route(x_TD, routes);
     const Tensors gates = split_by_route(gate_TK, routes);
     Tensors results;
     for (size_t i = 0; i < routes.size(); ++i) {
-      const auto round = [&runner, &experts, route = routes[i]](const Tensors& in) {
-        return Tensors{run_overlapped(runner, experts, in[0], in[1], {&route, 1})};
+      const auto round = [&runner, &experts, route = routes[i]](const Tensors& in,
+                                                                const Tail& of_round) {
+        return Tensors{run_overlapped(runner, experts, in[0], in[1], {&route, 1}, of_round)};
       };
-      results.push_back(compile::checkpoint(round, {x[i], gates[i]})[0]);
+      results.push_back(compile::checkpoint_with_tail(round, {x[i], gates[i]})[0]);
     }
     return Tensors{at::cat(results)};
-  })[0];
+  };
+  return tail.result_of([&] { return compile::run_once(all_rounds)[0]; });
 }
 
 }  // namespace
@@ -99,11 +105,12 @@ std::vector<compile::RegionReport> BlockRegions::reports() const {
 }
 
 BlockRunner::Combined BlockRunner::run_experts(Experts& experts, const Tensor& x_BSD,
-                                               const Tensor& choice_TK, const Tensor& gate_TK) {
+                                               const Tensor& choice_TK, const Tensor& gate_TK,
+                                               const Tail& tail) {
   const parallel::DispatchPlan plan = compile::remember(
       [&] { return dispatcher.plan(choice_TK.unflatten(0, x_BSD.sizes().slice(0, 2))); });
   const auto run = plan.in_rounds ? run_in_rounds : run_overlapped;
-  return {run(*this, experts, x_BSD.flatten(0, 1), gate_TK, plan.routes), plan.dropped};
+  return {run(*this, experts, x_BSD.flatten(0, 1), gate_TK, plan.routes, tail), plan.dropped};
 }
 
 }  // namespace switchyard::models

@@ -45,9 +45,10 @@ struct BlockRunner {
 
   explicit BlockRunner(const ModelConfig& config) : dispatcher(config.num_experts) {}
 
-  // Dispatches each token to its experts, runs those, and combines their results.
+  // Dispatches each token to its experts, runs those, and combines their results. The combining is
+  // left to `tail`.
   Combined run_experts(Experts& experts, const Tensor& x_BSD, const Tensor& choice_TK,
-                       const Tensor& gate_TK);
+                       const Tensor& gate_TK, const compile::Tail& tail);
   bool recomputes(int64_t layer) const {
     return recompute_every > 0 && (layer + 1) % recompute_every == 0;
   }

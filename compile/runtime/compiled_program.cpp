@@ -81,6 +81,7 @@ Tensor make_result(const Returned& how, const CallInputs& inputs, const Tensors&
 struct Program::Call : torch::CustomClassHolder {
   std::shared_ptr<const Program> program;
   Symbols symbols;
+  Extent extent = Extent::kWhole;
   std::vector<const nn::Module*> modules;
   // The slots' own tensors, not their memory: that can be freed and gathered again in between.
   Tensors parameters;
@@ -139,6 +140,7 @@ Program::Program(const Trace& trace, size_t num_arguments, const Recompute& reco
   std::ranges::copy_if(results, std::back_inserter(forward_results_),
                        [&](ValueId id) { return !contains(joint_.inputs, id); });
   recomputed_from_ = unpinned_inputs(parts.forward, joint_.inputs, forward_results_);
+  find_lasting(parts.forward, parts.saved);
   std::vector<ValueId> read = results;
   for (const Node& node : parts.forward.nodes)
     std::ranges::copy(node.reads(), std::back_inserter(read));
@@ -148,6 +150,7 @@ Program::Program(const Trace& trace, size_t num_arguments, const Recompute& reco
   }
 
   forward_.emplace(std::move(parts.forward), results, hints.size(), "forward", region);
+  lasting_.steps = forward_->steps_for(lasting_.results);
   backward_.emplace(std::move(parts.backward), values_of(joint_.gradients),
                     hints.size() + gates_.size(), "backward", region);
   find_deliveries(num_arguments);
@@ -195,13 +198,22 @@ void Program::claim_gradient_homes(const Call& call, Invocation& run) const {
   }
 }
 
-Tensors Program::call(const CallInputs& inputs, const Symbols& symbols) const {
+void Program::find_lasting(const Graph& forward, std::vector<ValueId> saved) {
+  for (const View& content : std::span(joint_.outputs).last(joint_.written_inputs.size()))
+    saved.push_back(content.value);
+  std::erase_if(saved, [&](ValueId id) { return contains(joint_.inputs, id); });
+  lasting_.inputs = unpinned_inputs(forward, joint_.inputs, saved);
+  lasting_.results = std::move(saved);
+}
+
+Tensors Program::call(const CallInputs& inputs, const Symbols& symbols, Extent extent) const {
   Tensors used;
   used.reserve(used_inputs_.size());
   for (const size_t i : used_inputs_) used.push_back(lay_out(inputs[i], orders_[i]));
   const auto call = c10::make_intrusive<Call>();
   call->program = shared_from_this();
   call->symbols = symbols;
+  call->extent = extent;
   for (const Delivered& each : delivered_) call->delivered.push_back(used[each.place]);
   if (has_hooks_) call->modules = inputs.modules();
   const Tensors outputs = Function::apply(at::TensorList(used), call);
@@ -226,10 +238,17 @@ Tensors Program::run_forward(at::TensorList inputs, Call& call, Tensors& saved) 
   Invocation run{Tensors(joint_.graph.values.size()), call.symbols, call.modules};
   Tensors& buffers = run.buffers;
   for (size_t i = 0; i < inputs.size(); ++i) buffers[joint_.inputs[used_inputs_[i]]] = inputs[i];
+  if (call.extent == Extent::kSaved) run.only_steps = &lasting_.steps;
   {
-    OpaqueStep step(this, call.symbols, buffers, recomputed_from_);
+    const OpaqueStep whole(this, call.symbols, buffers, recomputed_from_);
+    const OpaqueStep lasting(this, call.symbols, buffers, lasting_.inputs);
     forward_->run(run);
-    step.made(buffers, forward_results_);
+    // An output that was left out gets no fingerprint, so a checkpoint notices if it is used.
+    if (call.extent == Extent::kWhole) whole.made(buffers, forward_results_);
+    lasting.made(buffers, lasting_.results);
+  }
+  for (const ValueId id : forward_results_) {
+    if (!buffers[id].defined()) buffers[id] = joint_.graph.values[id].allocate(call.symbols);
   }
 
   for (const ValueId id : saved_activations_)

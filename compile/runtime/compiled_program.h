@@ -14,8 +14,14 @@ class Program : public std::enable_shared_from_this<Program> {
   Program(const Trace& trace, size_t num_arguments, const Recompute& recompute, bool fuse,
           std::string* log, const std::string& region = "", Saving saving = Saving::kLikeEager);
 
+  // How much of the forward graph a call runs.
+  enum class Extent : uint8_t {
+    kWhole,
+    kSaved,  // What the saved tensors, writes and effects need. Outputs may be uninitialised.
+  };
   // Also repeats what the code wrote to its inputs.
-  Tensors call(const CallInputs& inputs, const Symbols& symbols) const;
+  Tensors call(const CallInputs& inputs, const Symbols& symbols,
+               Extent extent = Extent::kWhole) const;
 
   const Executable& forward() const { return *forward_; }
   const Executable& backward() const { return *backward_; }
@@ -24,6 +30,7 @@ class Program : public std::enable_shared_from_this<Program> {
   struct Call;
   struct Function;
 
+  void find_lasting(const Graph& forward, std::vector<ValueId> saved);
   Tensors run_forward(at::TensorList inputs, Call& call, Tensors& saved) const;
   Tensors run_backward(const Call& call, Tensors saved, const Tensors& tangents) const;
   void find_deliveries(size_t num_arguments);
@@ -49,6 +56,12 @@ class Program : public std::enable_shared_from_this<Program> {
     bool can_add;
   };
   std::vector<Delivered> delivered_;
+  // The part of the forward that Extent::kSaved runs.
+  struct {
+    std::vector<ValueId> results;  // What is saved, and the new contents of inputs.
+    std::vector<ValueId> inputs;   // Those of recomputed_from_ that they depend on.
+    std::vector<bool> steps;
+  } lasting_;
   std::optional<Executable> forward_;
   std::optional<Executable> backward_;
 };

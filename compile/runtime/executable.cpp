@@ -118,7 +118,9 @@ void Executable::run(Invocation& call) const {
   for (size_t i = 0; i < steps_.size(); ++i) {
     const Step& step = steps_[i];
     const Node& node = graph_.nodes[step.nodes[0]];
-    if (is_idle(step, call)) {
+    if (call.only_steps != nullptr && !(*call.only_steps)[i]) {
+      // Nothing is computed, but its operands are still let go.
+    } else if (is_idle(step, call)) {
       yield_zeros(step, call);
     } else if (step.kernel) {
       RECORD_FUNCTION(labels_[i].c_str(), c10::ArrayRef<const c10::IValue>());
@@ -134,6 +136,21 @@ void Executable::run(Invocation& call) const {
     }
     for (const ValueId id : step.last_uses) call.buffers[id].reset();
   }
+}
+
+std::vector<bool> Executable::steps_for(std::vector<ValueId> values) const {
+  const auto is_wanted_value = [&](ValueId id) { return contains(values, id); };
+  std::vector<bool> needed(steps_.size());
+  for (size_t i = steps_.size(); i-- > 0;) {
+    needed[i] = std::ranges::any_of(steps_[i].nodes, [&](int n) {
+      const Node& node = graph_.nodes[n];
+      return node.ordered || std::ranges::any_of(node.outputs, is_wanted_value);
+    });
+    if (!needed[i]) continue;
+    for (const int n : steps_[i].nodes)
+      std::ranges::copy(graph_.nodes[n].reads(), std::back_inserter(values));
+  }
+  return needed;
 }
 
 bool Executable::is_idle(const Step& step, const Invocation& call) const {

@@ -20,6 +20,8 @@ struct Invocation {
   std::map<ValueId, Destination> destinations;
   // In a backward, the outputs that got no gradient. A step that serves no others yields zeros.
   OutputSet unused_outputs;
+  // From Executable::steps_for(). The other steps are skipped, and their results stay undefined.
+  const std::vector<bool>* only_steps = nullptr;
 };
 
 // Runs a graph's schedule.
@@ -36,6 +38,8 @@ class Executable {
   friend void link_together(std::initializer_list<Executable*> executables);
 
   void run(Invocation& call) const;
+  // For each step, whether these values or an operator with effects need it.
+  std::vector<bool> steps_for(std::vector<ValueId> values) const;
   Tensor look(const View& view, const Invocation& call) const;
 
   // What can be done with a result's Destination.
