@@ -228,7 +228,7 @@ void norm_and_adamw(State& state, const Shape& s, decltype(kernels::sum_of_squar
   const Tensor scale = t[0].new_ones({});
   repeat(state, [&] {
     norm(t[1]);
-    update(t[0], t[1], t[2], t[3], 1, 1e-3, 0.9, 0.95, 1e-8, 0.1, scale);
+    update(t[0], t[1], t[2], t[3], 1, 1e-3, 0.9, 0.95, 1e-8, 0.1, scale, {});
   });
 }
 

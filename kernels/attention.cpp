@@ -140,8 +140,6 @@ Tensor sinks_gradient(X grad, X y, X log_sum, X sinks) {
               .to(sinks.scalar_type());
 }
 
-std::optional<Tensor> if_defined(X x) { return x.defined() ? std::optional(x) : std::nullopt; }
-
 struct Attention : torch::autograd::Function<Attention> {
   static Tensor forward(AutogradContext* context, X q, X k, X v, Optional positions, Optional sinks,
                         Scale scale, int64_t window) {

@@ -158,9 +158,8 @@ struct HeadLoss : torch::autograd::Function<HeadLoss> {
     const bool wants_x = with_gradients && x.requires_grad();
     const bool wants_w = with_gradients && w.requires_grad();
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    const auto [loss_T, dx, dw] =
-        op.call(x, w, labels, log_sums.defined() ? std::optional(log_sums) : std::nullopt, ignored,
-                first_id, parts, chunk, wants_x, wants_w);
+    const auto [loss_T, dx, dw] = op.call(x, w, labels, if_defined(log_sums), ignored, first_id,
+                                          parts, chunk, wants_x, wants_w);
     context->save_for_backward({wants_x ? dx : Tensor(), wants_w ? dw : Tensor()});
     return loss_T.sum();
   }
@@ -304,9 +303,7 @@ Tensor head_loss(const Tensor& x_TD, const Tensor& w_VD, const Tensor& labels_T,
                  const HeadOptions& options) {
   static const auto op = find_operator<decltype(summed_head_loss)>("switchyard::summed_head_loss");
   const auto& [ignored, first_id, log_sums_T, parts, chunk] = options;
-  return op.call(x_TD, w_VD, labels_T,
-                 log_sums_T.defined() ? std::optional(log_sums_T) : std::nullopt, ignored, first_id,
-                 parts, chunk);
+  return op.call(x_TD, w_VD, labels_T, if_defined(log_sums_T), ignored, first_id, parts, chunk);
 }
 
 Tensor head_log_sums(const Tensor& x_TD, const Tensor& w_VD) {

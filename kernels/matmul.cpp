@@ -21,14 +21,14 @@ using torch::autograd::variable_list;
 
 // Each `_result` checks the operands and allocates the result. Alone, it is the Meta kernel.
 
-void check_mm(const Tensor& a, const Tensor& b) {
+void check_mm(const Tensor& a, const Tensor& b, bool may_mix_dtypes) {
   TORCH_CHECK(a.dim() == 2 && b.dim() == 2 && a.sym_size(1) == b.sym_size(0) &&
-                  a.scalar_type() == b.scalar_type(),
+                  (may_mix_dtypes || a.scalar_type() == b.scalar_type()),
               "mm cannot multiply ", a.dtype(), a.sym_sizes(), " by ", b.dtype(), b.sym_sizes());
 }
 
 Tensor mm_result(const Tensor& a, const Tensor& b) {
-  check_mm(a, b);
+  check_mm(a, b, false);
   return at::empty_symint({a.sym_size(0), b.sym_size(1)}, a.options());
 }
 
@@ -54,9 +54,12 @@ Tensor mm_reference(const Tensor& a, const Tensor& b) { return at::mm(a, b); }
 bool suits_simd(const Tensor& a, const Tensor& b) { return is_cpu_float32(a) && is_cpu_float32(b); }
 
 void mm_into_kernel(const Tensor& out, bool adds, const Tensor& a, const Tensor& b) {
-  check_mm(a, b);
-  if (!suits_simd_result(out, {a.size(0), b.size(1)}) || !suits_simd(a, b))
-    return put_into(out, adds, kernels::mm(a, b));
+  check_mm(a, b, true);
+  if (!suits_simd_result(out, {a.size(0), b.size(1)}) || !suits_simd(a, b)) {
+    if (on_gpu::has_mixed_mm(out, a, b)) return on_gpu::mm_into(out, adds, a, b);
+    const at::ScalarType widest = at::promote_types(at::result_type(a, b), out.scalar_type());
+    return put_into(out, adds, kernels::mm(a.to(widest), b.to(widest)));
+  }
   multiply_all(
       {{matrix_of(a), matrix_of(b), result_matrix(out), a.size(0), b.size(1), a.size(1), adds}});
 }
@@ -78,9 +81,11 @@ Tensor grouped_mm_cpu(const Tensor& x, const Tensor& w, const Tensor& offsets) {
 void grouped_outer_into(const Tensor& out, bool adds, const Tensor& a, const Tensor& b,
                         const Tensor& offsets) {
   check_grouped_outer(a, b, offsets);
-  if (!suits_simd_result(out, {offsets.size(0), a.size(1), b.size(1)}) || !suits_simd(a, b))
+  // LibTorch's grouped GEMM has no float32 result, so on a GPU the product is rounded once.
+  if (!suits_simd_result(out, {offsets.size(0), a.size(1), b.size(1)}))
     return put_into(out, adds, grouped_outer(a, b, offsets));
-  multiply_outers(out, adds, matrix_of(a), matrix_of(b), a.size(0), offsets);
+  multiply_outers(out, adds, matrix_of(a.to(at::kFloat)), matrix_of(b.to(at::kFloat)), a.size(0),
+                  offsets);
 }
 
 Tensor grouped_outer_cpu(const Tensor& a, const Tensor& b, const Tensor& offsets) {

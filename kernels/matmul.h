@@ -11,7 +11,8 @@ namespace switchyard::kernels {
 using at::Tensor;
 
 Tensor mm(const Tensor& a_MK, const Tensor& b_KN);
-// Writes that to `out_MN`, which may be of a wider type, or adds it there. It has no derivative.
+// Writes that to `out_MN`, or adds it there. The three may differ in dtype: nothing is rounded
+// before the result is. It has no derivative.
 void mm_into(const Tensor& out_MN, bool adds, const Tensor& a_MK, const Tensor& b_KN);
 // Each group's rows times that group's matrix. Returns [R, N].
 Tensor grouped_mm(const Tensor& x_RK, const Tensor& w_EKN, const Tensor& offsets_E);

@@ -29,7 +29,9 @@ void multiply_outers(const Tensor& c_EMN, bool adds, const simd::Matrix& a, cons
                      int64_t rows, const Tensor& offsets_E);
 
 // An operator NAME may have an overload NAME.into(out, adds, ...), which writes its result to `out`
-// or adds it there. That is how a weight's gradient reaches its buffer without a copy.
+// or adds it there. That is how a weight's gradient reaches its buffer without a copy. `out` may be
+// float32 where the operands have 16 bits.
+
 // Whether the SIMD loops can write a result of these sizes to `out`.
 bool suits_simd_result(const Tensor& out, at::IntArrayRef sizes);
 void put_into(const Tensor& out, bool adds, const Tensor& result);

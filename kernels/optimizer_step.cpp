@@ -20,15 +20,21 @@ bool is_plain(const Tensor& x) {
 
 void adamw_kernel(const Tensor& weight, const Tensor& gradient, const Tensor& mean,
                   const Tensor& variance, int64_t step, double lr, double beta1, double beta2,
-                  double eps, double weight_decay, const Tensor& gradient_scale) {
+                  double eps, double weight_decay, const Tensor& gradient_scale,
+                  const std::optional<Tensor>& copy) {
   TORCH_CHECK(gradient_scale.dim() == 0 && gradient_scale.scalar_type() == at::kFloat,
               "adamw needs a float32 scalar to scale the gradient by");
+  const Tensor rounded = copy.value_or(Tensor());
+  TORCH_CHECK(!copy || (rounded.dtype() == at::kBFloat16 && rounded.is_contiguous() &&
+                        rounded.sizes() == weight.sizes() && rounded.device() == weight.device()),
+              "adamw needs a contiguous bfloat16 copy of ", weight.toString(), weight.sizes(),
+              ", not ", rounded.toString(), rounded.sizes());
   for (const Tensor* operand : {&weight, &gradient, &mean, &variance}) {
     TORCH_CHECK(operand->sizes() == weight.sizes(), "adamw cannot update a weight of shape ",
                 weight.sizes(), " from a tensor of shape ", operand->sizes());
     if (!is_plain(*operand) || operand->device() != gradient_scale.device()) {
       return reference::adamw(weight, gradient, mean, variance, step, lr, beta1, beta2, eps,
-                              weight_decay, gradient_scale);
+                              weight_decay, gradient_scale, rounded);
     }
   }
   const auto f = [](double value) { return static_cast<float>(value); };
@@ -41,15 +47,20 @@ void adamw_kernel(const Tensor& weight, const Tensor& gradient, const Tensor& me
                                   .variance_unbias = f(1 / std::sqrt(1 - std::pow(beta2, step))),
                                   .eps = f(eps)};
   if (!weight.is_cpu())
-    return on_gpu::adamw(constants, weight, gradient, mean, variance, gradient_scale);
+    return on_gpu::adamw(constants, weight, gradient, mean, variance, gradient_scale, rounded);
   const auto scale = gradient_scale.item<float>();
   if (std::isnan(scale)) return;
   auto* w = weight.data_ptr<float>();
   const auto* g = gradient.const_data_ptr<float>();
   auto* m = mean.data_ptr<float>();
   auto* v = variance.data_ptr<float>();
+  auto* r = copy ? rounded.data_ptr<c10::BFloat16>() : nullptr;
   at::parallel_for(0, weight.numel(), kChunk, [&](int64_t begin, int64_t end) {
-    simd::adamw(constants, scale, w + begin, g + begin, m + begin, v + begin, end - begin);
+    for (int64_t at = begin; at < end; at += kChunk) {  // A chunk is rounded from the cache.
+      const int64_t count = std::min(kChunk, end - at);
+      simd::adamw(constants, scale, w + at, g + at, m + at, v + at, count);
+      if (r != nullptr) std::copy_n(w + at, count, r + at);
+    }
   });
 }
 
@@ -75,8 +86,8 @@ TORCH_LIBRARY_FRAGMENT(switchyard, library) {
   using torch::dispatch;
   library.def(
       "adamw(Tensor(a!) weight, Tensor gradient, Tensor(b!) mean, Tensor(c!) variance, int step, "
-      "float lr, float beta1, float beta2, float eps, float weight_decay, Tensor gradient_scale) "
-      "-> ()");
+      "float lr, float beta1, float beta2, float eps, float weight_decay, Tensor gradient_scale, "
+      "Tensor(d!)? rounded) -> ()");
   library.impl("adamw", dispatch(DispatchKey::CompositeExplicitAutograd, adamw_kernel));
 
   library.def("sum_of_squares(Tensor x) -> Tensor");
@@ -86,11 +97,11 @@ TORCH_LIBRARY_FRAGMENT(switchyard, library) {
 
 void adamw(const Tensor& weight, const Tensor& gradient, const Tensor& mean, const Tensor& variance,
            int64_t step, double lr, double beta1, double beta2, double eps, double weight_decay,
-           const Tensor& gradient_scale) {
-  static const auto op = find_operator<decltype(adamw)>("switchyard::adamw");
+           const Tensor& gradient_scale, const Tensor& rounded) {
+  static const auto op = find_operator<decltype(adamw_kernel)>("switchyard::adamw");
   const at::NoGradGuard no_grad;
   op.call(weight, gradient, mean, variance, step, lr, beta1, beta2, eps, weight_decay,
-          gradient_scale);
+          gradient_scale, if_defined(rounded));
   weight.unsafeGetTensorImpl()->bump_version();  // A backward that saved the old value must fail.
 }
 
@@ -101,7 +112,8 @@ Tensor sum_of_squares(const Tensor& x) {
 
 void reference::adamw(const Tensor& weight, const Tensor& gradient, const Tensor& mean,
                       const Tensor& variance, int64_t step, double lr, double beta1, double beta2,
-                      double eps, double weight_decay, const Tensor& gradient_scale) {
+                      double eps, double weight_decay, const Tensor& gradient_scale,
+                      const Tensor& rounded) {
   const Tensor g = gradient * gradient_scale;
   const Tensor m = mean * beta1 + g * (1 - beta1);
   const Tensor v = variance * beta2 + g * g * (1 - beta2);
@@ -110,6 +122,7 @@ void reference::adamw(const Tensor& weight, const Tensor& gradient, const Tensor
       (weight * (1 - lr * weight_decay)).addcdiv_(m, spread, -lr / (1 - std::pow(beta1, step)));
   const Tensor skip = gradient_scale.isnan();
   weight.copy_(at::where(skip, weight, w));
+  if (rounded.defined()) rounded.copy_(weight);
   mean.copy_(at::where(skip, mean, m));
   variance.copy_(at::where(skip, variance, v));
 }

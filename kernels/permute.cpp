@@ -14,14 +14,16 @@ namespace {
 
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
+using Inverse = const std::optional<Tensor>&;
 
-Tensor gather_rows_result(const Tensor& x, const Tensor& index) {
+Tensor gather_rows_result(const Tensor& x, const Tensor& index, Inverse /*inverse*/) {
   TORCH_CHECK(x.dim() == 2 && index.dim() == 1, "gather_rows cannot index ", x.sym_sizes(), " by ",
               index.sym_sizes());
   return at::empty_symint({index.sym_size(0), x.sym_size(1)}, x.options());
 }
 
-Tensor sum_rows_result(const Tensor& x, const Tensor& index, c10::SymInt count) {
+Tensor sum_rows_result(const Tensor& x, const Tensor& index, c10::SymInt count,
+                       Inverse /*inverse*/) {
   TORCH_CHECK(x.dim() == 2 && index.dim() == 1 && x.sym_size(0) == index.sym_size(0),
               "sum_rows needs one index per row of ", x.sym_sizes(), ", not ", index.sym_sizes());
   return at::empty_symint({std::move(count), x.sym_size(1)}, x.options());
@@ -29,9 +31,9 @@ Tensor sum_rows_result(const Tensor& x, const Tensor& index, c10::SymInt count) 
 
 int64_t rows_per_thread(int64_t width) { return 1 + (1 << 15) / std::max<int64_t>(width, 1); }
 
-Tensor gather_rows_cpu(const Tensor& x, const Tensor& index) {
+Tensor gather_rows_cpu(const Tensor& x, const Tensor& index, Inverse inverse) {
   if (x.scalar_type() != at::kFloat) return reference::gather_rows(x, index);
-  Tensor out = gather_rows_result(x, index);
+  Tensor out = gather_rows_result(x, index, inverse);
   const std::vector<int64_t> rows = checked_rows(index, x.size(0));
   const Tensor dense = x.contiguous();
   const auto* from = dense.const_data_ptr<float>();
@@ -44,76 +46,90 @@ Tensor gather_rows_cpu(const Tensor& x, const Tensor& index) {
   return out;
 }
 
-Tensor sum_rows_cpu(const Tensor& x, const Tensor& index, c10::SymInt count) {
-  if (x.scalar_type() != at::kFloat) return reference::sum_rows(x, index, std::move(count));
-  Tensor out = sum_rows_result(x, index, std::move(count));
+void sum_rows_on_cpu(const Tensor& out, bool adds, const Tensor& x, const Tensor& index) {
   const std::vector<int64_t> rows = checked_rows(index, out.size(0));
-  const Tensor dense = x.contiguous();
+  const Tensor dense = x.to(at::kFloat).contiguous();
   const auto* from = dense.const_data_ptr<float>();
   auto* to = out.data_ptr<float>();
   const int64_t width = x.size(1);
   // A thread owns a range of the output, so no two add to one row and the order is fixed.
   at::parallel_for(0, out.size(0), rows_per_thread(width), [&](int64_t begin, int64_t end) {
-    std::fill(to + begin * width, to + end * width, 0.0F);
+    if (!adds) std::fill(to + begin * width, to + end * width, 0.0F);
     for (int64_t r = 0; r < std::ssize(rows); ++r) {
       if (rows[r] < begin || rows[r] >= end) continue;
       simd::add_into(to + rows[r] * width, from + r * width, width);
     }
   });
-  return out;
 }
 
 bool suits_gpu(const Tensor& x, const Tensor& index) {
   return suits_gpu_kernels(x) && index.scalar_type() == at::kLong;
 }
 
-Tensor gather_rows_elsewhere(const Tensor& x, const Tensor& index) {
+Tensor gather_rows_elsewhere(const Tensor& x, const Tensor& index, Inverse inverse) {
   if (!suits_gpu(x, index)) return reference::gather_rows(x, index);
-  Tensor out = gather_rows_result(x, index);
+  Tensor out = gather_rows_result(x, index, inverse);
   on_gpu::gather_rows(out, x.contiguous(), index.contiguous());
   return out;
 }
 
-Tensor sum_rows_elsewhere(const Tensor& x, const Tensor& index, c10::SymInt count) {
-  if (!suits_gpu(x, index)) return reference::sum_rows(x, index, std::move(count));
-  Tensor out = sum_rows_result(x, index, std::move(count));
-  on_gpu::sum_rows(out, x.contiguous(), index.contiguous());
+void sum_rows_into(const Tensor& out, bool adds, const Tensor& x, const Tensor& index,
+                   c10::SymInt count, Inverse inverse) {
+  TORCH_CHECK(!inverse || (inverse->dim() == 2 && inverse->size(0) == count &&
+                           inverse->dtype() == at::kLong),
+              "sum_rows needs an int64 inverse of ", count, " rows, not ", inverse->dtype(),
+              inverse->sizes());
+  if (suits_simd_result(out, {count.expect_int(), x.size(1)}))
+    return sum_rows_on_cpu(out, adds, x, index);
+  if (suits_gpu(x, index) && out.is_contiguous() &&
+      (out.dtype() == at::kFloat || (out.dtype() == x.dtype() && !adds))) {
+    return on_gpu::sum_rows(out, adds, x.contiguous(), index.contiguous(),
+                            inverse ? inverse->contiguous() : Tensor());
+  }
+  put_into(out, adds, reference::sum_rows(x.to(at::result_type(x, out)), index, std::move(count)));
+}
+
+Tensor sum_rows_kernel(const Tensor& x, const Tensor& index, c10::SymInt count, Inverse inverse) {
+  Tensor out = sum_rows_result(x, index, count, inverse);
+  sum_rows_into(out, false, x, index, std::move(count), inverse);
   return out;
 }
 
 struct GatherRows : torch::autograd::Function<GatherRows> {
-  static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& index) {
-    context->save_for_backward({index});
+  static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& index,
+                        Inverse inverse) {
+    context->save_for_backward({index, inverse.value_or(Tensor())});
     context->saved_data["count"] = x.sym_size(0);
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    return gather_rows(x, index);
+    return gather_rows(x, index, inverse.value_or(Tensor()));
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    const variable_list saved = context->get_saved_variables();
     const c10::SymInt count = context->saved_data["count"].toSymInt();
-    return {sum_rows(grads[0], context->get_saved_variables()[0], count), Tensor()};
+    return {sum_rows(grads[0], saved[0], count, saved[1]), Tensor(), Tensor()};
   }
 };
 
 struct SumRows : torch::autograd::Function<SumRows> {
   static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& index,
-                        const c10::SymInt& count) {
+                        const c10::SymInt& count, Inverse inverse) {
     context->save_for_backward({index});
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    return sum_rows(x, index, count);
+    return sum_rows(x, index, count, inverse.value_or(Tensor()));
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    return {gather_rows(grads[0], context->get_saved_variables()[0]), Tensor(), Tensor()};
+    return {gather_rows(grads[0], context->get_saved_variables()[0]), Tensor(), Tensor(), Tensor()};
   }
 };
 
-Tensor gather_rows_autograd(const Tensor& x, const Tensor& index) {
-  return GatherRows::apply(x, index);
+Tensor gather_rows_autograd(const Tensor& x, const Tensor& index, Inverse inverse) {
+  return GatherRows::apply(x, index, inverse);
 }
 
-Tensor sum_rows_autograd(const Tensor& x, const Tensor& index, c10::SymInt count) {
-  return SumRows::apply(x, index, std::move(count));
+Tensor sum_rows_autograd(const Tensor& x, const Tensor& index, c10::SymInt count, Inverse inverse) {
+  return SumRows::apply(x, index, std::move(count), inverse);
 }
 
 }  // namespace
@@ -121,28 +137,33 @@ Tensor sum_rows_autograd(const Tensor& x, const Tensor& index, c10::SymInt count
 TORCH_LIBRARY_FRAGMENT(switchyard, library) {
   using c10::DispatchKey;
   using torch::dispatch;
-  library.def("gather_rows(Tensor x, Tensor index) -> Tensor", {kPure});
+  library.def("gather_rows(Tensor x, Tensor index, Tensor? inverse=None) -> Tensor", {kPure});
   library.impl("gather_rows",
                dispatch(DispatchKey::CompositeExplicitAutograd, gather_rows_elsewhere));
   library.impl("gather_rows", dispatch(DispatchKey::CPU, gather_rows_cpu));
   library.impl("gather_rows", dispatch(DispatchKey::Meta, gather_rows_result));
   library.impl("gather_rows", dispatch(DispatchKey::Autograd, gather_rows_autograd));
 
-  library.def("sum_rows(Tensor x, Tensor index, SymInt count) -> Tensor", {kPure});
-  library.impl("sum_rows", dispatch(DispatchKey::CompositeExplicitAutograd, sum_rows_elsewhere));
-  library.impl("sum_rows", dispatch(DispatchKey::CPU, sum_rows_cpu));
+  library.def("sum_rows(Tensor x, Tensor index, SymInt count, Tensor? inverse=None) -> Tensor",
+              {kPure});
+  library.impl("sum_rows", dispatch(DispatchKey::CompositeExplicitAutograd, sum_rows_kernel));
   library.impl("sum_rows", dispatch(DispatchKey::Meta, sum_rows_result));
   library.impl("sum_rows", dispatch(DispatchKey::Autograd, sum_rows_autograd));
+  library.def(
+      "sum_rows.into(Tensor(a!) out, bool adds, Tensor x, Tensor index, SymInt count, "
+      "Tensor? inverse) -> ()");
+  library.impl("sum_rows.into", dispatch(DispatchKey::CompositeExplicitAutograd, sum_rows_into));
 }
 
-Tensor gather_rows(const Tensor& x_TD, const Tensor& index_R) {
-  static const auto op = find_operator<decltype(gather_rows)>("switchyard::gather_rows");
-  return op.call(x_TD, index_R);
+Tensor gather_rows(const Tensor& x_TD, const Tensor& index_R, const Tensor& inverse_TK) {
+  static const auto op = find_operator<decltype(gather_rows_result)>("switchyard::gather_rows");
+  return op.call(x_TD, index_R, if_defined(inverse_TK));
 }
 
-Tensor sum_rows(const Tensor& x_RD, const Tensor& index_R, c10::SymInt count) {
-  static const auto op = find_operator<decltype(sum_rows)>("switchyard::sum_rows");
-  return op.call(x_RD, index_R, std::move(count));
+Tensor sum_rows(const Tensor& x_RD, const Tensor& index_R, c10::SymInt count,
+                const Tensor& inverse_TK) {
+  static const auto op = find_operator<decltype(sum_rows_result)>("switchyard::sum_rows");
+  return op.call(x_RD, index_R, std::move(count), if_defined(inverse_TK));
 }
 
 Tensor reference::gather_rows(const Tensor& x_TD, const Tensor& index_R) {
@@ -151,7 +172,7 @@ Tensor reference::gather_rows(const Tensor& x_TD, const Tensor& index_R) {
 
 Tensor reference::sum_rows(const Tensor& x_RD, const Tensor& index_R, c10::SymInt count) {
   const Tensor wide_RD = x_RD.to(at::toOpMathType(x_RD.scalar_type()));
-  return sum_rows_result(wide_RD, index_R, std::move(count))
+  return sum_rows_result(wide_RD, index_R, std::move(count), {})
       .zero_()
       .index_add_(0, index_R, wide_RD)
       .to(x_RD.scalar_type());

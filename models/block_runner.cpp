@@ -40,7 +40,8 @@ Tensor run_overlapped(BlockRunner& runner, Experts& experts, const Tensor& x_TD,
   for (size_t i = 0; i < routes.size(); ++i) {
     const parallel::Dispatched in = std::exchange(coming[i], nullptr)();
     if (runner.mark_routed_tokens) {
-      for (const Tensor& routed : {in.x_UD, in.rows_R, in.gate_R}) compile::mark_dynamic(routed, 0);
+      for (const Tensor& routed : {in.x_UD, in.rows_R, in.gate_R, in.inverse_UK})
+        compile::mark_dynamic(routed, 0);
     }
     const Tensor y_UD = tail.feed(runner.regions.experts, experts, in);
     tail.run([&] { returning.push_back(runner.dispatcher.combine(y_UD, routes[i])); });

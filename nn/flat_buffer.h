@@ -56,6 +56,8 @@ struct Piece {
   Tensor values;              // One-dimensional, as are
   Tensor gradients;           // these, if the parameter is trained.
   bool is_first_copy = true;  // Of the ranks that hold these elements, one has this set.
+  // The same elements of the bfloat16 copy that the model computes with, if this rank keeps one.
+  Tensor rounded;
 };
 
 // Gives each parameter uninitialised memory, and returns it as one piece.

@@ -82,18 +82,27 @@ class ShardedWeights::Bucket {
       const int64_t end = std::min(start + (*parameter.slot)->numel(), values_.numel());
       if (begin >= end) continue;
       pieces.push_back({parameter, begin - start, values_.slice(0, begin, end),
-                        is_trained() ? gradients_.slice(0, begin, end) : Tensor(),
-                        is_first_copy()});
+                        is_trained() ? gradients_.slice(0, begin, end) : Tensor(), is_first_copy(),
+                        keeps_bfloat16_copy() ? whole_.values().slice(0, begin, end) : Tensor()});
     }
   }
 
   void start_gather() {
     if (std::exchange(is_gathered_, true) || values_.is_same(whole_.values())) return;
-    if (!is_sharded()) return void(whole_.values().copy_(values_));
+    if (!is_sharded()) {
+      if (std::exchange(rounded_version_, {}) != values_._version()) whole_.values().copy_(values_);
+      return;
+    }
     nn::allocate_storage(whole_.values());
     gathering_ = shards_.start_all_gather(whole_.values(), values_.to(whole_.values().dtype()));
   }
   void finish_gather() { wait(gathering_); }
+
+  void note_rounded(c10::function_ref<bool(const nn::NamedParameter&)> is_rounded) {
+    rounded_version_.reset();
+    if (keeps_bfloat16_copy() && std::ranges::all_of(whole_.parameters(), is_rounded))
+      rounded_version_ = values_._version();
+  }
 
   // With `outdated`, also a rounded copy that could otherwise stay.
   void release(bool outdated) {
@@ -129,6 +138,9 @@ class ShardedWeights::Bucket {
 
  private:
   bool is_sharded() const { return shards_.communicates(); }
+  bool keeps_bfloat16_copy() const {
+    return !is_sharded() && whole_.values().dtype() == at::kBFloat16;
+  }
 
   Group shards_;
   Group replicas_;
@@ -136,6 +148,7 @@ class ShardedWeights::Bucket {
   Tensor values_;
   Tensor gradients_;
   bool is_gathered_ = false;
+  std::optional<int64_t> rounded_version_;  // Of the values that the copy is known to match.
   bool then_sum_replicas_ = false;
   Pending gathering_;
   Pending scattering_;
@@ -292,6 +305,10 @@ void ShardedWeights::finish_step() {
     }
     for (Bucket* bucket : unit.buckets) bucket->release(/*outdated=*/true);
   }
+}
+
+void ShardedWeights::note_rounded(c10::function_ref<bool(const nn::NamedParameter&)> is_rounded) {
+  for (const auto& bucket : buckets_) bucket->note_rounded(is_rounded);
 }
 
 Tensor ShardedWeights::squared_norm_share() const {

@@ -44,6 +44,9 @@ class ShardedWeights {
   void backward(const std::vector<Tensor>& roots, const std::vector<Tensor>& gradients,
                 bool is_last);
   void finish_step();
+  // Says after an update which parameters' rounded copies are still current. The next step rounds
+  // only the others, and any whose values an operator has changed since.
+  void note_rounded(c10::function_ref<bool(const nn::NamedParameter&)> is_rounded);
 
   // This rank's part of the squared global norm: each weight counts on exactly one rank.
   Tensor squared_norm_share() const;

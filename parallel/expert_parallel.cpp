@@ -17,15 +17,6 @@ std::vector<int64_t> even_lengths(int64_t total, int64_t parts) {
   return lengths;
 }
 
-// The column of each of the `count` true elements, row by row. nonzero() would wait for the device
-// to count them.
-Tensor columns_of(const Tensor& mask_PT, int64_t count) {
-  const Tensor seen = mask_PT.flatten().cumsum(0);
-  return at::searchsorted(seen, at::arange(count, seen.options()), /*out_int32=*/false,
-                          /*right=*/true)
-      .remainder(std::max<int64_t>(mask_PT.size(1), 1));
-}
-
 }  // namespace
 
 void shard_experts(nn::Module& model, const Group& group) {
@@ -80,54 +71,62 @@ void TokenDispatcher::plan_alone(const Tensor& choice_TK, DispatchPlan& dispatch
   for (const Tensor& run_TK : dispatch_plan.in_rounds ? choice_TK.split(quota(choices) / choices)
                                                       : choice_TK.tensor_split(limits_.chunks)) {
     // On the host it costs nothing to count the rows that were not dropped, and to keep only those.
-    std::optional<int64_t> rows;
-    if (limits_.capacity_factor && run_TK.is_cpu())
-      rows = (run_TK < num_experts_).sum().item<int64_t>();
-    dispatch_plan.routes.push_back({.num_tokens = run_TK.size(0)});
-    sort_by_expert(run_TK, rows, dispatch_plan.routes.back());
+    const int64_t rows = limits_.capacity_factor && run_TK.is_cpu()
+                             ? (run_TK < num_experts_).sum().item<int64_t>()
+                             : run_TK.numel();
+    dispatch_plan.routes.push_back(
+        {.num_tokens = run_TK.size(0),
+         .received = kernels::sort_choices(run_TK, 0, num_experts_, rows)});
   }
 }
 
-// The sizes of all C runs reach the host together. Cutting rounds needs each token's rows there, so
-// those are then what is copied, and the hosts exchange the sizes between them.
 void TokenDispatcher::plan_together(const Tensor& choice_TK, DispatchPlan& dispatch_plan) const {
   const int64_t ranks = group_.size();
+  const int64_t me = group_.rank();
   const Tensor rank_KT = choice_TK.t().div(local_experts_, "trunc");
   const Tensor rows_PT = at::zeros({ranks + 1, choice_TK.size(0)}, choice_TK.options())
                              .scatter_add_(0, rank_KT, at::ones_like(rank_KT))
                              .narrow(0, 0, ranks);
-  const Tensor counted_PT = limits_.max_rows ? rows_PT.cpu() : rows_PT;
-  std::vector<int64_t> lengths;
-  if (limits_.max_rows) lengths = cut_into_rounds(counted_PT, quota(choice_TK.size(1)));
-  dispatch_plan.in_rounds = lengths.size() > 1;
-  if (!dispatch_plan.in_rounds) lengths = even_lengths(choice_TK.size(0), limits_.chunks);
-
-  std::vector<Tensor> tokens_and_rows;
-  for (const Tensor& run_PT : counted_PT.split_with_sizes(lengths, 1))
-    tokens_and_rows.push_back(at::stack({(run_PT > 0).sum(1), run_PT.sum(1)}, 1));
-  const Tensor leaving_PC2 = at::stack(tokens_and_rows, 1);
-  const std::vector<int64_t> one_each(ranks, 1);
-  const Tensor sizes_2PC2 =
-      at::stack({leaving_PC2, group_.all_to_all(leaving_PC2, one_each, one_each)}).cpu();
-  const auto sizes = sizes_2PC2.accessor<int64_t, 4>();
+  std::vector<int64_t> lengths = even_lengths(choice_TK.size(0), limits_.chunks);
+  Tensor sizes_PC2P = gather_sizes(rows_PT, lengths);
+  dispatch_plan.in_rounds =
+      limits_.max_rows &&
+      sizes_PC2P.select(2, 1).flatten(0, 1).sum(0).max().item<int64_t>() > *limits_.max_rows;
+  if (dispatch_plan.in_rounds) {
+    lengths = cut_into_rounds(rows_PT.cpu(), quota(choice_TK.size(1)));
+    sizes_PC2P = gather_sizes(rows_PT, lengths);
+  }
+  const auto sizes = sizes_PC2P.accessor<int64_t, 4>();
+  // A token's choice number p is rank p if it goes there, and otherwise no rank.
+  const Tensor destination_TP =
+      at::where(rows_PT.t() > 0, at::arange(ranks, rows_PT.options()), ranks);
 
   for (int64_t c = 0, first = 0; c < std::ssize(lengths); first += lengths[c++]) {
     Route route{.num_tokens = lengths[c]};
     int64_t rows = 0;
     for (int64_t rank = 0; rank < ranks; ++rank) {
-      route.send_rows.push_back(sizes[0][rank][c][0]);
-      route.receive_rows.push_back(sizes[1][rank][c][0]);
-      rows += sizes[1][rank][c][1];
+      route.send_rows.push_back(sizes[me][c][0][rank]);
+      route.receive_rows.push_back(sizes[rank][c][0][me]);
+      rows += sizes[rank][c][1][me];
     }
+    const auto run_of = [&](const Tensor& x_T) { return x_T.narrow(0, first, lengths[c]); };
     route.sent =
-        columns_of(rows_PT.narrow(1, first, lengths[c]) > 0, c10::sum_integers(route.send_rows));
-    const Tensor expert_UK =
-        group_.all_to_all(choice_TK.narrow(0, first, lengths[c]).index_select(0, route.sent),
-                          route.send_rows, route.receive_rows) -
-        group_.rank() * local_experts_;
-    sort_by_expert(expert_UK.masked_fill(expert_UK < 0, local_experts_), rows, route);
+        kernels::sort_choices(run_of(destination_TP), 0, ranks, c10::sum_integers(route.send_rows));
+    const Tensor choice_UK = group_.all_to_all(run_of(choice_TK).index_select(0, route.sent.rows_R),
+                                               route.send_rows, route.receive_rows);
+    route.received = kernels::sort_choices(choice_UK, me * local_experts_, local_experts_, rows);
     dispatch_plan.routes.push_back(std::move(route));
   }
+}
+
+// On the host: for each rank and each of its C runs, the tokens and the rows that it has for each
+// rank. All ranks get all of them, and so agree on whether any is over the cap.
+Tensor TokenDispatcher::gather_sizes(const Tensor& rows_PT,
+                                     const std::vector<int64_t>& lengths) const {
+  std::vector<Tensor> runs;
+  for (const Tensor& run_2PT : at::stack({rows_PT.sign(), rows_PT}).split_with_sizes(lengths, 2))
+    runs.push_back(run_2PT.sum(2));
+  return group_.all_gather(at::stack(runs).unsqueeze(0)).cpu();
 }
 
 // The rows that one rank may send another in a round.
@@ -161,30 +160,24 @@ std::vector<int64_t> TokenDispatcher::cut_into_rounds(const Tensor& rows_PT, int
   return rounds;
 }
 
-// Experts are counted from this rank's first, and those that are not here come after its last.
-// Their rows are cut off if the number of the others is known.
-void TokenDispatcher::sort_by_expert(const Tensor& expert_UK, std::optional<int64_t> rows,
-                                     Route& route) const {
-  const auto [sorted, order] = expert_UK.flatten().sort(/*stable=*/true, 0, false);
-  route.offsets_L = at::searchsorted(sorted, at::arange(local_experts_, sorted.options()),
-                                     /*out_int32=*/true, /*right=*/true);
-  route.pairs_R = rows ? order.narrow(0, 0, *rows).clone() : order;
-  route.rows_R = route.pairs_R.div(expert_UK.size(1), "trunc");
-}
-
 TokenDispatcher::Arriving<Dispatched> TokenDispatcher::dispatch(const Tensor& x_TD,
                                                                 const Tensor& gate_TK,
                                                                 const Route& route) const {
   std::function<std::vector<Tensor>()> arriving = [=] { return std::vector{x_TD, gate_TK}; };
   if (group_.communicates()) {
-    arriving = start_exchange(
-        {kernels::gather_rows(x_TD, route.sent), kernels::gather_rows(gate_TK, route.sent)}, group_,
-        route.send_rows, route.receive_rows);
+    const auto leaving = [&](const Tensor& x_T) {
+      return kernels::gather_rows(x_T, route.sent.rows_R, route.sent.inverse_TK);
+    };
+    arriving = start_exchange({leaving(x_TD), leaving(gate_TK)}, group_, route.send_rows,
+                              route.receive_rows);
   }
-  return [arriving, route] {
+  return [arriving, sorted = route.received] {
     const std::vector<Tensor> moved = arriving();
-    const Tensor gate_R = kernels::gather_rows(moved[1].flatten().unsqueeze(1), route.pairs_R);
-    return Dispatched{moved[0], route.rows_R, gate_R.squeeze(1), route.offsets_L};
+    const auto column = [](const Tensor& x_UK) { return x_UK.flatten().unsqueeze(1); };
+    const Tensor gate_R =
+        kernels::gather_rows(column(moved[1]), sorted.pairs_R, column(sorted.inverse_TK));
+    return Dispatched{moved[0], sorted.rows_R, gate_R.squeeze(1), sorted.offsets_E,
+                      sorted.inverse_TK};
   };
 }
 
@@ -192,7 +185,8 @@ TokenDispatcher::Arriving<Tensor> TokenDispatcher::combine(const Tensor& y_UD,
                                                            const Route& route) const {
   if (!group_.communicates()) return [y_UD] { return y_UD; };
   return [arriving = start_exchange({y_UD}, group_, route.receive_rows, route.send_rows), route] {
-    return kernels::sum_rows(arriving()[0], route.sent, route.num_tokens);
+    return kernels::sum_rows(arriving()[0], route.sent.rows_R, route.num_tokens,
+                             route.sent.inverse_TK);
   };
 }
 

@@ -5,6 +5,7 @@
 // experts on this rank; P ranks.
 #pragma once
 
+#include "kernels/counting_sort.h"
 #include "nn/module.h"
 #include "parallel/sequence.h"
 
@@ -16,13 +17,12 @@ void shard_experts(nn::Module& model, const Group& group);
 // Who sends what to whom. It follows from the choices alone.
 struct Route {
   int64_t num_tokens = 0;
-  Tensor sent;  // Token indices, by destination. A token goes to a rank once, however many of its
-                // experts are there.
+  // The tokens by destination. One goes to a rank once, however many of its experts are there.
+  kernels::SortedChoices sent;
   std::vector<int64_t> send_rows;
   std::vector<int64_t> receive_rows;
-  Tensor pairs_R;    // Indices into the flattened [U, K] choices, sorted by expert.
-  Tensor rows_R;     // The same as indices into the U tokens.
-  Tensor offsets_L;  // int32: where each expert's rows end. Any after the last were dropped.
+  // The [U, K] choices that arrive, by expert. Any rows after the last expert's were dropped.
+  kernels::SortedChoices received;
 };
 
 // The routes of consecutive runs of a layer's tokens. Every rank has as many; some may be empty.
@@ -38,6 +38,7 @@ struct Dispatched {
   Tensor rows_R;
   Tensor gate_R;
   Tensor offsets_L;
+  Tensor inverse_UK;  // Of the rows. It is optional; see kernels/permute.h.
 };
 
 struct DispatchLimits {
@@ -59,6 +60,7 @@ class TokenDispatcher {
                            SequenceSplit split = {});
 
   // The only call here that makes the host wait for the device: once, if the group communicates.
+  // The hosts talk to each other only if a rank would get more rows than the cap.
   DispatchPlan plan(const Tensor& choice_BSK) const;
   Arriving<Dispatched> dispatch(const Tensor& x_TD, const Tensor& gate_TK,
                                 const Route& route) const;
@@ -69,9 +71,9 @@ class TokenDispatcher {
   Tensor find_overflow(const Tensor& choice_BSK) const;
   void plan_alone(const Tensor& choice_TK, DispatchPlan& dispatch_plan) const;
   void plan_together(const Tensor& choice_TK, DispatchPlan& dispatch_plan) const;
+  Tensor gather_sizes(const Tensor& rows_PT, const std::vector<int64_t>& lengths) const;
   int64_t quota(int64_t choices) const;
   std::vector<int64_t> cut_into_rounds(const Tensor& rows_PT, int64_t quota) const;
-  void sort_by_expert(const Tensor& expert_UK, std::optional<int64_t> rows, Route& route) const;
 
   int64_t num_experts_;  // As a choice, it is one that was dropped.
   Group group_;

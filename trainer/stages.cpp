@@ -34,6 +34,8 @@ Stages::Stages(const Inputs& inputs, const parallel::Mesh& mesh, bool fills_weig
       model_(models::build_model(inputs.config, {}, mesh.sequence)),
       balancer_(inputs, *model_),
       runner_(inputs.config),
+      embed_("embedding", &models::LanguageModel::embed,
+             inputs.job.compile.region_options("model")),
       head_(*model_, mesh.sequence, inputs.job.compile.region_options("loss")),
       terms_(inputs.objective()),
       rope_(inputs.config,
@@ -162,7 +164,7 @@ parallel::StageWork::Result Stages::forward(int64_t stage, Tensor x_BSD, const d
   };
   if (stage == 0) {
     x_BSD = weights_.run({kEmbeddingUnit},
-                         [&] { return Tensors{model_->embed(own(batch.inputs_BS))}; })[0];
+                         [&] { return Tensors{embed_(*model_, own(batch.inputs_BS))}; })[0];
   }
   const Tensor& positions_BS = batch.positions_BS;
   const models::Rope rope =
@@ -214,7 +216,7 @@ Tensor Stages::routing_loss(int64_t stage, const Tensor& sums_LN, const BatchPas
 }
 
 std::vector<compile::RegionReport> Stages::reports() const {
-  return compile::joined({runner_.regions.reports(), head_.reports()});
+  return compile::joined({runner_.regions.reports(), embed_.reports(), head_.reports()});
 }
 
 }  // namespace switchyard::trainer

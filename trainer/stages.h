@@ -38,7 +38,7 @@ class Stages {
   const at::Tensor& expert_bias() const { return balancer_.expert_bias(); }
   // The weights', then the states'.
   const std::vector<nn::Piece>& pieces() const { return pieces_; }
-  const parallel::ShardedWeights& weights() const { return weights_; }
+  parallel::ShardedWeights& weights() { return weights_; }
   std::vector<compile::RegionReport> reports() const;
 
  private:
@@ -72,6 +72,8 @@ class Stages {
   Balancer balancer_;
   models::BlockRunner runner_;
   std::optional<bool> is_training_;  // What the runner is set up for.
+  // A region, so that the table's gradient goes straight into its buffer.
+  compile::TypedRegion<models::LanguageModel, at::Tensor, at::Tensor> embed_;
   CompiledHead head_;
   Terms terms_;
   models::Rope rope_;

@@ -91,6 +91,9 @@ void Trainer::start_step(const Microbatches& batches) {
   const Tensor clip = ((norm + 1e-6).reciprocal() * max_norm).clamp_max(1);
   // A scale of NaN makes the optimiser skip its update.
   optimizer_.update(learning_rate(step), at::where(vitals_.healthy, clip, NAN).to(at::kFloat));
+  stages_.weights().note_rounded([&](const nn::NamedParameter& parameter) {
+    return job_.optimizer.method(parameter) != OptimizerSettings::Method::kMuon;
+  });
   if (has_experts)
     stages_.balancer().update(totals_.sums_LN / counts_.tokens, totals_.load_LE, vitals_.healthy);
 }
@@ -216,6 +219,7 @@ void Trainer::go_on_from(const Progress& progress) {
   steps_done_ = progress.step;
   batches_done_ = progress.batches(job_.training.global_batch_size);
   optimizer_.set_steps(progress.step);
+  stages_.weights().note_rounded([](const nn::NamedParameter&) { return false; });
 }
 
 at::ScalarType Trainer::save(const fs::path& file) {

@@ -15,6 +15,7 @@ struct Kernel {
   std::vector<std::pair<ValueId, ValueId>> may_share;
   Expr items;  // What threads share out; on a GPU, its blocks. No two write the same memory.
   Expr elements_per_item;
+  Expr bytes;  // What it reads and writes, counting each element once.
 };
 
 // Only results with `escapes[id]` set are written to memory.

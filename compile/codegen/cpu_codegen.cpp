@@ -22,26 +22,45 @@ class CpuWriter final : public KernelWriter {
     line("extern \"C\" void {}(void* const* buffers, const i64* symbols, i64 begin, i64 end) {{",
          name);
     for (size_t i = 0; i < num_symbols; ++i) line("const i64 s{0} = symbols[{0}];", i);
-    if (!flat_) line("for (i64 row = begin; row < end; ++row) {{");
+    const int64_t run = rows_per_item();
+    if (!flat_) {
+      line("for (i64 row = begin * {0}; row < min(end * {0}, i64({1})); ++row) {{", run,
+           rows().str());
+    }
     write_row();
     if (!flat_) line("}}");
     line("}}");
-    return flat_ ? finish(name, columns(), 1) : finish(name, rows(), columns());
+    return flat_ ? finish(name, columns(), 1)
+                 : finish(name, floordiv(rows() + (run - 1), run), columns() * run);
   }
 
  private:
   std::string element(int access) const override {
-    const Expr& stride = accesses_[access].strides.back();
-    if (stride == 0) return fmt::format("p{}[0]", access);
-    return stride == 1 ? fmt::format("p{}[j]", access)
-                       : fmt::format("p{}[j * ({})]", access, stride.str());
+    if (!moves_along_row(access)) return fmt::format("p{}[0]", access);
+    if (!in_segments_) return fmt::format("p{}[{}]", access, column_offset(access, "j"));
+    return fmt::format("p{}[{} + j * ({})]", access, column_offset(access, "segment"),
+                       accesses_[access].strides.back().str());
   }
 
+  // Where an access jumps within a row, the columns are taken in segments between the jumps, so
+  // that the innermost loop can still be vectorised.
   void write_pass(const Pass& pass) override {
-    const std::string end = flat_ ? "end" : columns().str();
-    if (pass.reductions.empty()) return write_loop(pass, flat_ ? "begin" : "0", end);
+    const auto is_even = [this](int access) { return has_one_stride(access); };
+    in_segments_ =
+        !std::ranges::all_of(pass.loads, is_even) || !std::ranges::all_of(pass.stores, is_even);
+    const std::string end = flat_ ? "end" : (in_segments_ ? loop_.back() : columns()).str();
     for (const Statement* s : pass.reductions)
       line("double total{} = {};", s->result, s->fold_start());
+    if (in_segments_)
+      line("for (i64 segment = 0; segment < {}; segment += {}) {{", columns().str(), end);
+    pass.reductions.empty() ? write_loop(pass, flat_ ? "begin" : "0", end)
+                            : write_blocks(pass, end);
+    if (in_segments_) line("}}");
+    for (const Statement* s : pass.reductions)
+      finish_reduction(*s, fmt::format("total{}", s->result));
+  }
+
+  void write_blocks(const Pass& pass, const std::string& end) {
     line("for (i64 block = 0; block < {}; block += kBlock) {{", end);
     line("const i64 stop = min(block + kBlock, i64({}));", end);
     for (const Statement* s : pass.reductions) line("{} terms{}[kBlock];", type_of(*s), s->result);
@@ -49,8 +68,6 @@ class CpuWriter final : public KernelWriter {
     for (const Statement* s : pass.reductions)
       line("total{0} = fold<{1}>(total{0}, terms{0}, stop - block);", s->result, s->fold());
     line("}}");
-    for (const Statement* s : pass.reductions)
-      finish_reduction(*s, fmt::format("total{}", s->result));
   }
 
   void write_loop(const Pass& pass, const std::string& begin, const std::string& end) {
@@ -67,8 +84,9 @@ class CpuWriter final : public KernelWriter {
     line("}}");
   }
 
-  bool flat_;  // With a single dimension there are no rows to share out, so threads share the
-               // columns.
+  // With a single dimension there are no rows to share out, so threads share the columns.
+  bool flat_;
+  bool in_segments_ = false;  // Of the pass that is being written.
 };
 
 }  // namespace

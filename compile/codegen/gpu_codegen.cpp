@@ -46,7 +46,7 @@ class CudaWriter final : public KernelWriter {
         name,
         lanes_ == 0
             ? ceil_div(rows() * max(ceil_div(columns(), width_), by_rows_ ? 1 : 0), kBlockThreads)
-            : ceil_div(rows(), kBlockThreads / lanes_),
+            : ceil_div(rows(), kBlockThreads / lanes_ * rows_per_item()),
         1);
   }
 
@@ -55,8 +55,8 @@ class CudaWriter final : public KernelWriter {
 
   // What a pack's width has to divide.
   Sizes steps() const {
-    Sizes all{columns()};
-    for (const auto& [value, strides, offset] : accesses_) {
+    Sizes all{loop_.back()};
+    for (const auto& [value, strides, offset, sums_rows] : accesses_) {
       if (strides.back() != 1) continue;
       all.push_back(offset);
       all.insert(all.end(), strides.begin(), strides.end() - 1);
@@ -78,7 +78,7 @@ class CudaWriter final : public KernelWriter {
   int64_t choose_lanes() const {
     constexpr int64_t kLikelyColumns = 2048;
     const auto reduces = [](const Statement& s) { return s.reduction() != Reduction::kNone; };
-    if (std::ranges::none_of(statements_, reduces)) return 0;
+    if (std::ranges::none_of(statements_, reduces) && rows_per_item() == 1) return 0;
     const int64_t packs = columns().as_constant().value_or(kLikelyColumns) / width_;
     return std::min<int64_t>(std::bit_floor<uint64_t>(packs > 8 ? packs / 2 : packs),
                              kBlockThreads);
@@ -102,7 +102,7 @@ class CudaWriter final : public KernelWriter {
     line("const u64 packs = max(columns / W, {});", by_rows_ ? 1 : 0);
     line("for (u64 item = thread_index(); item < rows * packs; item += thread_count()) {{");
     line("const i64 row = {}, j = (item - row * packs) * W;",
-         loop_.size() == 1 ? "0" : "item / packs");
+         row_dims_ == 0 ? "0" : "item / packs");
     write_row();
     line("}}");
   }
@@ -110,16 +110,27 @@ class CudaWriter final : public KernelWriter {
   // Threads past the last row stay, since the whole block takes part in a reduction.
   void write_lanes_per_row() {
     line("const int lane = threadIdx.x % {};", lanes_);
-    line("const bool live = thread_index() / {} < rows;", lanes_);
-    line("const i64 row = live ? thread_index() / {} : 0;", lanes_);
+    line("const i64 first_row = thread_index() / {} * {};", lanes_, rows_per_item());
+    // Sums over rows stay in registers until their run ends.
+    for (size_t a = 0; a < accesses_.size(); ++a) {
+      if (accesses_[a].sums_rows) line("Pack<Float, W> sums{}[{}] = {{}};", a, packs_per_lane());
+    }
+    line("#pragma unroll 1");
+    line("for (int turn = 0; turn < {}; ++turn) {{", rows_per_item());
+    line("const bool live = first_row + turn < rows;");
+    line("const i64 row = live ? first_row + turn : 0;");
     write_row();
+    line("}}");
+  }
+
+  std::string packs_per_lane() const {
+    return fmt::format("(({0}) + {1} * W - 1) / ({1} * W)", columns().str(), lanes_);
   }
 
   std::string element(int access) const override {
-    const Expr& stride = accesses_[access].strides.back();
-    if (stride == 0) return fmt::format("p{}[0]", access);
-    return stride == 1 ? fmt::format("pack{}.at[k]", access)
-                       : fmt::format("p{}[(j + k) * ({})]", access, stride.str());
+    if (!moves_along_row(access)) return fmt::format("p{}[0]", access);
+    return is_packed(access) ? fmt::format("pack{}.at[k]", access)
+                             : fmt::format("p{}[{}]", access, column_offset(access, "j + k"));
   }
 
   void write_pass(const Pass& pass) override {
@@ -127,6 +138,11 @@ class CudaWriter final : public KernelWriter {
       line("{} total{} = {};", type_of(*s), s->result, s->fold_start());
     if (lanes_ == 0) {
       line("if (j < columns) {{");
+    } else if (std::ranges::any_of(pass.stores, [&](int a) { return accesses_[a].sums_rows; })) {
+      line("#pragma unroll");
+      line("for (int n = 0; n < {}; ++n) {{", packs_per_lane());
+      line("const i64 j = (n * {} + lane) * W;", lanes_);
+      line("if (!live || j >= columns) continue;");
     } else {
       line("for (i64 j = lane * W; live && j < columns; j += {} * W) {{", lanes_);
     }
@@ -137,17 +153,16 @@ class CudaWriter final : public KernelWriter {
   }
 
   void write_pack(const Pass& pass) {
-    std::vector<int> stores;
-    for (const Statement* s : pass.statements) {
-      if (s->pass == pass.index && s->reduction() == Reduction::kNone && s->store >= 0 &&
-          is_packed(s->store))
-        stores.push_back(s->store);
-    }
+    std::set<int> stores = pass.stores;
+    std::erase_if(stores, [&](int a) { return !is_packed(a); });
     for (const int a : pass.loads) {
-      if (is_packed(a)) line("const auto pack{0} = read<W>(p{0} + j);", a);
+      if (is_packed(a)) line("const auto pack{0} = read<W>(p{0} + {1});", a, column_offset(a, "j"));
     }
-    for (const int a : stores)
-      line("Pack<{}, W> pack{};", c10::toString(graph_.values[accesses_[a].value].dtype), a);
+    for (const int a : stores) {
+      accesses_[a].sums_rows
+          ? line("auto& pack{0} = sums{0}[n];", a)
+          : line("Pack<{}, W> pack{};", c10::toString(graph_.values[accesses_[a].value].dtype), a);
+    }
     line("#pragma unroll");
     line("for (int k = 0; k < W; ++k) {{");
     for (const int a : pass.loads) line("const auto x{} = load({});", a, element(a));
@@ -159,7 +174,10 @@ class CudaWriter final : public KernelWriter {
       }
     }
     line("}}");
-    for (const int a : stores) line("write<W>(p{0} + j, pack{0});", a);
+    for (const int a : stores) {
+      if (accesses_[a].sums_rows) line("if (turn == {} || row == rows - 1)", kRowsPerSum - 1);
+      line("write<W>(p{0} + {1}, pack{0});", a, column_offset(a, "j"));
+    }
   }
 
   int64_t width_;

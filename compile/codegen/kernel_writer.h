@@ -21,6 +21,7 @@ class KernelWriter {
     ValueId value;
     Sizes strides;
     Expr offset;
+    bool sums_rows = false;  // A run of rows shares one row of the buffer.
 
     bool operator==(const Access&) const = default;
   };
@@ -45,7 +46,8 @@ class KernelWriter {
     int index;
     std::vector<const Statement*> statements;
     std::vector<const Statement*> reductions;  // Among those.
-    std::set<int> loads;                       // The accesses that move along the row.
+    std::set<int> loads;                       // The accesses that move along the row,
+    std::set<int> stores;                      // and likewise.
   };
 
   KernelWriter(const Graph& graph, const Group& group, const std::vector<bool>& escapes);
@@ -70,14 +72,22 @@ class KernelWriter {
   std::string expression(const Statement& statement) const;
   std::string_view type_of(const Statement& statement) const;  // In a register.
   size_t buffer_of(const Access& access) const;
-  Expr rows() const { return product({loop_.begin(), loop_.end() - 1}); }
-  Expr columns() const { return loop_.back(); }
+  Expr rows() const { return product({loop_.begin(), loop_.begin() + row_dims_}); }
+  Expr columns() const { return product({loop_.begin() + row_dims_, loop_.end()}); }
+  // Runs of rows, each of which one thread has to take in order.
+  int64_t rows_per_item() const;
+  bool moves_along_row(int access) const;
+  // Whether it takes one step from each column to the next, though they have several dimensions.
+  bool has_one_stride(int access) const;
+  // How far from its row's start an access stands at column `j`, a C++ expression.
+  std::string column_offset(int access, const std::string& j) const;
   Kernel finish(const std::string& name, Expr items, Expr elements_per_item);
 
   const Graph& graph_;
   std::vector<Statement> statements_;
   std::vector<Access> accesses_;
   Sizes loop_;
+  ptrdiff_t row_dims_ = 0;     // The first of those. The others count columns.
   bool by_rows_ = false;       // Some work is per row, so rows and columns stay apart.
   std::string row_stores_if_;  // Where threads share a row, the condition that picks one of them.
   Kernel kernel_;
@@ -90,6 +100,7 @@ class KernelWriter {
   Pass plan_pass(int index) const;
   void declare_pointers();
   void find_shareable_buffers();
+  Expr count_bytes() const;
 
   size_t depth_ = 0;
 };

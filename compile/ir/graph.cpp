@@ -93,6 +93,15 @@ void Layout::simplify(const ShapeEnv& env) {
   offset = env.simplify(offset);
 }
 
+Layout reversed(Layout layout, std::span<const size_t> dims) {
+  auto& [sizes, strides, offset] = layout;
+  for (const size_t d : dims) {
+    offset = offset + (sizes[d] - 1) * strides[d];
+    strides[d] = strides[d] * -1;
+  }
+  return layout;
+}
+
 Tensor Value::allocate(Bindings symbols) const {
   return at::empty_strided(eval(layout.sizes, symbols), eval(layout.strides, symbols),
                            at::TensorOptions(dtype).device(device));

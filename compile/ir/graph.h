@@ -37,14 +37,25 @@ struct Layout {
 
   static Layout contiguous(Sizes sizes);
   static Layout dense(Sizes sizes, at::IntArrayRef outermost_first);
+  bool is_contiguous() const { return *this == contiguous(sizes); }
   void simplify(const ShapeEnv& env);
   bool operator==(const Layout&) const = default;
 };
 
+// The same elements, last first along these dimensions.
+Layout reversed(Layout layout, std::span<const size_t> dims);
+
 struct Value {
+  // Where a generated kernel puts it: within another value, which no node makes or reads.
+  struct Place {
+    ValueId within;
+    int64_t offset;
+  };
+
   at::ScalarType dtype;
   at::Device device;
   Layout layout;
+  std::optional<Place> place;
 
   Tensor allocate(Bindings symbols) const;
 };
@@ -79,7 +90,10 @@ struct Scalarized {
   std::vector<View> operands;              // Broadcast to `shape`.
   std::string code;                        // A C++ expression, with operand i written as `$i$`.
   Reduction reduction = Reduction::kNone;  // Over the last dimension.
+  // Instead, each run of kRowsPerSum rows is added up, to one row of the result.
+  bool sums_rows = false;
 };
+inline constexpr int64_t kRowsPerSum = 16;
 
 // What a node does to its first argument.
 enum class Write : uint8_t {
@@ -98,6 +112,7 @@ struct HookSite {
 using OutputSet = std::set<size_t>;  // Indices into JointGraph::outputs.
 
 struct Node {
+  // If it is an `into` overload (kernels/matmul_parts.h), the first two arguments are left out.
   c10::OperatorHandle op;
   std::vector<Argument> arguments;
   std::vector<ValueId> outputs;

@@ -44,6 +44,12 @@ std::optional<c10::OperatorHandle> out_of_place_view(const c10::OperatorHandle& 
   return std::nullopt;
 }
 
+std::optional<c10::OperatorHandle> overload_into(const Node& node) {
+  const std::string& overload = node.op.schema().overload_name();
+  if (node.write != Write::kNone || !(overload.empty() || overload == "into")) return {};
+  return c10::Dispatcher::singleton().findSchema({node.op.schema().name(), "into"});
+}
+
 bool has_effects(const c10::OperatorHandle& op) {
   return op.schema().returns().empty() ||
          (aten_name(op).empty() && !op.hasTag(at::Tag::pt2_compliant_tag));

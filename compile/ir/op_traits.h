@@ -26,4 +26,7 @@ bool is_costly(const c10::OperatorHandle& op);
 // A node's running time, roughly, in multiply-adds.
 double estimate_work(const Node& node, const Graph& graph, Bindings symbols);
 
+// The overload that writes the node's result to given memory; see kernels/matmul_parts.h.
+std::optional<c10::OperatorHandle> overload_into(const Node& node);
+
 }  // namespace switchyard::compile

@@ -29,7 +29,11 @@ class Fuser {
 
   std::vector<Group> run() {
     // First keep results out of memory, then share reads. Each merge can allow others.
-    while (merge_producers() || merge_siblings()) {
+    // Nodes of one shape go first, so that a reshaped neighbour never keeps them apart.
+    for (const bool may_reshape : {false, true}) {
+      may_reshape_ = may_reshape;
+      while (merge_producers() || merge_siblings()) {
+      }
     }
     std::vector<Group> order;
     std::vector<bool> placed(groups_.size());
@@ -63,14 +67,17 @@ class Fuser {
         !graph_.nodes[groups_[b][0]].scalarized) {
       return false;
     }
-    if (device(a) != device(b) || !share_a_loop(a, b) || !reads_in_step(a, b) ||
-        !reads_in_step(b, a) || waits_indirectly(a, b) || waits_indirectly(b, a)) {
+    if (device(a) != device(b) || !(may_reshape_ || have_one_shape(a, b))) return false;
+    Group both;
+    std::ranges::merge(groups_[a], groups_[b], std::back_inserter(both));
+    const std::optional<Loop> loop = common_loop(graph_, both);
+    if (!loop || !reads_in_step(a, b, loop->sizes) || !reads_in_step(b, a, loop->sizes) ||
+        waits_indirectly(a, b) || waits_indirectly(b, a)) {
       return false;
     }
     for (const int n : groups_[b]) group_of_[n] = a;
-    groups_[a].insert(groups_[a].end(), groups_[b].begin(), groups_[b].end());
+    groups_[a] = std::move(both);
     groups_[b].clear();
-    std::ranges::sort(groups_[a]);
     return true;
   }
 
@@ -78,29 +85,31 @@ class Fuser {
     return graph_.values[graph_.nodes[groups_[group][0]].outputs[0]].device;
   }
 
-  Sizes loop(int group) const {
+  // Its last size is 1 if all the work is per row.
+  Sizes shape(int group) const {
     for (const int n : groups_[group]) {
-      if (Sizes sizes = loop_of(graph_.nodes[n]); sizes.back() != 1) return sizes;
+      if (!is_per_row(graph_.nodes[n])) return graph_.nodes[n].scalarized->shape;
     }
-    return loop_of(graph_.nodes[groups_[group][0]]);
+    const Sizes& sizes = graph_.nodes[groups_[group][0]].scalarized->shape;
+    return sizes.empty() ? Sizes{1} : sizes;
   }
 
-  bool share_a_loop(int a, int b) const {
-    Sizes x = loop(a);
-    Sizes y = loop(b);
+  bool have_one_shape(int a, int b) const {
+    Sizes x = shape(a);
+    Sizes y = shape(b);
     if (x.back() == 1 || y.back() == 1) x.back() = y.back() = 1;
     return x == y;
   }
 
   // Whether `reader` only ever wants the element that `writer` makes in the same iteration.
-  bool reads_in_step(int reader, int writer) const {
+  bool reads_in_step(int reader, int writer, const Sizes& loop) const {
     for (const int n : groups_[reader]) {
-      const Node& node = graph_.nodes[n];
-      for (const View& operand : node.scalarized->operands) {
+      for (const View& operand : graph_.nodes[n].scalarized->operands) {
         const int producer = producers_[operand.value];
         if (producer < 0 || group_of_[producer] != writer) continue;
         if (operand.layout.offset != 0 ||
-            loop_strides(node, operand) != result_strides(graph_.nodes[producer], graph_)) {
+            strides_along(loop, operand.layout) !=
+                result_strides(loop, graph_.nodes[producer], graph_)) {
           return false;
         }
       }
@@ -144,33 +153,11 @@ class Fuser {
   std::vector<int> group_of_;
   std::vector<Group> groups_;
   std::vector<std::vector<int>> after_;  // The nodes that each has to follow.
+  bool may_reshape_ = false;
 };
-
-Sizes along(const Sizes& loop, Sizes strides) {
-  strides.resize(loop.size());
-  for (size_t d = 0; d < loop.size(); ++d) {
-    if (loop[d] == 1) strides[d] = 0;
-  }
-  return strides;
-}
 
 }  // namespace
 
 std::vector<Group> fuse(const Graph& graph) { return Fuser(graph).run(); }
-
-Sizes loop_of(const Node& node) {
-  const Sizes& shape = node.scalarized->shape;
-  return shape.empty() ? Sizes{1} : shape;
-}
-
-Sizes loop_strides(const Node& node, const View& operand) {
-  return along(loop_of(node), operand.layout.strides);
-}
-
-Sizes result_strides(const Node& node, const Graph& graph) {
-  Sizes loop = loop_of(node);
-  if (node.scalarized->reduction != Reduction::kNone) loop.back() = 1;
-  return along(loop, graph.values[node.outputs[0]].layout.strides);
-}
 
 }  // namespace switchyard::compile

@@ -53,7 +53,9 @@ class Cutter {
     for (const ValueId id : inputs_) largest = std::max(largest, bytes(id));
     const auto repeating = [&](const Node& node) -> int64_t {
       if (node.checkpointed) return 0;
-      if (!node.scalarized || node.scalarized->reduction != Reduction::kNone) return kNever;
+      if (!node.scalarized || node.scalarized->reduction != Reduction::kNone ||
+          node.scalarized->sums_rows)
+        return kNever;
       if (!needed_whole_[node.outputs[0]]) return 0;
       const int64_t size = bytes(node.outputs[0]);
       return size > largest ? size / 2 : kNever;

@@ -7,8 +7,12 @@
 #include <unordered_map>
 
 #include "compile/ir/graph_check.h"
+#include "compile/passes/fold_casts.h"
 #include "compile/passes/fuse_routing.h"
+#include "compile/passes/join_matmuls.h"
 #include "compile/passes/scalarize.h"
+#include "compile/passes/sink_flips.h"
+#include "compile/passes/split_column_sums.h"
 
 namespace switchyard::compile {
 namespace {
@@ -30,7 +34,11 @@ constexpr NamedPass kPasses[] = {
     {"remove_dead_work", remove_dead_work},
     {"remove_repeated_work", remove_repeated_work},
     {"fuse_routing", fuse_routing},
+    {"fold_casts", fold_casts},
+    {"join_matmuls", join_matmuls, true},
     {"scalarize", [](JointGraph& joint) { scalarize(joint.graph); }, true},
+    {"sink_flips", sink_flips, true},
+    {"split_column_sums", split_column_sums, true},
 };
 
 }  // namespace

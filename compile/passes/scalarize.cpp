@@ -252,13 +252,10 @@ class Scalarizer {
   }
 
   void reverse_dims() {
-    for (View& view : out_.operands) {
-      auto& [sizes, strides, offset] = view.layout;
-      for (const int64_t d : sizes.empty() ? at::DimVector() : dims("dims")) {
-        offset = offset + (sizes[d] - 1) * strides[d];
-        strides[d] = strides[d] * -1;
-      }
-    }
+    if (out_.shape.empty()) return;
+    const at::DimVector given = dims("dims");
+    const std::vector<size_t> flipped(given.begin(), given.end());
+    for (View& view : out_.operands) view.layout = reversed(view.layout, flipped);
   }
 
   const Graph& graph_;

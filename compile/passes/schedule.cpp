@@ -17,6 +17,10 @@ void find_last_uses(const Graph& graph, const std::vector<ValueId>& results,
     for (const int n : step.nodes) {
       std::vector<ValueId> touched = graph.nodes[n].reads();
       touched.insert(touched.end(), graph.nodes[n].outputs.begin(), graph.nodes[n].outputs.end());
+      for (const ValueId id : graph.nodes[n].outputs) {
+        if (id == kNoValue) continue;
+        if (const auto& place = graph.values[id].place) touched.push_back(place->within);
+      }
       for (const ValueId id : touched) {
         if (id == kNoValue || needed_later[id]) continue;
         needed_later[id] = true;

@@ -226,8 +226,9 @@ std::string first_wrong_kernel(const Compiled& compiled, const CallInputs& input
   const Tensors want = all_values(false);
   const Tensors got = all_values(true);
   for (const Node& node : joint.graph.nodes) {
-    const std::string how =
-        node.scalarized ? compare(got[node.outputs[0]], want[node.outputs[0]], 0) : "";
+    // The passes that serve fusion add values of their own.
+    if (!node.scalarized || node.outputs[0] >= std::ssize(want)) continue;
+    const std::string how = compare(got[node.outputs[0]], want[node.outputs[0]], 0);
     if (how.empty()) continue;
     return fmt::format("in the {}, the generated code for {} {}",
                        node.in_backward ? "backward" : "forward", joint.graph.call_text(node), how);

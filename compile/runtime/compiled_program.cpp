@@ -169,8 +169,7 @@ void Program::find_deliveries(size_t num_arguments) {
     const auto& [id, layout] = joint_.gradients[i];
     if (i < num_arguments || id == kNoValue || std::ranges::count(gradients, id) > 1) continue;
     const Value& value = joint_.graph.values[id];
-    if (layout != Layout::contiguous(layout.sizes) ||
-        value.layout != Layout::contiguous(value.layout.sizes) ||
+    if (!layout.is_contiguous() || !value.layout.is_contiguous() ||
         product(value.layout.sizes) != product(layout.sizes)) {
       continue;
     }

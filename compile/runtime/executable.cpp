@@ -27,12 +27,6 @@ Tensor conform(Tensor result, const Value& value, Bindings symbols, const Node& 
   return result;
 }
 
-// See kernels/matmul_parts.h.
-std::optional<c10::OperatorHandle> overload_into(const Node& node) {
-  if (node.write != Write::kNone || !node.op.schema().overload_name().empty()) return {};
-  return c10::Dispatcher::singleton().findSchema({node.op.schema().name(), "into"});
-}
-
 // "block.before forward_3 (pow, mean, add, rsqrt, mul)"
 std::string label_of(const Step& step, const Graph& graph, const std::string& region) {
   std::vector<std::string_view> names;
@@ -123,7 +117,8 @@ void Executable::run(Invocation& call) const {
     } else if (is_idle(step, call)) {
       yield_zeros(step, call);
     } else if (step.kernel) {
-      RECORD_FUNCTION(labels_[i].c_str(), c10::ArrayRef<const c10::IValue>());
+      RECORD_FUNCTION(labels_[i].c_str(),
+                      std::vector<c10::IValue>{step.kernel->bytes.eval(call.symbols)});
       call_kernel(step, launchers_[i], call);
     } else if (node.hooks) {
       const Tensors seen = arguments_of(node, call).back().toTensorVector();
@@ -202,6 +197,12 @@ void Executable::call_operator(const Node& node, Invocation& call) const {
     stack.insert(stack.begin(), {memory, adds});
     return overload_into(node).value().callBoxed(stack);
   }
+  if (node.op.schema().overload_name() == "into") {
+    Tensor& result = call.buffers[node.outputs[0]];
+    result = graph_.values[node.outputs[0]].allocate(call.symbols);
+    stack.insert(stack.begin(), {result, false});
+    return node.op.callBoxed(stack);
+  }
   node.op.callBoxed(stack);
   auto output = node.outputs.begin();
   const auto keep = [&](Tensor result) {
@@ -237,6 +238,19 @@ void Executable::call_write(const Step& step, Invocation& call) const {
   node.op.callBoxed(stack);
 }
 
+Tensor Executable::memory_for(const Step& step, ValueId result, Invocation& call) const {
+  if (call.destinations.contains(result)) return call.destinations.at(result).memory;
+  const Value& value = graph_.values[result];
+  if (value.place) {
+    Tensor& whole = call.buffers[value.place->within];
+    if (!whole.defined()) whole = graph_.values[value.place->within].allocate(call.symbols);
+    return whole.as_strided(eval(value.layout.sizes, call.symbols),
+                            eval(value.layout.strides, call.symbols), value.place->offset);
+  }
+  const Tensor reused = reusable(step, result, call);
+  return reused.defined() ? reused : value.allocate(call.symbols);
+}
+
 void Executable::call_kernel(const Step& step, const Launcher& launch, Invocation& call) const {
   const Kernel& kernel = *step.kernel;
   c10::SmallVector<void*, 16> pointers;
@@ -244,10 +258,8 @@ void Executable::call_kernel(const Step& step, const Launcher& launch, Invocatio
     pointers.push_back(const_cast<void*>(call.buffers[id].const_data_ptr()));
   }
   for (const ValueId id : kernel.writes) {
-    Tensor& buffer = call.buffers[id] =
-        call.destinations.contains(id) ? call.destinations.at(id).memory : reusable(step, id, call);
-    if (!buffer.defined()) buffer = graph_.values[id].allocate(call.symbols);
-    pointers.push_back(buffer.data_ptr());
+    call.buffers[id] = memory_for(step, id, call);
+    pointers.push_back(call.buffers[id].data_ptr());
   }
   launch(pointers, call.symbols);
 }

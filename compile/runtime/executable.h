@@ -57,6 +57,7 @@ class Executable {
   void yield_zeros(const Step& step, Invocation& call) const;
   void call_operator(const Node& node, Invocation& call) const;
   void call_write(const Step& step, Invocation& call) const;
+  Tensor memory_for(const Step& step, ValueId result, Invocation& call) const;
   void call_kernel(const Step& step, const Launcher& launch, Invocation& call) const;
 
   Graph graph_;

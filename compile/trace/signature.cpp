@@ -66,6 +66,8 @@ Signature make_signature(const CallInputs& inputs, ShapePolicy policy, const Sig
     spec.dtype = tensor.scalar_type();
     spec.device = tensor.device();
     spec.requires_grad = is_trained(tensor);
+    if (spec.requires_grad && i >= inputs.num_arguments && tensor.is_leaf())
+      spec.grad_dtype = tensor.grad_dtype();
     const InputSpec* before = earlier.size() == signature.size() ? &earlier[i] : nullptr;
     for (int64_t d = 0; d < tensor.dim(); ++d) {
       // The code holds a capture itself, and sees its real sizes.

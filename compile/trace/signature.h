@@ -43,6 +43,8 @@ struct InputSpec {
   at::ScalarType dtype = at::ScalarType::Undefined;
   at::Device device = at::kCPU;
   bool requires_grad = false;
+  // What a parameter wants its gradient in. It needs no guard, since autograd converts any other.
+  std::optional<at::ScalarType> grad_dtype;
   std::vector<Dim> dims;
   at::DimVector order;  // In memory. A tensor with gaps or repeats is copied into a dense one.
   size_t first_alias = 0;

@@ -122,6 +122,7 @@ void run_traced(const Body& body, nn::Module& module, const RegionOptions& optio
     Tensor input = tracer.add_input(
         {is_alias ? at::ScalarType::Undefined : spec.dtype, spec.device, layouts[i]},
         spec.requires_grad, /*may_be_computed=*/i < num_arguments);
+    if (spec.grad_dtype && !is_alias) input.set_grad_dtype(spec.grad_dtype);
     if (is_alias) input = arguments[spec.first_alias];
     if (i < num_arguments) {
       arguments.push_back(std::move(input));

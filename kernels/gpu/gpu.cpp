@@ -27,6 +27,7 @@ int64_t memory_per_rank(at::Device device, int64_t ranks_here) {
 void set_gpu(at::DeviceType type, Gpu* gpu) { stand_ins.at(static_cast<size_t>(type)) = gpu; }
 
 const void* GpuKernel::lower(const at::Tensor& tensor, at::Device device) const {
+  if (!tensor.defined()) return nullptr;
   TORCH_CHECK(tensor.device() == device, name_, " runs on ", device, " but was given a tensor on ",
               tensor.device());
   return tensor.const_data_ptr();

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <ATen/ATen.h>
+#include <ATen/record_function.h>
 
 #include <functional>
 #include <map>
@@ -59,10 +60,11 @@ class GpuKernel {
   GpuKernel(const char* name, const char* source) : name_(name), source_(source) {}
 
   // The device and the type are those of `like`. An argument is a tensor, for which the kernel gets
-  // a pointer, or a value of exactly its parameter's type.
+  // a pointer, or null if it is undefined, or else a value of exactly its parameter's type.
   template <typename... Args>
   void operator()(const at::Tensor& like, int64_t blocks, const Args&... args) {
     if (blocks == 0) return;
+    RECORD_FUNCTION(name_, std::vector<c10::IValue>{for_profilers(args)...});
     [&](auto... values) {
       void* pointers[] = {static_cast<void*>(&values)...};
       function_for(like)(blocks, pointers);
@@ -74,6 +76,11 @@ class GpuKernel {
   template <typename T>
   static T lower(const T& value, at::Device) {
     return value;
+  }
+  static c10::IValue for_profilers(const at::Tensor& tensor) { return tensor; }
+  template <typename T>
+  static c10::IValue for_profilers(const T& /*value*/) {
+    return {};
   }
   const GpuFunction& function_for(const at::Tensor& like);
 

@@ -74,6 +74,16 @@ std::string_view gpu_prelude() {
     }
     template <int W, class T>
     INLINE void write(T* to, const Pack<T, W>& pack) {
+#ifdef __CUDA_ARCH__
+      // The compiler splits the store of a pack that it has put together from 16-bit pieces.
+      if constexpr (sizeof pack == 16) {
+        const auto words = bits<Pack<unsigned, 4>>(pack);
+        asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(to)),
+                     "r"(words.at[0]), "r"(words.at[1]), "r"(words.at[2]), "r"(words.at[3])
+                     : "memory");
+        return;
+      }
+#endif
       *reinterpret_cast<Pack<T, W>*>(to) = pack;
     }
     // Whether none of the addresses is off a 16-byte boundary.

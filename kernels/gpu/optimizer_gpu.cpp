@@ -11,10 +11,10 @@ constexpr const char* kOptimizerSource = R"cpp(
   };
 
   KERNEL adamw(Step step, float* weight, const float* gradient, float* mean, float* variance,
-               const float* gradient_scale, i64 count) {
+               const float* gradient_scale, BFloat16* rounded, i64 count) {
     const float scale = *gradient_scale;
     if (scale != scale) return;
-    const bool packs = aligned(weight, gradient, mean, variance);
+    const bool packs = aligned(weight, gradient, mean, variance, rounded);
     for_packs<float>(packs, count, thread_index(), thread_count(), [&](auto size, i64 at) {
       constexpr int W = decltype(size)::value;
       const auto raw = read<W>(gradient + at);
@@ -29,6 +29,10 @@ constexpr const char* kOptimizerSource = R"cpp(
       write<W>(weight + at, w);
       write<W>(mean + at, m);
       write<W>(variance + at, v);
+      if (!rounded) return;
+      Pack<BFloat16, W> narrow;
+      for (int k = 0; k < W; ++k) store(narrow.at[k], w.at[k]);
+      write<W>(rounded + at, narrow);
     });
   }
 
@@ -49,10 +53,11 @@ constexpr const char* kOptimizerSource = R"cpp(
 }  // namespace
 
 void on_gpu::adamw(const simd::AdamWStep& step, const Tensor& weight, const Tensor& gradient,
-                   const Tensor& mean, const Tensor& variance, const Tensor& gradient_scale) {
+                   const Tensor& mean, const Tensor& variance, const Tensor& gradient_scale,
+                   const Tensor& rounded) {
   static GpuKernel kernel("adamw", kOptimizerSource);
   kernel(weight, blocks_for_packs(weight), step, weight, gradient, mean, variance, gradient_scale,
-         weight.numel());
+         rounded, weight.numel());
 }
 
 Tensor on_gpu::sum_of_squares(const Tensor& x) {

@@ -35,15 +35,15 @@ Experts::Experts(const ModelConfig& config)
                                           config.hidden_size, config.experts_have_biases)) {}
 
 Tensor Experts::forward(const Tensor& x_UD, const Tensor& rows_R, const Tensor& gate_R,
-                        const Tensor& offsets_L) const {
-  const Tensor x_RD = kernels::gather_rows(x_UD, rows_R);
+                        const Tensor& offsets_L, const Tensor& inverse_UK) const {
+  const Tensor x_RD = kernels::gather_rows(x_UD, rows_R, inverse_UK);
   const Tensor gate_RF = gate_proj_(x_RD, offsets_L);
   const Tensor hidden_RF = activation_(gate_RF, up_proj_(x_RD, offsets_L));
   // If the gate may go first, the backward needs no [R, D] output.
   const Tensor y_RD = down_proj_.is_linear()
                           ? down_proj_(hidden_RF * gate_R.unsqueeze(1), offsets_L)
                           : down_proj_(hidden_RF, offsets_L) * gate_R.unsqueeze(1);
-  return kernels::sum_rows(y_RD, rows_R, x_UD.sym_size(0));
+  return kernels::sum_rows(y_RD, rows_R, x_UD.sym_size(0), inverse_UK);
 }
 
 }  // namespace switchyard::models

@@ -27,9 +27,9 @@ class Experts final : public nn::Layer<Experts>, public nn::BuiltIn {
  public:
   explicit Experts(const ModelConfig& config);
   Tensor forward(const Tensor& x_UD, const Tensor& rows_R, const Tensor& gate_R,
-                 const Tensor& offsets_L) const;
+                 const Tensor& offsets_L, const Tensor& inverse_UK = {}) const;
   Tensor run(const parallel::Dispatched& in) const {
-    return (*this)(in.x_UD, in.rows_R, in.gate_R, in.offsets_L);
+    return (*this)(in.x_UD, in.rows_R, in.gate_R, in.offsets_L, in.inverse_UK);
   }
 
  private:

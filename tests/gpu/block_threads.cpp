@@ -129,7 +129,7 @@ std::string entry_points(std::string_view source) {
 
 class HostThreads final : public kernels::Gpu {
  public:
-  HostThreads() : Gpu({"simulated GPU", "0", 90, int64_t{1} << 30}) {}
+  HostThreads() : Gpu({"simulated GPU", "0", 90, int64_t{16} << 30}) {}
 
   kernels::GpuModule load(const std::string& source) override {
     const std::string whole = std::string(kernels::gpu_prelude()) + source;

@@ -56,6 +56,15 @@ Tensor grouped_mm(X a, X b, const std::optional<Tensor>& offsets, const std::opt
   return narrowed(out, a);
 }
 
+// cuBLAS's product of 16-bit operands, added to float32.
+Tensor& addmm_as_float(X sum, X a, X b, at::ScalarType dtype, const at::Scalar& beta,
+                       const at::Scalar& alpha, Tensor& out) {
+  TORCH_CHECK(dtype == at::kFloat && out.dtype() == dtype && sum.is_same(out) &&
+                  a.element_size() == 2 && a.dtype() == b.dtype(),
+              "cuBLAS cannot add ", a.dtype(), " times ", b.dtype(), " to ", out.dtype());
+  return out.addmm_(a.to(dtype), b.to(dtype), beta, alpha);
+}
+
 Tensor heads(X x) {
   TORCH_CHECK(x.element_size() == 2 && x.size(3) % 8 == 0 && x.size(3) <= 256 && x.stride(3) == 1,
               "flash attention cannot take ", x.dtype(), x.sizes(), " with strides ", x.strides());
@@ -160,6 +169,7 @@ void flash_backward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("_grouped_mm", grouped_mm);
+  library.impl("addmm.dtype_out", addmm_as_float);
   using torch::CppFunction;
   library.impl("_flash_attention_forward", CppFunction::makeFromBoxedFunction<&flash>());
   library.impl("_flash_attention_backward", CppFunction::makeFromBoxedFunction<&flash_backward>());

@@ -3,19 +3,13 @@
 // card they refuse tensors of two devices, and new memory holds garbage. It has no streams.
 #pragma once
 
-#include <ATen/ATen.h>
+#include "tests/gpu/host_device.h"
 
 namespace switchyard::test {
 
 // Before any backward pass. LibTorch serves one kind of accelerator, so a process that is to use a
 // card leaves this out.
 void install_simulated_gpu();
-at::Device simulated_gpu();
-
-// A CPU tensor over the same memory. This is not a synchronisation.
-at::Tensor on_host(const at::Tensor& tensor);
-
-// How often, so far, a card would have made the host wait.
-int64_t host_syncs();
+inline at::Device simulated_gpu() { return host_device(); }
 
 }  // namespace switchyard::test

@@ -48,6 +48,31 @@ TEST_P(GpuTraining, ByDefaultItIsBFloat16AndNeverWaitsForTheDevice) {
   }
 }
 
+// AdamW writes the bfloat16 copy, and anything else that changes a weight must still reach it.
+TEST_P(GpuTraining, TheModelAlwaysComputesWithItsMasterWeightsRounded) {
+  for (const char* words : {"--optimizer.name=AdamW", "--optimizer.name=Muon"}) {
+    SCOPED_TRACE(words);
+    Training here(kAlone, layout(words) + Flags{"--compile.enable=false"}, gpu());
+    const auto expect_current = [&] {
+      here.trainer.validation_loss();
+      for (const nn::Piece& piece : here.trainer.pieces()) {
+        const Tensor& used = **piece.parameter.slot;
+        EXPECT_TRUE(close(used.detach().flatten(), piece.values.cpu().to(used.dtype()), 0))
+            << piece.parameter.name;
+      }
+    };
+    here.trainer.step();
+    expect_current();
+    here.trainer.step();
+    here.trainer.pieces().front().values.mul_(2);
+    expect_current();
+    here.trainer.step();
+    here.trainer.pieces().front().values.variable_data().mul_(2);  // As resuming does, unseen.
+    here.trainer.go_on_from(here.trainer.progress());
+    expect_current();
+  }
+}
+
 TEST_P(GpuTraining, TheDeviceSkipsEveryUpdateFromTheFirstThatIsNotFinite) {
   Training here(kOnAllRanks, kTwoPasses, gpu());
   here.trainer.start_step();

@@ -50,8 +50,8 @@ TEST(Moe, EqualsASumOverEachTokensExperts) {
 
   const parallel::TokenDispatcher dispatcher(8);
   const parallel::Route route = dispatcher.plan(choice.unsqueeze(0)).routes.at(0);
-  const auto [tokens, rows, gates, offsets] = dispatcher.dispatch(x, gate, route)();
-  const Tensor got = dispatcher.combine(experts(tokens, rows, gates, offsets), route)();
+  const Tensor got =
+      dispatcher.combine(experts.run(dispatcher.dispatch(x, gate, route)()), route)();
 
   const Tensor want = at::zeros_like(x);
   for (int64_t t = 0; t < 9; ++t) {
@@ -71,7 +71,7 @@ TEST(Moe, AFullExpertDropsTheLaterTokensOfEachSequence) {
       at::tensor({0, 1, 0, 2, 1, 0, 0, 1, /**/ 0, 3, 2, 3, 1, 2, 3, 1}, at::kLong).view({2, 4, 2});
   const parallel::DispatchPlan plan = dispatcher.plan(choice_BSK);
   EXPECT_EQ(plan.dropped.item<int64_t>(), 4);
-  EXPECT_TRUE(plan.routes.at(0).rows_R.equal(
+  EXPECT_TRUE(plan.routes.at(0).received.rows_R.equal(
       at::tensor({0, 1, 4, /**/ 0, 2, 6, 7, /**/ 1, 5, 6, /**/ 4, 5}, at::kLong)));
 }
 

@@ -17,7 +17,7 @@ void AdamW::update(double lr, const at::Tensor& gradient_scale) {
   ++steps_;
   for (const auto& [piece, mean, variance, weight_decay] : trained_) {
     kernels::adamw(piece.values, piece.gradients, mean, variance, steps_, lr, settings_.beta1,
-                   settings_.beta2, settings_.eps, weight_decay, gradient_scale);
+                   settings_.beta2, settings_.eps, weight_decay, gradient_scale, piece.rounded);
   }
 }
 

@@ -9,7 +9,7 @@
 namespace switchyard::trainer {
 
 // AdamW (Loshchilov and Hutter, arXiv:1711.05101), for those of the pieces that the settings give
-// it.
+// it. It also updates their rounded copies.
 class AdamW {
  public:
   AdamW(const std::vector<nn::Piece>& pieces, OptimizerSettings settings);

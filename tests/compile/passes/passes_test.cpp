@@ -121,7 +121,7 @@ TEST(Fusion, TheUsualLayersAreOneOrTwoKernelsEachWay) {
          one, one);
   expect([](const Tensors& in) { return Tensors{at::gelu(in[0])}; }, {x}, one, one);
   expect([](const Tensors& in) { return Tensors{rope(in[0], in[1], in[2])}; },
-         {x, at::randn({5, 1, 1, 8}), at::randn({5, 1, 2, 8})}, one, {"kernel", "kernel"});
+         {x, at::randn({5, 1, 1, 8}), at::randn({5, 1, 2, 8})}, one, one);
   expect(
       [](const Tensors& in) {
         const Tensor score = in[0].softmax(-1);

@@ -118,7 +118,7 @@ void expect_expert_exchange(const Group& group, at::Device device) {
     int64_t first = 0;
     for (const parallel::Route& route : plan.routes) {
       const auto own = [&](const Tensor& all) { return all.narrow(0, first, route.num_tokens); };
-      const auto [x_UD, rows_R, gate_R, offsets_L] =
+      const auto [x_UD, rows_R, gate_R, offsets_L, inverse_UK] =
           dispatcher.dispatch(own(x), own(gate), route)();
       EXPECT_LE(rows_R.numel(), limits.max_rows.value_or(INT_MAX));
       const Tensor row_R1 = at::arange(rows_R.numel(), rows_R.options()).unsqueeze(1);

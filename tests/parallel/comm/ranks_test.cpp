@@ -122,8 +122,8 @@ TEST(Ranks, OnlyAWholeBlocksCheckpointRepeatsAnExchange) {
     const int least = exchanges(compile, "--activation_checkpoint.mode=none");
     EXPECT_EQ(exchanges(compile, "--activation_checkpoint.mode=selective"), least);
     EXPECT_EQ(exchanges(compile, "--activation_checkpoint.mode=memory_budget"), least);
-    EXPECT_EQ(exchanges(compile, "--activation_checkpoint.mode=full"), least + 2 * 3)
-        << "tokens, gates and results, in each layer";
+    EXPECT_EQ(exchanges(compile, "--activation_checkpoint.mode=full"), least + 2 * 2)
+        << "tokens and gates, in each layer";
   }
 }
 
@@ -235,7 +235,19 @@ TEST(Ranks, ATokenGoesToARankOnceHoweverManyOfItsExpertsAreThere) {
   EXPECT_EQ(route.send_rows[0], 1);
   EXPECT_EQ(route.send_rows[1], 2);
   const int64_t rows_from_each[] = {1, 3, 0, 0};
-  EXPECT_EQ(route.rows_R.numel(), rows_from_each[world().rank()] * world().size());
+  EXPECT_EQ(route.received.rows_R.numel(), rows_from_each[world().rank()] * world().size());
+}
+
+TEST(Ranks, RoundsAreCutOnlyIfARankWouldGetMoreRowsThanTheCap) {
+  // Every rank keeps its own twelve tokens, which is more than its share of any rank's cap.
+  const Tensor choice_BSK = at::full({1, 12, 1}, world().rank(), at::kLong);
+  for (const int64_t cap : {12, 11}) {
+    const parallel::DispatchPlan plan =
+        parallel::TokenDispatcher(world().size(), world().all(), {.max_rows = cap})
+            .plan(choice_BSK);
+    EXPECT_EQ(plan.in_rounds, cap < 12);
+    for (const parallel::Route& route : plan.routes) EXPECT_LE(route.received.rows_R.numel(), cap);
+  }
 }
 
 TEST(Ranks, ExpertsWorkOnOneChunkWhileTheOtherTravelsForwardAndBackward) {
@@ -250,7 +262,7 @@ TEST(Ranks, ExpertsWorkOnOneChunkWhileTheOtherTravelsForwardAndBackward) {
       },
       [&] { training.trainer.step(); });
   EXPECT_EQ(order,
-            ">>>"
+            ">>"
             ">>>>E>E>"
             ">>E>>E>>")
       << "the routes, the forward, the backward";
