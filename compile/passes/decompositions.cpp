@@ -1,8 +1,10 @@
 #include "compile/passes/decompositions.h"
 
 #include <torch/library.h>
+#include <torch/version.h>
 
 #include <numbers>
+#include <numeric>
 #include <ranges>
 #include <unordered_map>
 
@@ -191,6 +193,52 @@ Tensor take_along_dim(const Tensor& x, const Tensor& indices, std::optional<int6
     return at::native::take_along_dim(x, indices, dim);
   return x.gather(*dim, at::where(indices < 0, indices + at::Scalar(x.sym_size(*dim)), indices));
 }
+
+#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR == 11
+// A batch times one matrix is a single matmul, as is a trained matrix times a batch.
+Tensor batched_matmul(const Tensor& a, const Tensor& b) {
+  if (std::max(a.dim(), b.dim()) <= 2 || std::min(a.dim(), b.dim()) == 0)
+    return at::native::matmul(a, b);
+  if (b.dim() == 1) return batched_matmul(a, b.unsqueeze(1)).squeeze(-1);
+  if (a.dim() == 1) return batched_matmul(a.unsqueeze(0), b).squeeze(-2);
+  if (a.dim() == 2 && a.requires_grad()) return batched_matmul(b.mT(), a.t()).mT().contiguous();
+
+  const auto batch_of = [](const Tensor& x) { return x.sym_sizes().slice(0, x.dim() - 2); };
+  const std::vector<c10::SymInt> batch =  // Broadcasting would add a guard that no size is 1.
+      std::min(a.dim(), b.dim()) == 2 ? batch_of(a.dim() == 2 ? b : a).vec()
+                                      : at::infer_size_symint(batch_of(a), batch_of(b));
+  const auto batch_of_matrices = [&](const c10::SymInt& rows, const c10::SymInt& columns) {
+    std::vector<c10::SymInt> sizes = batch;
+    sizes.insert(sizes.end(), {rows, columns});
+    return sizes;
+  };
+  const c10::SymInt count =
+      std::accumulate(batch.begin(), batch.end(), c10::SymInt(1), std::multiplies());
+  // In this version, reshape() can leak a symbol, which makes a region seem impure.
+  const auto reshaped = [](const Tensor& x, c10::SymIntArrayRef sizes) {
+    return (x.is_contiguous_or_false() ? x : x.clone(at::MemoryFormat::Contiguous))
+        .view_symint(sizes);
+  };
+  const auto stacked = [&](const Tensor& x) {
+    const Tensor all = x.expand_symint(batch_of_matrices(x.sym_size(-2), x.sym_size(-1)));
+    return all.dim() == 3 ? all : reshaped(all, {count, x.sym_size(-2), x.sym_size(-1)});
+  };
+  const Tensor product = b.dim() == 2 ? reshaped(a, {count * a.sym_size(-2), a.sym_size(-1)}).mm(b)
+                                      : stacked(a).bmm(stacked(b));
+  return at::_unsafe_view_symint(product, batch_of_matrices(a.sym_size(-2), b.sym_size(-1)));
+}
+
+Tensor trace_backward(const Tensor& grad, c10::SymIntArrayRef sizes) {
+  const auto indices = [&](size_t d) { return at::arange(at::Scalar(sizes[d]), grad.device()); };
+  return at::where(indices(0).unsqueeze(1) == indices(1), grad, 0);
+}
+
+// Later versions keep the sizes of these symbolic themselves. See below for the key.
+TORCH_LIBRARY_IMPL(aten, AutogradMeta, library) {
+  library.impl("matmul", batched_matmul);
+  library.impl("trace_backward", trace_backward);
+}
+#endif
 
 }  // namespace
 

@@ -1,4 +1,6 @@
 // Code that reads plain C++ state, which differs between layers or changes between calls.
+#include <torch/version.h>
+
 #include <ATen/CPUGeneratorImpl.h>
 #include <torch/nn/modules/activation.h>
 #include <torch/nn/modules/container/sequential.h>
@@ -86,7 +88,8 @@ SCENARIO(Members, ANumberThatCannotBeDynamicStopsAtTheLimit, eager("limit of 2 r
       [&] { p += 0.1; }, {}, 5);
 }
 
-SCENARIO(Members, AChangingExponent, compiles(2)) {
+// In LibTorch 2.11, the derivative of pow reads its exponent as a plain number.
+SCENARIO(Members, AChangingExponent, compiles(TORCH_VERSION_MINOR == 11 ? 3 : 2)) {
   double power = 2;
   t.repeat(t.unary([&](X x) { return x.pow(power); }), [&] { power += 1; });
 }

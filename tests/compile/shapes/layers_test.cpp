@@ -1,5 +1,7 @@
 // What a researcher's layers call, forward and backward, serves every batch and length with one
 // trace: linear attention, delta rules, scans, short convolutions, pooling and in-place views.
+#include <torch/version.h>
+
 #include "tests/compile/compare.h"
 
 namespace switchyard::test {
@@ -147,7 +149,9 @@ const LayerCase kLayerCases[] = {
     {"reshape_into_chunks", [](X x, X, X) { return x.slice(1, 2).mT().reshape_symint({x.sym_size(0), 6, -1, 3}) * 2; }},
     {"squeeze_all_in_place", [](X x, X, X) { return x.sum(2, true).squeeze_().sin(); }},
     {"squeeze_several_in_place", [](X x, X, X) { return x.sum(at::IntArrayRef{0, 2}, true).squeeze_({0, 2}).sin(); }},
+#if TORCH_VERSION_MINOR != 11  // Which has no derivative for it.
     {"narrow_copy", [](X x, X, X) { return x.narrow_copy_symint(1, 1, x.sym_size(1) - 1); }},
+#endif
     {"pad_to_an_even_length", [](X x, X, X) { return at::pad_symint(x, {0, 0, 0, x.sym_size(1) % 2}); }},
     {"expand_to_a_square", [](X x, X, X) { return x.unsqueeze(1).expand_symint({-1, x.sym_size(1), -1, -1}) * 2; }},
     {"size_as_a_number", [](X x, X, X) { return x / at::Scalar(c10::SymFloat(x.sym_numel()).sqrt()); }},

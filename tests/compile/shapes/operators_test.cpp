@@ -1,6 +1,5 @@
 // Compiled code gives eager code's results and gradients.
 #include <torch/csrc/autograd/custom_function.h>
-#include <torch/version.h>
 
 #include "tests/compile/compare.h"
 
@@ -167,11 +166,6 @@ const Case kCases[] = {
 
 class Operators : public ::testing::TestWithParam<Case> {
  protected:
-  void SetUp() override {
-    if (TORCH_VERSION_MINOR == 11 && GetParam().name == std::string_view("batched_linear"))
-      GTEST_SKIP() << "LibTorch 2.11's matmul reads the sizes of a strided batch as plain numbers";
-  }
-
   static bool needs_purity() { return std::string_view(GetParam().name) == "custom_function"; }
 };
 
