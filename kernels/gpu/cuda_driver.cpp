@@ -110,6 +110,9 @@ class CudaGpu final : public Gpu {
   explicit CudaGpu(int index)
       : Gpu(describe(handle_of(index))), index_(static_cast<c10::DeviceIndex>(index)) {
     at::globalContext().lazyInitDevice(at::kCUDA);
+    // Otherwise cuBLAS may add up the parts of a long matmul in 16 bits.
+    at::globalContext().setAllowBF16ReductionCuBLAS(false);
+    at::globalContext().setAllowFP16ReductionCuBLAS(false);
   }
 
   // Modules are never unloaded: that would wait for the device, and kernels may still be queued.
