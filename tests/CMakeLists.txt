@@ -20,9 +20,11 @@ target_link_libraries(switchyard_quick_tests PRIVATE switchyard::hub switchyard_
 switchyard_warnings(switchyard_quick_tests)
 switchyard_batch_sources(switchyard_quick_tests)
 
-# All others share one program, since each program would link every layer again.
+# All others but those in cuda/ share one program, since each program would link every layer again.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-list(REMOVE_ITEM sources ${quick_sources} "${CMAKE_CURRENT_SOURCE_DIR}/basic_support.cpp")
+file(GLOB_RECURSE stand_in_sources CONFIGURE_DEPENDS cuda/*.cpp)
+list(REMOVE_ITEM sources ${quick_sources} ${stand_in_sources}
+  "${CMAKE_CURRENT_SOURCE_DIR}/basic_support.cpp")
 add_executable(switchyard_tests EXCLUDE_FROM_ALL ${sources})
 target_link_libraries(switchyard_tests PRIVATE switchyard::trainer switchyard_basic_support)
 target_compile_definitions(switchyard_tests PRIVATE SWITCHYARD_HOST_CXX="${SWITCHYARD_HOST_CXX}")
@@ -35,7 +37,7 @@ add_custom_target(tests)
 add_dependencies(tests switchyard switchyard_quick_tests switchyard_tests switchyard_no_mpi)
 
 # Every suite that is not run on ranks below is found when ctest starts.
-foreach(program switchyard_quick_tests switchyard_tests)
+function(switchyard_discover_tests program)
   file(GENERATE OUTPUT ${program}.cmake CONTENT "
     set(program [[$<TARGET_FILE:${program}>]])
     set(source_folder [[${PROJECT_SOURCE_DIR}]])
@@ -43,7 +45,16 @@ foreach(program switchyard_quick_tests switchyard_tests)
     include([[${PROJECT_SOURCE_DIR}/cmake/DiscoverTests.cmake]])")
   set_property(DIRECTORY APPEND PROPERTY
     TEST_INCLUDE_FILES "${CMAKE_CURRENT_BINARY_DIR}/${program}.cmake")
-endforeach()
+endfunction()
+
+function(switchyard_skipped_test name reason)
+  add_test(NAME ${name} COMMAND printf ": Skipped\\n${reason}\\n[  SKIPPED ] ${name} (0 ms)\\n")
+  set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION SKIPPED)
+endfunction()
+
+switchyard_discover_tests(switchyard_quick_tests)
+switchyard_discover_tests(switchyard_tests)
+add_subdirectory(cuda)
 
 if(SWITCHYARD_WITH_CUDA)
   set(wrong "${CMAKE_CURRENT_BINARY_DIR}/wrong_nccl")
@@ -51,7 +62,7 @@ if(SWITCHYARD_WITH_CUDA)
   add_test(NAME Build.RefusesTheHeaderOfAnotherNccl
     COMMAND "${CMAKE_COMMAND}" --fresh -S "${PROJECT_SOURCE_DIR}" -B "${wrong}/build"
             -G "${CMAKE_GENERATOR}" "-DCMAKE_MAKE_PROGRAM=${CMAKE_MAKE_PROGRAM}"
-            "-DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER}" "-DCMAKE_PREFIX_PATH=${CMAKE_PREFIX_PATH}"
+            "-DCMAKE_CXX_COMPILER=${SWITCHYARD_HOST_CXX}" "-DCMAKE_PREFIX_PATH=${CMAKE_PREFIX_PATH}"
             "-DSWITCHYARD_LIBTORCH=${torch_root}" "-DSWITCHYARD_CUDA_ROOT=${SWITCHYARD_CUDA_ROOT}"
             "-DSWITCHYARD_NCCL_INCLUDE_DIR=${wrong}")
   set_tests_properties(Build.RefusesTheHeaderOfAnotherNccl PROPERTIES
@@ -69,9 +80,7 @@ function(switchyard_test_on_ranks suite)
       set_tests_properties(${suite}.On${ranks} PROPERTIES TIMEOUT 900 PROCESSORS 2
         LABELS processes ENVIRONMENT CUDA_VISIBLE_DEVICES=)
     else()
-      add_test(NAME ${suite}.On${ranks} COMMAND printf
-        ": Skipped\\nthis build has no MPI\\n[  SKIPPED ] ${suite}.On${ranks} (0 ms)\\n")
-      set_tests_properties(${suite}.On${ranks} PROPERTIES SKIP_REGULAR_EXPRESSION SKIPPED)
+      switchyard_skipped_test(${suite}.On${ranks} "this build has no MPI")
     endif()
   endforeach()
 endfunction()

@@ -24,6 +24,8 @@ ROOT = Path(__file__).resolve().parent.parent
 PROJECT_INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
 PRECOMPILED = "cmake_pch.hxx"
 HAS_CUDA_HALF = re.compile(r"(cuda|nccl)[^/]*$")
+ONLY_FOR_CUDA = "tests/cuda/"
+SETTINGS = [".clang-tidy", "tests/.clang-tidy", "tests/cuda/stand_in/.clang-tidy"]
 
 BATCHED_CHECKS = [
     "bugprone-assignment-in-if-condition",
@@ -81,18 +83,21 @@ def precompile(command: str, output: Path) -> None:
     subprocess.run(["clang++-22", *flags, "-xc++-header", header, "-o", output], check=True)
 
 
-def cuda_halves(files: list[tuple[str, list[str]]], build: Path) -> Iterator[tuple[str, list[str]]]:
-    """The files whose CUDA half the build leaves out, each with flags that bring it in."""
-    cuda = (build / "cuda_flags.txt").read_text().splitlines()
-    for path, flags in files:
-        if not HAS_CUDA_HALF.search(path) or "-DSWITCHYARD_WITH_CUDA" in flags:
-            continue
+def variants(path: str, flags: list[str], cuda: list[str]) -> Iterator[list[str]]:
+    """The flags to check a file with: the build's, and those for CUDA code that it leaves out."""
+    if "-DSWITCHYARD_WITH_CUDA" in flags:
+        yield flags
+        return
+    if not path.startswith(ONLY_FOR_CUDA):
+        yield flags
+        if not HAS_CUDA_HALF.search(path):
+            return
         if "SWITCHYARD_WITH_CUDA" not in "".join(with_headers(path, {}).values()):
-            continue
-        if cuda:  # LibTorch for CPUs has the CUDA headers, but for one that is generated.
-            yield path, [*flags, *cuda, "-DC10_CUDA_NO_CMAKE_CONFIGURE_FILE"]
-        else:
-            print(f"clang-tidy skips the CUDA half of {path}: CUDA's headers are not installed")
+            return
+    if cuda:  # LibTorch for CPUs has the CUDA headers, but for one that is generated.
+        yield [*flags, *cuda, "-DC10_CUDA_NO_CMAKE_CONFIGURE_FILE"]
+    else:
+        print(f"clang-tidy skips the CUDA code of {path}: CUDA's headers are not installed")
 
 
 def compile_commands(build: Path) -> dict[Path, str]:
@@ -113,9 +118,7 @@ def verdict_of(path: str, flags: list[str], settings: str) -> str:
 def plan(files: list[tuple[str, list[str]]], torch: set[str], verdicts: Path) -> list[Job]:
     """The jobs for whatever has no clean verdict. `torch` has the files that use LibTorch."""
     version = subprocess.check_output(["clang-tidy", "--version"], text=True).split("Host CPU")[0]
-    settings = version + "".join(
-        (ROOT / p).read_text() for p in [".clang-tidy", "tests/.clang-tidy"]
-    )
+    settings = version + "".join((ROOT / path).read_text() for path in SETTINGS)
     jobs = []
     alike = defaultdict(list)  # Private names differ within a layer, so a batch stays within one.
     for path, flags in files:
@@ -167,8 +170,12 @@ def check(sources: list[str], build: Path, verdicts: Path) -> bool:
     if unbuilt := [path for path in sources if ROOT / path not in commands]:
         print("no target builds", *unbuilt)
         return False
-    files = [(path, clang_flags(commands[ROOT / path])) for path in sources]
-    files += list(cuda_halves(files, build))
+    cuda = (build / "cuda_flags.txt").read_text().splitlines()
+    files = [
+        (path, flags)
+        for path in sources
+        for flags in variants(path, clang_flags(commands[ROOT / path]), cuda)
+    ]
     torch = {path for path in sources if PRECOMPILED in commands[ROOT / path]}
     verdicts.mkdir(parents=True, exist_ok=True)
     jobs = plan(files, torch, verdicts)
