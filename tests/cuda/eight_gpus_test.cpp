@@ -100,7 +100,8 @@ void check_a_step_at_full_width() {
   expect_the_same_collectives_on_all_ranks(step);
   expect_separate_streams(step);
   expect_overlap_until_the_update(step);
-  EXPECT_NEAR(qwen.share_of_planned_memory(), 1, 0.1);
+  // A job this close to the GPU's size must not need more than the plan says.
+  EXPECT_THAT(qwen.share_of_planned_memory(), AllOf(::testing::Gt(0.8), ::testing::Le(1)));
 }
 
 // Filling the weights and saving them takes the host real time, so this model is narrower.

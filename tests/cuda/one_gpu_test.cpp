@@ -31,7 +31,8 @@ TEST(OneH100, AnOrdinaryStepOnlyQueuesWorkOnOneStream) {
   fmt::print("A step queues {} kernels, {} matmuls, {} cuDNN graphs and {} copies or memsets.\n",
              step.launches.size(), step.matmuls.size(), step.cudnn_graphs.size(),
              step.copies.size());
-  EXPECT_LE(work.size(), 2100);
+  EXPECT_LE(work.size(), 1300);
+  EXPECT_EQ(launches_of(step, "place_pairs").size(), h100.layers()) << "one counting sort each";
   EXPECT_EQ(journal_of([&] { h100.trainer->finish_step(); }).host_waits.size(), 2);
 }
 
@@ -44,8 +45,8 @@ TEST(OneH100, TheAllocatorHoldsAboutWhatThePlanPredicts) {
 TEST(OneH100, ExpertsGetTheCooperativeKernelOnEveryMultiprocessor) {
   const std::vector<Launch> grouped =
       launches_of(WarmJob("h100_1b.yaml", kOneLayer).step(), kGroupedMatmul);
-  // Two matrices, each with a result and two gradients.
-  EXPECT_EQ(grouped.size(), 2 * 3);
+  // Three matrices have a result and two gradients each, but gate and up share their input's.
+  EXPECT_EQ(grouped.size(), 3 * 3 - 1);
   for (const auto& [kernel, grid, block, shared_bytes, place] : grouped) {
     EXPECT_THAT(kernel, HasSubstr("WarpSpecializedCooperative"));
     EXPECT_EQ(grid[0] * grid[1] * grid[2], stand_in::kMultiprocessors);
@@ -87,7 +88,14 @@ TEST(OneH100, MatmulsTakeBFloat16AndAddWeightGradientsInFloat32) {
     betas_by_size[matmul.m * matmul.n].push_back(matmul.beta);
   }
   // The first microbatch overwrites the gradient, and the second adds to it.
-  EXPECT_THAT(betas_by_size[2048 * 16 * 128], ElementsAre(0, 1)) << "attention's output";
+  EXPECT_THAT(betas_by_size[2048 * 16 * 128], ElementsAre(0, 0, 1, 1)) << "queries and output";
+}
+
+TEST(OneH100, QueriesKeysAndValuesComeFromOneMatmul) {
+  const Journal step = WarmJob("h100_1b.yaml", kOneLayer).step();
+  constexpr int64_t kWidth = (16 + 4 + 4) * 128;
+  EXPECT_EQ(std::ranges::count(step.matmuls, kWidth, &stand_in::Matmul::m), 1);
+  EXPECT_EQ(std::ranges::count(step.matmuls, kWidth, &stand_in::Matmul::k), 1) << "its backward";
 }
 
 TEST(OneH100, OtherSettingsDoNotMakeTheHostWait) {
