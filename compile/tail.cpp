@@ -9,6 +9,24 @@ namespace {
 
 thread_local bool next_region_only_saves = false;
 
+// As remember(). The recomputation skips the writes of `work` too, so their targets get a
+// fingerprint that it cannot arrive at.
+template <typename Work>
+auto leave_out(const Work& work) {
+  constexpr Fingerprint kNotRepeated = ~Fingerprint{0};
+  Lineage* lineage = checkpoint_interest().lineage;
+  return remember([&] {
+    const Interception watching([lineage](const OperatorCall& call) {
+      for (const Tensor& target : written_by(call)) {
+        if (lineage != nullptr && lineage->was_made_in_this_run(target))
+          lineage->note_made(target, kNotRepeated);
+      }
+      call.proceed();
+    });
+    return work();
+  });
+}
+
 }  // namespace
 
 Tail::Feeding::Feeding(bool is_recomputation) { next_region_only_saves = is_recomputation; }
@@ -19,7 +37,7 @@ bool Tail::claim_feed() { return std::exchange(next_region_only_saves, false); }
 
 void Tail::run(c10::function_ref<void()> work) const {
   if (run_ == Run::kWhole) return work();
-  remember([&] {
+  leave_out([&] {
     work();
     return true;
   });
@@ -28,13 +46,15 @@ void Tail::run(c10::function_ref<void()> work) const {
 Tensor Tail::result_of(c10::function_ref<Tensor()> work) const {
   if (run_ == Run::kWhole) return work();
   Tensor result;
-  const auto [sizes, strides, options, requires_grad] = remember([&] {
+  const auto [sizes, strides, options, requires_grad] = leave_out([&] {
     result = work();
     return std::tuple(result.sizes().vec(), result.strides().vec(), result.options(),
                       result.requires_grad());
   });
   if (run_ == Run::kForward) return result;
-  return at::empty_strided(sizes, strides, options).set_requires_grad(requires_grad);
+  // The forward's result was no leaf, so the code after it may write to it.
+  return at::_unsafe_view(
+      at::empty_strided(sizes, strides, options).set_requires_grad(requires_grad), sizes);
 }
 
 Tensors checkpoint_with_tail(std::function<Tensors(const Tensors&, const Tail&)> function,

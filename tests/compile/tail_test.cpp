@@ -82,11 +82,31 @@ TEST(Tail, ASavedTensorThatDependsOnWhatWasLeftOutIsAnError) {
       [&](const Tensors& in, const Tail& tail) { return Tensors{tail.feed(region, in)[0].sin()}; },
       [&](const Tensors& in, const Tail& tail) {
         return Tensors{tail.result_of([&] { return in[0] + 1; }).sin()};
+      },
+      [&](const Tensors& in, const Tail& tail) {
+        const Tensor hidden = in[0] + 1;
+        tail.run([&] { hidden.mul_(2); });
+        return Tensors{(hidden + 1).sin()};
+      },
+      [&](const Tensors& in, const Tail& tail) {
+        const Tensor hidden = in[0] + 1;
+        const Tensor total = tail.result_of([&] { return hidden.mul_(2).sum(); });
+        return Tensors{(hidden + 1).sin(), total};
       }};
   for (const WithTail& mistake : mistakes) {
     EXPECT_THAT([&] { outputs_and_gradients(stopping_early(mistake), inputs_of_two_layers(), {}); },
                 ::testing::ThrowsMessage<c10::Error>(HasSubstr("other values than its forward")));
   }
+}
+
+TEST(Tail, ItsResultMayBeWrittenTo) {
+  const WithTail function = [](const Tensors& in, const Tail& tail) {
+    const Tensor hidden = in[0].tanh();
+    Tensor y = tail.result_of([&] { return hidden.mm(in[1]); });
+    y += in[0];
+    return Tensors{y};
+  };
+  EXPECT_TRUE(agree(stopping_early(function), running_once(function), inputs_of_two_layers(), 0));
 }
 
 TEST(Tail, AWeightThatChangesBeforeTheRecomputationIsStillAnError) {
