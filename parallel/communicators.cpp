@@ -134,7 +134,7 @@ int64_t sms_beside_experts(const Degrees& degrees, int64_t ranks, int64_t ranks_
   const MeshShape shape(degrees, ranks);
   const bool tokens_travel = degrees.expert > 1 && degrees.expert_chunks != 1;
   const bool weights_travel = shape.expert_shards.size > 1 && degrees.reshards();
-  int64_t sms = tokens_travel ? message_channels() : (weights_travel ? nccl_channels() : 0);
+  int64_t sms = (tokens_travel ? message_channels() : 0) + (weights_travel ? nccl_channels() : 0);
   // A pipeline's receive waits on the GPU throughout the pass before its message is due.
   if (degrees.pipeline > 1) sms += channels_per_peer(shape.pipeline, ranks_per_node);
   constexpr int64_t kMost = 48;  // An L4 has only 58.

@@ -118,8 +118,8 @@ void check_a_whole_run(const fs::path& folder) {
   });
   const std::vector<Launch> grouped = launches_of(run, kGroupedMatmul);
   EXPECT_FALSE(grouped.empty());
-  for (const Launch& launch : grouped)
-    ASSERT_EQ(launch.grid[0] * launch.grid[1], stand_in::kMultiprocessors - kMostCtas);
+  for (const Launch& launch : grouped)  // Tokens and weights both travel meanwhile.
+    ASSERT_EQ(launch.grid[0] * launch.grid[1], stand_in::kMultiprocessors - 2 * kMostCtas);
 }
 
 // One case, since starting the ranks takes longer than the checks do.

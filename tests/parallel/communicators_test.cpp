@@ -49,6 +49,7 @@ TEST(Communicators, SmsAreSetAsideOnlyWhereNcclRunsBesideTheExperts) {
       {{.reshard_after_forward = Degrees::Reshard::kNever}, 8, 0},
       {{}, 8, 16},
       {{.expert = 8}, 8, 16},
+      {{.expert = 4}, 8, 32},
       {{.pipeline = 4}, 32, 2},
       {{.expert = 8, .pipeline = 4}, 32, 18}};
   for (const auto& [degrees, ranks, sms] : cases)
