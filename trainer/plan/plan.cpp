@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/memory_limit.h"
+#include "base/text.h"
 #include "kernels/gpu/cuda_driver.h"
 #include "parallel/device.h"
 #include "parallel/gpu_models.h"
@@ -30,7 +31,8 @@ const parallel::GpuModel* choose_gpu(const Job& job, const Cluster& cluster) {
   if (!on_gpus) return nullptr;
   const std::string name = cluster.gpu.value_or("h100");
   const parallel::GpuModel* gpu = parallel::find_gpu_model(name);
-  require(gpu != nullptr,
+  // A near name, such as a100-40gb, would be given another GPU's memory.
+  require(gpu != nullptr && gpu->name == lower_case(name),
           "--gpu {} is not known; choose the nearest of {}, and correct it with --memory-gib and "
           "--tflops",
           name, fmt::join(parallel::gpu_model_names(), ", "));

@@ -105,6 +105,7 @@ TEST(Planner, PlansForAGpuThatThisMachineLacks) {
   EXPECT_EQ(plan_of_qwen({})["memory_mb"]["nccl"], 0);
   EXPECT_THAT(rejection([] { plan_of_qwen({.gpu = "h1000"}); }),
               AllOf(HasSubstr("--gpu h1000"), HasSubstr("h100, h100-nvl")));
+  EXPECT_THAT(rejection([] { plan_of_qwen({.gpu = "a100-40gb"}); }), HasSubstr("--memory-gib"));
 }
 
 TEST(Planner, CountsTheHostMemoryThatAsynchronousSavesPin) {
