@@ -94,7 +94,10 @@ def variants(path: str, flags: list[str], cuda: list[str]) -> Iterator[list[str]
             return
         if "SWITCHYARD_WITH_CUDA" not in "".join(with_headers(path, {}).values()):
             return
-    if cuda:  # LibTorch for CPUs has the CUDA headers, but for one that is generated.
+    has_cudnn = any(Path(flag.removeprefix("-isystem"), "cudnn.h").exists() for flag in cuda)
+    if "<cudnn.h>" in (ROOT / path).read_text() and not has_cudnn:
+        print(f"clang-tidy skips {path}: cuDNN's headers are not installed")
+    elif cuda:  # LibTorch for CPUs has the CUDA headers, but for one that is generated.
         yield [*flags, *cuda, "-DC10_CUDA_NO_CMAKE_CONFIGURE_FILE"]
     else:
         print(f"clang-tidy skips the CUDA code of {path}: CUDA's headers are not installed")
