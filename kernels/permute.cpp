@@ -86,6 +86,8 @@ void sum_rows_into(const Tensor& out, bool adds, const Tensor& x, const Tensor& 
     return on_gpu::sum_rows(out, adds, x.contiguous(), index.contiguous(),
                             inverse ? inverse->contiguous() : Tensor());
   }
+  if (suits_gpu(x, index) && out.dtype() != x.dtype())  // The reference's atomics have no order.
+    return put_into(out, adds, sum_rows(x, index, std::move(count), inverse.value_or(Tensor())));
   put_into(out, adds, reference::sum_rows(x.to(at::result_type(x, out)), index, std::move(count)));
 }
 

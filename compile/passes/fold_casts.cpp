@@ -8,8 +8,11 @@ namespace {
 
 class CastFolder {
  public:
-  explicit CastFolder(JointGraph& joint)
-      : graph_(joint.graph), index_(joint), gradients_(values_of(joint.gradients)) {}
+  CastFolder(JointGraph& joint, std::vector<ValueId> writable)
+      : graph_(joint.graph),
+        index_(joint),
+        gradients_(values_of(joint.gradients)),
+        writable_(std::move(writable)) {}
 
   void run() {
     std::set<const Node*> folded;
@@ -58,9 +61,11 @@ class CastFolder {
 
   // A copy that anything else reads exists anyway, and is left alone.
   void fold_into_operands(const Node& cast) {
+    const ValueId source = view_of(cast.arguments[0]).value;
     std::vector<std::pair<Node*, View*>> operands;
     for (Node& node : graph_.nodes) {
       if (!calls(node, "switchyard::mm")) continue;
+      if (node.in_backward && contains(writable_, source)) continue;
       for (Argument& argument : node.arguments) {
         View& view = std::get<View>(argument.content);
         if (view.value == cast.outputs[0]) operands.emplace_back(&node, &view);
@@ -68,7 +73,7 @@ class CastFolder {
     }
     if (std::ssize(operands) < index_.uses(cast.outputs[0])) return;
     for (const auto& [node, view] : operands) {
-      view->value = view_of(cast.arguments[0]).value;
+      view->value = source;
       if (const auto into = overload_into(*node)) node->op = *into;
     }
   }
@@ -76,12 +81,13 @@ class CastFolder {
   Graph& graph_;
   GraphIndex index_;
   std::vector<ValueId> gradients_;
+  std::vector<ValueId> writable_;
 };
 
 }  // namespace
 
-void fold_casts(JointGraph& joint) {
-  CastFolder(joint).run();
+void fold_casts(JointGraph& joint, const std::vector<ValueId>& writable) {
+  CastFolder(joint, writable).run();
   joint.graph.remove_dead_nodes(joint.results());
 }
 

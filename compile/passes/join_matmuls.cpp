@@ -11,7 +11,7 @@
 namespace switchyard::compile {
 namespace {
 
-using Products = std::vector<const Node*>;
+using Matmuls = std::vector<const Node*>;
 
 // A view of a contiguous matrix of `width` columns, once its rows are `pitch` apart. Nothing if a
 // dimension runs on from one row into the next.
@@ -36,14 +36,14 @@ class MatmulJoiner {
   explicit MatmulJoiner(JointGraph& joint) : graph_(joint.graph), index_(joint) {}
 
   void run() {
-    std::map<std::string, Products> by_input;
+    std::map<std::string, Matmuls> by_input;
     for (const Node& node : graph_.nodes) {
       if (node.in_backward || !calls(node, "switchyard::mm") || !is_joinable(node)) continue;
       const Node input{.op = node.op, .arguments = {node.arguments[0]}};
       by_input[fmt::format("{} {}", node.checkpointed, graph_.call_text(input))].push_back(&node);
     }
-    for (const auto& [input, products] : by_input) {
-      if (products.size() > 1) join_columns(products);
+    for (const auto& [input, matmuls] : by_input) {
+      if (matmuls.size() > 1) join_columns(matmuls);
     }
     // From the end, so that the largest sum is found first.
     for (Node& node : std::views::reverse(graph_.nodes)) {
@@ -69,19 +69,19 @@ class MatmulJoiner {
   }
 
   // In the order of their weights, which is that of a flat buffer.
-  static Products in_order(Products products) {
-    std::ranges::stable_sort(products, {},
+  static Matmuls in_order(Matmuls matmuls) {
+    std::ranges::stable_sort(matmuls, {},
                              [](const Node* node) { return view_of(node->arguments[1]).value; });
-    return products;
+    return matmuls;
   }
 
-  static int64_t weight_size(const Node& product, int dim) {
-    return view_of(product.arguments[1]).layout.sizes.end()[dim].as_constant().value_or(0);
+  static int64_t weight_size(const Node& matmul, int dim) {
+    return view_of(matmul.arguments[1]).layout.sizes.end()[dim].as_constant().value_or(0);
   }
 
-  static int64_t total_size(const Products& products, int dim) {
+  static int64_t total_size(const Matmuls& matmuls, int dim) {
     int64_t total = 0;
-    for (const Node* node : products) total += weight_size(*node, dim);
+    for (const Node* node : matmuls) total += weight_size(*node, dim);
     return total;
   }
 
@@ -94,81 +94,82 @@ class MatmulJoiner {
 
   // Each old result becomes a copy of its columns, which only operators still read: generated
   // kernels take any strides.
-  void join_columns(const Products& given) {
-    const Products products = in_order(given);
-    const int64_t pitch = total_size(products, -1);
+  void join_columns(const Matmuls& given) {
+    const Matmuls matmuls = in_order(given);
+    const int64_t pitch = total_size(matmuls, -1);
     Node joined = *given[0];
     Value result = graph_.values[joined.outputs[0]];
     const Expr rows = result.layout.sizes[0];
     result.layout = Layout::contiguous({rows, pitch});
     const ValueId whole = graph_.add_value(result);
     joined.op = kernels::joined_mm_operator();
-    joined.arguments = {tensor_list({given[0]}, 0), tensor_list(products, 1), {c10::IValue()}};
+    joined.arguments = {tensor_list({given[0]}, 0), tensor_list(matmuls, 1), {c10::IValue()}};
     joined.outputs = {whole};
     before_[given[0]].push_back(std::move(joined));
 
-    for (int64_t first = 0; const Node* product : products) {
-      const ValueId old = product->outputs[0];
-      const int64_t width = weight_size(*product, -1);
+    for (int64_t first = 0; const Node* matmul : matmuls) {
+      const ValueId old = matmul->outputs[0];
+      const int64_t width = weight_size(*matmul, -1);
       const View columns{whole, {{rows, width}, {pitch, 1}, first}};
-      *index_.producer(old) = copy_like(*product, columns, old);
+      *index_.producer(old) = copy_like(*matmul, columns, old);
       redirect(old, columns, [](const Node& reader) { return has_formula(reader); });
       first += width;
     }
   }
 
   void join_terms(Node& sum) {
-    const Products terms = index_.terms_of(sum);
+    const Matmuls terms = index_.terms_of(sum);
     const auto fits = [&](const Node* node) {
-      return is_joinable(*node) && go_together(*node, *terms[0]);
+      // An operand that is a part of another sum's joined operand already has its place.
+      return is_joinable(*node) && go_together(*node, *terms[0]) &&
+             !graph_.values[view_of(node->arguments[0]).value].place;
     };
     if (terms.size() < 2 || !std::ranges::all_of(terms, fits)) return;
-    const Products products = in_order(terms);
-    const int64_t pitch = total_size(products, -2);
-    Value result = graph_.values[products[0]->outputs[0]];
+    const Matmuls matmuls = in_order(terms);
+    const int64_t pitch = total_size(matmuls, -2);
+    Value result = graph_.values[matmuls[0]->outputs[0]];
     const Expr rows = result.layout.sizes[0];
     // An operand that no kernel makes is really copied, which must cost less than the sums did.
-    Products copied = products;
+    Matmuls copied = matmuls;
     std::erase_if(copied, [&](const Node* node) {
       const View& operand = view_of(node->arguments[0]);
       const Node* producer = index_.producer(operand.value);
       return producer != nullptr && has_formula(*producer) && index_.sees_whole(operand);
     });
-    if (total_size(copied, -2) > (std::ssize(products) - 1) * weight_size(*products[0], -1)) return;
+    if (total_size(copied, -2) > (std::ssize(matmuls) - 1) * weight_size(*matmuls[0], -1)) return;
 
     graph_.values[sum.outputs[0]].layout = result.layout;
     result.layout = Layout::contiguous({rows, pitch});
     const ValueId whole = graph_.add_value(result);
     Argument::List parts{c10::TensorType::get(), {}};
-    for (int64_t first = 0; const Node* product : products) {
-      const View operand = view_of(product->arguments[0]);
-      const int64_t width = weight_size(*product, -2);
+    for (int64_t first = 0; const Node* matmul : matmuls) {
+      const View operand = view_of(matmul->arguments[0]);
+      const int64_t width = weight_size(*matmul, -2);
       const View part = graph_.whole(graph_.add_value(
           {result.dtype, result.device, {{rows, width}, {pitch, 1}, 0}, {{whole, first}}}));
       parts.items.push_back({part});
-      joined_.insert(product);
+      joined_.insert(matmul);
       before_[first_in_backward_after(operand.value)].push_back(
-          copy_like(*product, operand, part.value));
+          copy_like(*matmul, operand, part.value));
       // The weights' gradients read the part too, so that the operand itself is never stored.
       redirect(operand.value, part, [&](const Node& reader) {
         return index_.sees_whole(operand) && reader.in_backward && reader.serves == sum.serves &&
                (calls(reader, "switchyard::mm") || calls(reader, "switchyard::grouped_outer")) &&
-               std::ranges::count(products, &reader) == 0;
+               std::ranges::count(matmuls, &reader) == 0;
       });
       first += width;
     }
     sum.op = kernels::joined_mm_operator();
     sum.arguments = {
         {parts},
-        tensor_list(products, 1),
-        products[0]->arguments.size() > 2 ? products[0]->arguments[2] : Argument{c10::IValue()}};
+        tensor_list(matmuls, 1),
+        matmuls[0]->arguments.size() > 2 ? matmuls[0]->arguments[2] : Argument{c10::IValue()}};
   }
 
-  bool go_together(const Node& product, const Node& first) const {
-    return product.op == first.op &&
-           graph_.values[product.outputs[0]].layout == graph_.values[first.outputs[0]].layout &&
-           (product.arguments.size() == 2 ||
-            are_same_view(product.arguments[2], first.arguments[2]));
+  bool go_together(const Node& matmul, const Node& first) const {
+    return matmul.op == first.op &&
+           graph_.values[matmul.outputs[0]].layout == graph_.values[first.outputs[0]].layout &&
+           (matmul.arguments.size() == 2 || are_same_view(matmul.arguments[2], first.arguments[2]));
   }
 
   const Node* first_in_backward_after(ValueId id) const {

@@ -157,7 +157,8 @@ std::vector<ValueId> joined(std::vector<ValueId> ids, const std::vector<ValueId>
   return ids;
 }
 
-// The inputs and outputs, but for an input that the code writes to: that is saved as a copy.
+}  // namespace
+
 std::vector<ValueId> held_by_caller(const JointGraph& joint) {
   std::vector<ValueId> held = values_of(joint.outputs);
   held.resize(held.size() - joint.written_inputs.size());
@@ -166,8 +167,6 @@ std::vector<ValueId> held_by_caller(const JointGraph& joint) {
   }
   return held;
 }
-
-}  // namespace
 
 Partition partition(const JointGraph& joint, const std::vector<ValueId>& resident,
                     const Recompute& recompute, Saving saving, Bindings hints) {

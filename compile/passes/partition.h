@@ -11,6 +11,9 @@ enum class Saving : uint8_t {
   kAnything,   // Whichever take the least memory.
 };
 
+// The inputs and outputs, but for an input that the code writes to: that is saved as a copy.
+std::vector<ValueId> held_by_caller(const JointGraph& joint);
+
 struct Partition {
   Graph forward;
   Graph backward;

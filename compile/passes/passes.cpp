@@ -25,20 +25,29 @@ Argument size_list(const Sizes& sizes) {
 
 struct NamedPass {
   const char* name;
-  void (*run)(JointGraph&);
+  void (*run)(JointGraph&, Saving);
   bool needs_kernels = false;
 };
 
+template <void (*Pass)(JointGraph&)>
+void plain(JointGraph& joint, Saving /*saving*/) {
+  Pass(joint);
+}
+
 constexpr NamedPass kPasses[] = {
-    {"functionalize", functionalize},
-    {"remove_dead_work", remove_dead_work},
-    {"remove_repeated_work", remove_repeated_work},
-    {"fuse_routing", fuse_routing},
-    {"fold_casts", fold_casts},
-    {"join_matmuls", join_matmuls, true},
-    {"scalarize", [](JointGraph& joint) { scalarize(joint.graph); }, true},
-    {"sink_flips", sink_flips, true},
-    {"split_column_sums", split_column_sums, true},
+    {"functionalize", plain<functionalize>},
+    {"remove_dead_work", plain<remove_dead_work>},
+    {"remove_repeated_work", plain<remove_repeated_work>},
+    {"fuse_routing", plain<fuse_routing>},
+    {"fold_casts",
+     [](JointGraph& joint, Saving saving) {
+       fold_casts(joint,
+                  saving == Saving::kLikeEager ? held_by_caller(joint) : std::vector<ValueId>());
+     }},
+    {"join_matmuls", plain<join_matmuls>, true},
+    {"scalarize", [](JointGraph& joint, Saving) { scalarize(joint.graph); }, true},
+    {"sink_flips", plain<sink_flips>, true},
+    {"split_column_sums", plain<split_column_sums>, true},
 };
 
 }  // namespace
@@ -109,12 +118,12 @@ void remove_repeated_work(JointGraph& joint) {
   }
 }
 
-void run_passes(JointGraph& joint, Bindings hints, bool fuse, std::string* log) {
+void run_passes(JointGraph& joint, Bindings hints, bool fuse, Saving saving, std::string* log) {
   std::string before = log == nullptr ? "" : joint.graph.str();
   if (log != nullptr) *log += "traced:\n" + before;
   for (const NamedPass& pass : kPasses) {
     if (pass.needs_kernels && !fuse) continue;
-    pass.run(joint);
+    pass.run(joint, saving);
     check_graph(joint.graph, joint.given(), joint.results(), hints, pass.name);
     if (log == nullptr) continue;
     const std::string after = joint.graph.str();

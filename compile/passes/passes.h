@@ -1,7 +1,7 @@
 // Rewrites of a joint graph, before it is partitioned.
 #pragma once
 
-#include "compile/ir/graph.h"
+#include "compile/passes/partition.h"
 
 namespace switchyard::compile {
 
@@ -13,6 +13,6 @@ void remove_repeated_work(JointGraph& joint);
 
 // All of them in order, checking the graph after each. With `fuse`, it is scalarized too. Each
 // pass's result is appended to `log`, if there is one.
-void run_passes(JointGraph& joint, Bindings hints, bool fuse, std::string* log);
+void run_passes(JointGraph& joint, Bindings hints, bool fuse, Saving saving, std::string* log);
 
 }  // namespace switchyard::compile

@@ -204,7 +204,7 @@ std::string first_wrong_kernel(const Compiled& compiled, const CallInputs& input
   JointGraph joint;
   const auto all_values = [&](bool fuse) {
     joint = compiled.trace.joint;
-    run_passes(joint, compiled.trace.env->hints(), fuse, nullptr);
+    run_passes(joint, compiled.trace.env->hints(), fuse, Saving::kAnything, nullptr);
     std::vector<ValueId> ids(joint.graph.values.size());
     std::iota(ids.begin(), ids.end(), 0);
     Executable executable(joint.graph, ids, symbols.size(), "joint");

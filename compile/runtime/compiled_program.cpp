@@ -127,7 +127,7 @@ Program::Program(const Trace& trace, size_t num_arguments, const Recompute& reco
                                 joint_.inputs.end());
   std::erase_if(resident, [&](ValueId id) { return contains(overwritten_, id); });
 
-  run_passes(joint_, hints, fuse, log);
+  run_passes(joint_, hints, fuse, saving, log);
   Partition parts = partition(joint_, resident, recompute, saving, hints);
   gradient_serves_ = outputs_behind_gradients(joint_);
   gates_ = gate_unused_outputs(parts.backward, hints.size());

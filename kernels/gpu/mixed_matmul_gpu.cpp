@@ -45,6 +45,10 @@ bool on_gpu::has_mixed_mm(const Tensor& out_MN, const Tensor& a_MK, const Tensor
   const std::array dtypes{out_MN.scalar_type(), a_MK.scalar_type(), b_KN.scalar_type()};
   const auto narrow = std::ranges::count(dtypes, at::kBFloat16);
   const Gpu* gpu = find_gpu(out_MN.device());
+  // With one float32 operand the result is formed three times, which must cost less than a float32
+  // copy of the other operand would.
+  const bool splits_one = is_float32(a_MK) != is_float32(b_KN);
+  if (splits_one && 3 * out_MN.numel() > (is_float32(a_MK) ? b_KN : a_MK).numel()) return false;
   return narrow > 0 && narrow + std::ranges::count(dtypes, at::kFloat) == 3 && gpu != nullptr &&
          gpu->info.capability >= 80 && a_MK.numel() > 0 && b_KN.numel() > 0;
 }

@@ -65,8 +65,8 @@ TEST_P(StepKernels, AMatmulOfMixedDtypesRoundsOnlyItsResult) {
   };
   for (int bits = 0; bits < 8; ++bits) {
     for (const bool adds : {false, true}) {
-      const Tensor a = at::randn({37, 40}).to(dtype(bits, 0));
-      const Tensor b = at::randn({19, 40}).to(dtype(bits, 1)).t();
+      const Tensor a = at::randn({37, 120}).to(dtype(bits, 0));
+      const Tensor b = at::randn({19, 120}).to(dtype(bits, 1)).t();
       const Tensor out = up(at::ones({37, 19}, dtype(bits, 2)));
       kernels::mm_into(out, adds, up(a), up(b));
       const Tensor want = a.to(at::kDouble).mm(b.to(at::kDouble)) + int{adds};

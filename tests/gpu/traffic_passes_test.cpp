@@ -161,10 +161,36 @@ TEST_P(TrafficPasses, AFloat32MatmulReadsSixteenBitTokensWithoutACopy) {
   const Tensor x = up(at::randn({2, 9, 40}).to(at::kBFloat16));
   Region region("r", function);
   EXPECT_TRUE(agree(std::ref(region), function, {x, up(leaf({5, 40}))}, 1e-6));
-  Region trained("r", function);
+  Region trained("r", function, {.pure = true});
   EXPECT_TRUE(agree(std::ref(trained), function, {x.requires_grad_(), up(leaf({5, 40}))}, 0x1p-7));
   EXPECT_THAT(trained.reports().at(0).forward, ElementsAre("switchyard::mm"));
   EXPECT_THAT(trained.reports().at(0).backward, ElementsAre("switchyard::mm", "switchyard::mm"));
+
+  // Eager code saves the copy, so its caller may write to the tokens.
+  const auto then_writing = [](const Function& inner) {
+    return [inner](const Tensors& in) {
+      Tensor tokens = in[0] * 2;
+      tokens += inner({tokens, in[1]})[0].sum().to(at::kBFloat16);
+      return Tensors{tokens};
+    };
+  };
+  EXPECT_TRUE(agree(then_writing(std::ref(region)), then_writing(function), {x, up(leaf({5, 40}))},
+                    0x1p-7));
+}
+
+TEST_P(TrafficPasses, OneGradientMayFeedTheSumsOfTwoInputs) {
+  const Function gated_cell = [](const Tensors& in) {
+    const auto gate = [&](int i) {
+      return kernels::linear(in[0], in[i]) + kernels::linear(in[1], in[i + 1]);
+    };
+    return Tensors{gate(2).sigmoid() * gate(4).tanh()};
+  };
+  Tensors inputs;
+  for (const int64_t rows : {9, 9, 16, 16, 16, 16})
+    inputs.push_back(up((at::randn({rows, 16}) / 2).to(at::kBFloat16).requires_grad_()));
+  Region region("r", gated_cell);
+  EXPECT_TRUE(agree(std::ref(region), gated_cell, inputs, 0x1p-6));
+  EXPECT_THAT(region.reports().at(0).fallback_reasons, ElementsAre());
 }
 
 RUN_ON_GPUS(TrafficPasses);
