@@ -1,5 +1,6 @@
 // Each fast path beside its plain reference: on a GPU if there is one, in bfloat16 at the sizes of
-// configs/h100_1b.yaml, and otherwise in float32 at those of the `fine` shape.
+// configs/h100_1b.yaml, and otherwise at those of the `fine` shape, in float32 unless the first
+// argument is --bfloat16.
 #include <benchmark/benchmark.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
@@ -7,7 +8,9 @@
 
 #include "kernels/allocator.h"
 #include "kernels/attention.h"
+#include "kernels/counting_sort.h"
 #include "kernels/gpu/cuda_driver.h"
+#include "kernels/joined_matmul.h"
 #include "kernels/loss.h"
 #include "kernels/matmul.h"
 #include "kernels/optimizer_step.h"
@@ -15,6 +18,7 @@
 #include "kernels/permute.h"
 #include "kernels/routed_matmul.h"
 #include "models/hf/weights.h"
+#include "models/layers/rope.h"
 #include "quantize/tuning/quantizer.h"
 
 namespace switchyard {
@@ -39,17 +43,17 @@ struct Shape {
   Tensor leaf(at::IntArrayRef sizes) const { return random(sizes).requires_grad_(); }
 };
 
-const Shape& shape() {
-  static const Shape chosen = kernels::why_no_cuda().empty()
-                                  ? Shape{at::TensorOptions(at::kBFloat16).device(at::kCUDA, 0),
-                                          32768,
-                                          2048,
-                                          1024,
-                                          16,
-                                          32768,
-                                          128,
-                                          4096}
-                                  : Shape{at::kFloat, 2048, 256, 128, 32, 4096, 32, 2048};
+Shape& shape() {
+  static Shape chosen = kernels::why_no_cuda().empty()
+                            ? Shape{at::TensorOptions(at::kBFloat16).device(at::kCUDA, 0),
+                                    32768,
+                                    2048,
+                                    1024,
+                                    16,
+                                    32768,
+                                    128,
+                                    4096}
+                            : Shape{at::kFloat, 2048, 256, 128, 32, 4096, 32, 2048};
   return chosen;
 }
 
@@ -80,6 +84,32 @@ void dense_mm(State& state, const Shape& s, Tensor (*multiply)(const Tensor&, co
   const Tensor w = s.random({s.vocabulary, s.width});
   repeat(state, [&] { multiply(x, w.t()); });
   count_flops(state, s.tokens * w.numel());
+}
+
+// A router's float32 weights times bfloat16 tokens.
+void mixed_mm(State& state, const Shape& s, bool without_copy) {
+  const Tensor x = s.random({s.tokens, s.width}).to(at::kBFloat16);
+  const Tensor w = s.random({s.experts, s.width}).to(at::kFloat);
+  const Tensor scores = w.new_empty({s.tokens, s.experts});
+  repeat(state,
+         [&] { kernels::mm_into(scores, false, without_copy ? x : x.to(at::kFloat), w.t()); });
+}
+
+// Queries, keys and values, whose weights are neighbours in memory.
+void joined_mm(State& state, const Shape& s, bool as_one) {
+  const Tensor x = s.random({s.tokens, s.width});
+  const Tensors weights =
+      s.random({2 * s.width, s.width}).t().split_with_sizes({s.width, s.width / 2, s.width / 2}, 1);
+  repeat(state, [&] {
+    if (as_one) return void(kernels::joined_mm({x}, weights, {}));
+    for (const Tensor& w : weights) kernels::mm(x, w);
+  });
+  count_flops(state, 2 * s.tokens * s.width * s.width);
+}
+
+void sort_choices(State& state, const Shape& s, decltype(kernels::sort_choices)* sort) {
+  const Tensor choices = at::randint(s.experts, {s.tokens, 4}, s.options.dtype(at::kLong));
+  repeat(state, [&] { sort(choices, 0, s.experts, s.rows()); });
 }
 
 void grouped_mm(State& state, const Shape& s, decltype(kernels::grouped_mm)* multiply) {
@@ -255,6 +285,24 @@ void norm_and_swiglu(State& state, const Shape& s, bool compiled) {
   repeat(state, [&] { torch::autograd::grad(region(inputs), inputs, {grad}); });
 }
 
+// Forward and backward.
+void norm_and_rope(State& state, const Shape& s, bool compiled) {
+  compile::Region region("bench",
+                         [](const Tensors& in) {
+                           const Tensor unit =
+                               in[0] * at::rsqrt(in[0].square().mean(-1, true) + 1e-6);
+                           return Tensors{models::rotate(unit * in[1], in[2], in[3])};
+                         },
+                         {.enable = compiled});
+  const auto table = [&](int64_t halves) {
+    return s.random({s.tokens, 1, halves, s.head_dim / 2}).to(at::kFloat);
+  };
+  const Tensors inputs{s.leaf({1, s.tokens, 8, s.head_dim}), s.leaf({s.head_dim}), table(1),
+                       table(2)};
+  const Tensor grad = at::randn_like(inputs[0]);
+  repeat(state, [&] { torch::autograd::grad(region(inputs), {inputs[0], inputs[1]}, {grad}); });
+}
+
 // Forward, backward and the sign step.
 void fake_quantize(State& state, const Shape& s, bool compiled) {
   constexpr formats::Encoding kEncoding{.group_size = 32};
@@ -306,6 +354,12 @@ void add_all() {
   namespace plain = kernels::reference;
   add("mm/fast", dense_mm, &kernels::mm);
   add("mm/reference", dense_mm, +[](const Tensor& a, const Tensor& b) { return a.mm(b); });
+  add("mixed_mm/fast", mixed_mm, true);
+  add("mixed_mm/reference", mixed_mm, false);
+  add("joined_mm/fast", joined_mm, true);
+  add("joined_mm/reference", joined_mm, false);
+  add("sort_choices/fast", sort_choices, &kernels::sort_choices);
+  add("sort_choices/reference", sort_choices, &plain::sort_choices);
   add("grouped_mm/fast", grouped_mm, &kernels::grouped_mm);
   add("grouped_mm/reference", grouped_mm, &plain::grouped_mm);
   for (const int64_t rows : {1, 8, 512}) {
@@ -338,6 +392,8 @@ void add_all() {
   add("allocate_and_fill/reference", allocate_and_fill, c10::GetDefaultCPUAllocator());
   add("norm_and_swiglu/fast", norm_and_swiglu, true);
   add("norm_and_swiglu/reference", norm_and_swiglu, false);
+  add("norm_and_rope/fast", norm_and_rope, true);
+  add("norm_and_rope/reference", norm_and_rope, false);
   add("fake_quantize/fast", fake_quantize, true);
   add("fake_quantize/reference", fake_quantize, false);
   add("next_token/fast", next_token, true);
@@ -350,6 +406,12 @@ void add_all() {
 // NOLINTNEXTLINE(bugprone-exception-escape): a failure may as well abort.
 int main(int argc, char** argv) {
   switchyard::kernels::install_caching_allocator();  // The references get it too.
+  if (argc > 1 && std::string_view(argv[1]) == "--bfloat16") {
+    switchyard::shape().options = switchyard::shape().options.dtype(at::kBFloat16);
+    argv[1] = argv[0];
+    ++argv;
+    --argc;
+  }
   switchyard::add_all();
   benchmark::Initialize(&argc, argv);
   if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 2;

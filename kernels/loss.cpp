@@ -4,7 +4,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
-#include "kernels/cpu/float32.h"
+#include "kernels/cpu/simd_dtypes.h"
 #include "kernels/gpu/on_gpu.h"
 #include "kernels/matmul.h"
 #include "kernels/registry.h"
@@ -22,6 +22,24 @@ void for_each_row(X logits_TV, const std::function<void(int64_t, float*)>& visit
   at::parallel_for(0, logits_TV.size(0), 1 + (1 << 14) / width, [&](int64_t begin, int64_t end) {
     for (int64_t t = begin; t < end; ++t) visit(t, values + t * width);
   });
+}
+
+// On a CPU they are float32 whatever the operands are.
+Tensor logits_of(X x_TD, X w_VD) {
+  if (!suits_simd(x_TD)) return kernels::mm(x_TD, w_VD.t());
+  Tensor logits_TV = x_TD.new_empty({x_TD.size(0), w_VD.size(0)}, at::kFloat);
+  mm_into(logits_TV, false, x_TD, w_VD.t());
+  return logits_TV;
+}
+
+// The gradient that `logits_TV` has become, in the dtype of `w` and in the same memory.
+Tensor narrowed(X logits_TV, X w) {
+  if (logits_TV.dtype() == w.dtype()) return logits_TV;
+  const int64_t width = logits_TV.size(1);
+  for_each_row(logits_TV, [&](int64_t, float* row) {
+    simd::round_into(reinterpret_cast<simd::BFloat16*>(row), row, width);
+  });
+  return logits_TV.view(at::kBFloat16).narrow(1, 0, width);
 }
 
 // Logits that suit the SIMD loops become their softmax.
@@ -109,7 +127,7 @@ Tensor log_sums_kernel(X x_TD, X w_VD) {
   const int64_t chunk = head_chunk(w_VD.size(0), x_TD.is_cpu());
   for (int64_t start = 0; start < x_TD.size(0); start += chunk) {
     out_T.slice(0, start, start + chunk)
-        .copy_(log_sums_of(kernels::mm(x_TD.slice(0, start, start + chunk), w_VD.t())));
+        .copy_(log_sums_of(logits_of(x_TD.slice(0, start, start + chunk), w_VD)));
   }
   return out_T;
 }
@@ -137,15 +155,16 @@ Results loss_kernel(X x_TD, X w_VD, X labels_T, const std::optional<Tensor>& giv
   if (x_TD.size(0) == 0) dw_VD.zero_();
   for (int64_t start = 0; start < x_TD.size(0); start += chunk) {
     const auto own = [&](X all) { return all.slice(0, start, start + chunk); };
-    const Tensor logits = kernels::mm(own(x_TD), w_VD.t());
+    const Tensor logits = logits_of(own(x_TD), w_VD);
     const Tensor right = logits.gather(1, own(index_T).unsqueeze(1)).squeeze(1);
     const Tensor log_sums =
         given_log_sums_T ? own(*given_log_sums_T).contiguous() : log_sums_of(logits);
     own(loss_T).copy_(log_sums / parts - at::where(own(index_T) == own(targets_T), right, 0));
     if (!wants_x && !wants_w) continue;
     to_gradient(logits, !given_log_sums_T, log_sums, own(targets_T), own(is_scored_T));
-    if (wants_x) mm_into(own(dx_TD), false, logits, w_VD);
-    if (wants_w) mm_into(dw_VD, start > 0, logits.t(), own(x_TD));
+    const Tensor gradient = narrowed(logits, w_VD);
+    if (wants_x) mm_into(own(dx_TD), false, gradient, w_VD);
+    if (wants_w) mm_into(dw_VD, start > 0, gradient.t(), own(x_TD));
   }
   return {loss_T.masked_fill_(~is_scored_T, 0), dx_TD, dw_VD};
 }
@@ -191,7 +210,7 @@ std::tuple<Tensor, Tensor> log_probs_kernel(X x_TD, X w_VD, X ids_T, int64_t chu
   if (chunk == 0) chunk = head_chunk(w_VD.size(0), x_TD.is_cpu());
   for (int64_t start = 0; start < x_TD.size(0); start += chunk) {
     const auto own = [&](X all) { return all.slice(0, start, start + chunk); };
-    const Tensor logits = kernels::mm(own(x_TD), w_VD.t());
+    const Tensor logits = logits_of(own(x_TD), w_VD);
     own(log_probs_T).copy_(logits.gather(1, own(ids_T).unsqueeze(1)).squeeze(1));
     own(log_sums_T).copy_(log_sums_of(logits));
   }
@@ -213,11 +232,12 @@ std::tuple<Tensor, Tensor> log_probs_backward_kernel(X x_TD, X w_VD, X ids_T, X 
   const Tensor scales_T = d_log_sums_T - d_log_probs_T;
   for (int64_t start = 0; start < x_TD.size(0); start += chunk) {
     const auto own = [&](X all) { return all.slice(0, start, start + chunk); };
-    const Tensor logits = kernels::mm(own(x_TD), w_VD.t());
+    const Tensor logits = logits_of(own(x_TD), w_VD);
     to_weighted_gradient(logits, own(log_sums_T).contiguous(), own(ids_T).contiguous(),
                          own(scales_T).contiguous(), own(d_log_probs_T).contiguous());
-    if (wants_x) mm_into(own(dx_TD), false, logits, w_VD);
-    if (wants_w) mm_into(dw_VD, start > 0, logits.t(), own(x_TD));
+    const Tensor gradient = narrowed(logits, w_VD);
+    if (wants_x) mm_into(own(dx_TD), false, gradient, w_VD);
+    if (wants_w) mm_into(dw_VD, start > 0, gradient.t(), own(x_TD));
   }
   return {dx_TD, dw_VD};
 }

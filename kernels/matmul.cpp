@@ -8,7 +8,7 @@
 
 #include "base/log.h"
 #include "kernels/cost.h"
-#include "kernels/cpu/float32.h"
+#include "kernels/cpu/simd_dtypes.h"
 #include "kernels/gpu/on_gpu.h"
 #include "kernels/matmul_parts.h"
 #include "kernels/registry.h"
@@ -51,11 +51,9 @@ Tensor grouped_outer_result(const Tensor& a, const Tensor& b, const Tensor& offs
 
 Tensor mm_reference(const Tensor& a, const Tensor& b) { return at::mm(a, b); }
 
-bool suits_simd(const Tensor& a, const Tensor& b) { return is_cpu_float32(a) && is_cpu_float32(b); }
-
 void mm_into_kernel(const Tensor& out, bool adds, const Tensor& a, const Tensor& b) {
   check_mm(a, b, true);
-  if (!suits_simd_result(out, {a.size(0), b.size(1)}) || !suits_simd(a, b)) {
+  if (!suits_simd_result(out, {a.size(0), b.size(1)}) || !suits_simd(a) || !suits_simd(b)) {
     if (on_gpu::has_mixed_mm(out, a, b)) return on_gpu::mm_into(out, adds, a, b);
     const at::ScalarType widest = at::promote_types(at::result_type(a, b), out.scalar_type());
     return put_into(out, adds, kernels::mm(a.to(widest), b.to(widest)));
@@ -65,14 +63,14 @@ void mm_into_kernel(const Tensor& out, bool adds, const Tensor& a, const Tensor&
 }
 
 Tensor mm_cpu(const Tensor& a, const Tensor& b) {
-  if (a.scalar_type() != at::kFloat) return mm_reference(a, b);
+  if (!suits_simd(a)) return mm_reference(a, b);
   Tensor c = mm_result(a, b);
   mm_into_kernel(c, false, a, b);
   return c;
 }
 
 Tensor grouped_mm_cpu(const Tensor& x, const Tensor& w, const Tensor& offsets) {
-  if (x.scalar_type() != at::kFloat) return reference::grouped_mm(x, w, offsets);
+  if (!suits_simd(x)) return reference::grouped_mm(x, w, offsets);
   Tensor y = grouped_mm_result(x, w, offsets);
   multiply_groups(y, matrix_of(x), w, offsets);
   return y;
@@ -84,12 +82,12 @@ void grouped_outer_into(const Tensor& out, bool adds, const Tensor& a, const Ten
   // LibTorch's grouped GEMM has no float32 result, so on a GPU the product is rounded once.
   if (!suits_simd_result(out, {offsets.size(0), a.size(1), b.size(1)}))
     return put_into(out, adds, grouped_outer(a, b, offsets));
-  multiply_outers(out, adds, matrix_of(a.to(at::kFloat)), matrix_of(b.to(at::kFloat)), a.size(0),
-                  offsets);
+  const auto readable = [](const Tensor& x) { return suits_simd(x) ? x : x.to(at::kFloat); };
+  multiply_outers(out, adds, matrix_of(readable(a)), matrix_of(readable(b)), a.size(0), offsets);
 }
 
 Tensor grouped_outer_cpu(const Tensor& a, const Tensor& b, const Tensor& offsets) {
-  if (a.scalar_type() != at::kFloat) return reference::grouped_outer(a, b, offsets);
+  if (!suits_simd(a)) return reference::grouped_outer(a, b, offsets);
   Tensor c = grouped_outer_result(a, b, offsets);
   grouped_outer_into(c, false, a, b, offsets);
   return c;
@@ -235,7 +233,7 @@ double measure_peak_flops() {
     std::atomic<double> flops = 0;
     const log::Stopwatch watch;
     at::parallel_for(0, threads, 1,
-                     [&](int64_t, int64_t) { flops += simd::burn_flops(2'000'000); });
+                     [&](int64_t, int64_t) { flops += simd::burn_flops(2'000'000, false); });
     best = std::max(best, flops / watch.seconds());
   }
   return best;

@@ -1,6 +1,6 @@
 #include "kernels/matmul_parts.h"
 
-#include "kernels/cpu/float32.h"
+#include "kernels/cpu/simd_dtypes.h"
 #include "kernels/cpu/threads.h"
 
 namespace switchyard::kernels {
@@ -35,6 +35,14 @@ std::optional<simd::Product> cut_off(simd::Product& p, double share) {
   return first;
 }
 
+template <typename Matrix>
+Matrix matrix_at(const Tensor& tensor, int64_t index, int64_t row_stride, int64_t column_stride) {
+  const int64_t first = index * tensor.stride(0);
+  if (tensor.scalar_type() == at::kBFloat16)
+    return {tensor.data_ptr<c10::BFloat16>() + first, row_stride, column_stride};
+  return {tensor.data_ptr<float>() + first, row_stride, column_stride};
+}
+
 }  // namespace
 
 void check_grouped_mm(const Tensor& x, const Tensor& w, const Tensor& offsets) {
@@ -67,12 +75,11 @@ std::vector<int64_t> checked_rows(const Tensor& index, int64_t limit) {
 }
 
 simd::Matrix matrix_of(const Tensor& tensor, int64_t index) {
-  return {tensor.const_data_ptr<float>() + index * tensor.stride(0), tensor.stride(-2),
-          tensor.stride(-1)};
+  return matrix_at<simd::Matrix>(tensor, index, tensor.stride(-2), tensor.stride(-1));
 }
 
-simd::MatrixOf<float> result_matrix(const Tensor& tensor, int64_t index) {
-  return {tensor.data_ptr<float>() + index * tensor.stride(0), tensor.size(-1), 1};
+simd::ResultMatrix result_matrix(const Tensor& tensor, int64_t index) {
+  return matrix_at<simd::ResultMatrix>(tensor, index, tensor.size(-1), 1);
 }
 
 // Each thread gets a run of equal work, however skewed the experts' loads are: a product that
@@ -111,7 +118,7 @@ void multiply_all(const std::vector<simd::Product>& products) {
 void multiply_groups(const Tensor& y_RN, const simd::Matrix& x, const Tensor& w_EKN,
                      const Tensor& offsets_E) {
   const std::vector<int64_t> bounds = group_bounds(offsets_E, y_RN.size(0));
-  const simd::MatrixOf<float> y = result_matrix(y_RN);
+  const simd::ResultMatrix y = result_matrix(y_RN);
   std::vector<simd::Product> products;
   products.reserve(w_EKN.size(0));
   for (int64_t e = 0; e < w_EKN.size(0); ++e) {
@@ -119,7 +126,7 @@ void multiply_groups(const Tensor& y_RN, const simd::Matrix& x, const Tensor& w_
                         bounds[e + 1] - bounds[e], y_RN.size(1), w_EKN.size(1)});
   }
   multiply_all(products);
-  std::fill(y.at(bounds.back(), 0), y.data + y_RN.numel(), 0.0F);
+  std::fill(y.at(bounds.back(), 0), y.data + y_RN.nbytes(), std::byte{0});
 }
 
 void multiply_outers(const Tensor& c_EMN, bool adds, const simd::Matrix& a, const simd::Matrix& b,
@@ -136,7 +143,7 @@ void multiply_outers(const Tensor& c_EMN, bool adds, const simd::Matrix& a, cons
 
 bool suits_simd_result(const Tensor& out, at::IntArrayRef sizes) {
   TORCH_CHECK(out.sizes() == sizes, "a result of ", sizes, " cannot go into ", out.sizes());
-  return is_cpu_float32(out) && out.is_contiguous();
+  return suits_simd(out) && out.is_contiguous();
 }
 
 void put_into(const Tensor& out, bool adds, const Tensor& result) {

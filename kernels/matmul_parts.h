@@ -1,4 +1,4 @@
-// What the matrix operators share: their checks, and how float32 products reach the CPU's threads.
+// What the matrix operators share: their checks, and how their work reaches the CPU's threads.
 #pragma once
 
 #include <ATen/ATen.h>
@@ -17,7 +17,7 @@ std::vector<int64_t> checked_rows(const Tensor& index, int64_t limit);
 
 // The last two dimensions of `tensor`, in matrix `index` if it has three.
 simd::Matrix matrix_of(const Tensor& tensor, int64_t index = 0);
-simd::MatrixOf<float> result_matrix(const Tensor& tensor, int64_t index = 0);
+simd::ResultMatrix result_matrix(const Tensor& tensor, int64_t index = 0);
 
 // No two may write to the same place.
 void multiply_all(const std::vector<simd::Product>& products);

@@ -54,13 +54,9 @@ void adamw_kernel(const Tensor& weight, const Tensor& gradient, const Tensor& me
   const auto* g = gradient.const_data_ptr<float>();
   auto* m = mean.data_ptr<float>();
   auto* v = variance.data_ptr<float>();
-  auto* r = copy ? rounded.data_ptr<c10::BFloat16>() : nullptr;
-  at::parallel_for(0, weight.numel(), kChunk, [&](int64_t begin, int64_t end) {
-    for (int64_t at = begin; at < end; at += kChunk) {  // A chunk is rounded from the cache.
-      const int64_t count = std::min(kChunk, end - at);
-      simd::adamw(constants, scale, w + at, g + at, m + at, v + at, count);
-      if (r != nullptr) std::copy_n(w + at, count, r + at);
-    }
+  auto* r = copy ? static_cast<simd::BFloat16*>(rounded.data_ptr()) : nullptr;
+  at::parallel_for(0, weight.numel(), kChunk, [&](int64_t at, int64_t end) {
+    simd::adamw(constants, scale, w + at, g + at, m + at, v + at, r ? r + at : nullptr, end - at);
   });
 }
 

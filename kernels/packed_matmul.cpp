@@ -4,7 +4,7 @@
 
 #include <atomic>
 
-#include "kernels/cpu/float32.h"
+#include "kernels/cpu/simd_dtypes.h"
 #include "kernels/cpu/simd_packed.h"
 
 namespace switchyard::kernels {

@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
+#include "kernels/cpu/simd_dtypes.h"
 #include "kernels/gpu/on_gpu.h"
 #include "kernels/matmul_parts.h"
 #include "kernels/registry.h"
@@ -32,24 +33,24 @@ Tensor sum_rows_result(const Tensor& x, const Tensor& index, c10::SymInt count,
 int64_t rows_per_thread(int64_t width) { return 1 + (1 << 15) / std::max<int64_t>(width, 1); }
 
 Tensor gather_rows_cpu(const Tensor& x, const Tensor& index, Inverse inverse) {
-  if (x.scalar_type() != at::kFloat) return reference::gather_rows(x, index);
+  if (!suits_simd(x)) return reference::gather_rows(x, index);
   Tensor out = gather_rows_result(x, index, inverse);
   const std::vector<int64_t> rows = checked_rows(index, x.size(0));
   const Tensor dense = x.contiguous();
-  const auto* from = dense.const_data_ptr<float>();
-  auto* to = out.data_ptr<float>();
-  const int64_t width = x.size(1);
-  at::parallel_for(0, std::ssize(rows), rows_per_thread(width), [&](int64_t begin, int64_t end) {
-    for (int64_t r = begin; r < end; ++r)
-      std::copy_n(from + rows[r] * width, width, to + r * width);
-  });
+  const simd::Matrix from = matrix_of(dense);
+  const simd::ResultMatrix to = result_matrix(out);
+  at::parallel_for(0, std::ssize(rows), rows_per_thread(x.size(1)),
+                   [&](int64_t begin, int64_t end) {
+                     for (int64_t r = begin; r < end; ++r)
+                       std::copy_n(from.at(rows[r], 0), to.row_stride, to.at(r, 0));
+                   });
   return out;
 }
 
 void sum_rows_on_cpu(const Tensor& out, bool adds, const Tensor& x, const Tensor& index) {
   const std::vector<int64_t> rows = checked_rows(index, out.size(0));
-  const Tensor dense = x.to(at::kFloat).contiguous();
-  const auto* from = dense.const_data_ptr<float>();
+  const Tensor dense = (suits_simd(x) ? x : x.to(at::kFloat)).contiguous();
+  const simd::Matrix from = matrix_of(dense);
   auto* to = out.data_ptr<float>();
   const int64_t width = x.size(1);
   // A thread owns a range of the output, so no two add to one row and the order is fixed.
@@ -57,7 +58,9 @@ void sum_rows_on_cpu(const Tensor& out, bool adds, const Tensor& x, const Tensor
     if (!adds) std::fill(to + begin * width, to + end * width, 0.0F);
     for (int64_t r = 0; r < std::ssize(rows); ++r) {
       if (rows[r] < begin || rows[r] >= end) continue;
-      simd::add_into(to + rows[r] * width, from + r * width, width);
+      float* sum = to + rows[r] * width;
+      from.is_bfloat16() ? simd::add_into(sum, from.at<const simd::BFloat16>(r, 0), width)
+                         : simd::add_into(sum, from.at<const float>(r, 0), width);
     }
   });
 }
@@ -79,8 +82,12 @@ void sum_rows_into(const Tensor& out, bool adds, const Tensor& x, const Tensor& 
                            inverse->dtype() == at::kLong),
               "sum_rows needs an int64 inverse of ", count, " rows, not ", inverse->dtype(),
               inverse->sizes());
-  if (suits_simd_result(out, {count.expect_int(), x.size(1)}))
-    return sum_rows_on_cpu(out, adds, x, index);
+  if (suits_simd_result(out, {count.expect_int(), x.size(1)})) {
+    if (is_cpu_float32(out)) return sum_rows_on_cpu(out, adds, x, index);
+    const Tensor sums = at::empty_like(out, at::kFloat);
+    sum_rows_on_cpu(sums, false, x, index);
+    return put_into(out, adds, sums);
+  }
   if (suits_gpu(x, index) && out.is_contiguous() &&
       (out.dtype() == at::kFloat || (out.dtype() == x.dtype() && !adds))) {
     return on_gpu::sum_rows(out, adds, x.contiguous(), index.contiguous(),

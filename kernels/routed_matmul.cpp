@@ -3,7 +3,7 @@
 #include <torch/library.h>
 
 #include "kernels/cost.h"
-#include "kernels/cpu/float32.h"
+#include "kernels/cpu/simd_dtypes.h"
 #include "kernels/cpu/threads.h"
 #include "kernels/matmul.h"
 #include "kernels/matmul_parts.h"
@@ -16,7 +16,7 @@ namespace {
 using X = const Tensor&;
 using Rows = const std::optional<Tensor>&;
 
-bool is_cpu_matrix(X x) { return is_cpu_float32(x) && x.dim() == 2; }
+bool is_cpu_matrix(X x) { return suits_simd(x) && x.dim() == 2; }
 
 // A matrix, perhaps seen through an index.
 class Gathered {
@@ -64,11 +64,14 @@ Tensor routed_outer_kernel(X a, Rows a_rows, X b, Rows b_rows, X offsets) {
   return out;
 }
 
-// Experts add to the same tokens. So a thread takes some columns of them all, in a fixed order.
-void combine_columns(X y, int64_t first, int64_t count, at::TensorList x, at::TensorList w,
-                     const std::vector<int64_t>& bounds, const std::vector<int64_t>& rows) {
-  simd::MatrixOf<float> sums = result_matrix(y).from(0, first);
-  for (int64_t t = 0; t < y.size(0); ++t) std::fill_n(sums.at(t, 0), count, 0.0F);
+// Experts add to the same tokens. So a thread takes some columns of them all, in a fixed order. `y`
+// is float32, and goes on to `rounded` if that is bfloat16.
+void combine_columns(X y, X rounded, int64_t first, int64_t count, at::TensorList x,
+                     at::TensorList w, const std::vector<int64_t>& bounds,
+                     const std::vector<int64_t>& rows) {
+  const simd::ResultMatrix columns = result_matrix(y).from(0, first);
+  simd::ResultMatrix sums = columns;
+  for (int64_t t = 0; t < y.size(0); ++t) std::fill_n(columns.at<float>(t, 0), count, 0.0F);
   sums.rows = rows.data();
   std::vector<simd::Product> products;
   for (int64_t e = 0; e + 1 < std::ssize(bounds); ++e) {
@@ -80,6 +83,9 @@ void combine_columns(X y, int64_t first, int64_t count, at::TensorList x, at::Te
   }
   for (size_t i = 0; i < products.size(); ++i)
     simd::multiply(products[i], i + 1 < products.size() ? &products[i + 1] : nullptr);
+  const simd::ResultMatrix result = result_matrix(rounded);
+  for (int64_t t = 0; result.is_bfloat16() && t < y.size(0); ++t)
+    simd::round_into(result.at<simd::BFloat16>(t, first), columns.at<float>(t, 0), count);
 }
 
 Tensor combined_mm_kernel(at::TensorList x, at::TensorList w, X offsets, X rows,
@@ -103,11 +109,13 @@ Tensor combined_mm_kernel(at::TensorList x, at::TensorList w, X offsets, X rows,
     return sum_rows(y, rows, std::move(count));
   }
   Tensor y = at::empty({count.expect_int(), width}, x[0].options());
+  const Tensor sums = is_cpu_float32(y) ? y : at::empty_like(y, at::kFloat);
   const std::vector<int64_t> bounds = group_bounds(offsets, rows.size(0));
   const std::vector<int64_t> tokens = checked_rows(rows, y.size(0));
   share_out((units + each - 1) / each, [&](int64_t part, int64_t) {
     const int64_t first = part * each * kColumnUnit;
-    combine_columns(y, first, std::min(each * kColumnUnit, width - first), x, w, bounds, tokens);
+    combine_columns(sums, y, first, std::min(each * kColumnUnit, width - first), x, w, bounds,
+                    tokens);
   });
   return y;
 }

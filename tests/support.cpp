@@ -59,7 +59,12 @@ fs::path write_tiny_job(const Scratch& scratch) {
       {"job", {{"dump_folder", scratch / "out"}, {"device", "cpu"}}},
       {"model", {{"config", tiny_config()}}},
       {"data", {{"train", scratch / "train.npy"}, {"validation", scratch / "valid.npy"}}},
-      {"training", {{"steps", 4}, {"seq_len", 16}, {"global_batch_size", 8}}},
+      // With `auto`, what a test may expect would depend on the processor.
+      {"training",
+       {{"steps", 4},
+        {"seq_len", 16},
+        {"global_batch_size", 8},
+        {"mixed_precision_param", "float32"}}},
       {"lr_scheduler", {{"warmup_steps", 1}}},
       {"moe", {{"aux_loss_coeff", 0.1}}},
       {"metrics", {{"log_freq", 1}}}};

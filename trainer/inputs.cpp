@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "kernels/cpu/simd.h"
 #include "kernels/gpu/gpu.h"
 #include "parallel/device.h"
 #include "quantize/model_defaults.h"
@@ -28,6 +29,12 @@ double choose_aux_loss_coeff(const Job& job, const models::ModelConfig& config) 
   log::info("moe.aux_loss_coeff is {}, since the config's {} would outweigh cross-entropy", kUsual,
             own);
   return kUsual;
+}
+
+at::ScalarType choose_compute_dtype(at::ScalarType choice, at::Device device) {
+  return device.is_cpu()
+             ? parallel::choose_dtype(choice, kernels::simd::has_bfloat16_instructions())
+             : parallel::choose_dtype(choice, device);
 }
 
 Inputs::Quantization plan_quantization(const Inputs& inputs, int64_t ranks, int64_t ranks_here) {
@@ -201,7 +208,7 @@ Inputs::Inputs(Job given, int64_t ranks, int64_t ranks_here, at::Device on)
     : job(with_global_batch_size(std::move(given), ranks)),
       epochs(job.training.epochs),
       device(on),
-      compute_dtype(parallel::choose_dtype(job.training.mixed_precision_param, device)),
+      compute_dtype(choose_compute_dtype(job.training.mixed_precision_param, device)),
       model_folder(find_model(job)),
       config(describe_model(job, model_folder, tokenizer_files)) {
   const parallel::Degrees& layout = job.parallelism;

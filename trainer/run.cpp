@@ -208,6 +208,7 @@ std::unique_ptr<Inputs> open_inputs(const Job& job, parallel::World& world) {
   world.together(
       [&] { inputs = std::make_unique<Inputs>(job, world.size(), world.local_size(), device); });
   require_agreement(contents(*inputs), world);
+  settle_compute_dtype(*inputs, world);
   return inputs;
 }
 

@@ -101,6 +101,7 @@ void verify_job(Job job, parallel::World& world) {
     if (world.rank() != 0) return;
     job.training.global_batch_size = inputs->job.training.global_batch_size;
     job.training.local_batch_size = inputs->microbatch_size;
+    job.training.mixed_precision_param = inputs->compute_dtype;
     reference_inputs = std::make_unique<Inputs>(on_one_eager_process(job), 1, 1, inputs->device);
     reference = std::make_unique<Trainer>(*reference_inputs, parallel::Mesh());
   });

@@ -1,6 +1,7 @@
 #include "compile/passes/fuse_routing.h"
 
 #include "compile/passes/graph_index.h"
+#include "kernels/cpu/simd_dtypes.h"
 #include "kernels/routed_matmul.h"
 
 namespace switchyard::compile {
@@ -26,10 +27,10 @@ class RoutingFuser {
     node.arguments = std::move(arguments);
   }
 
-  // Elsewhere each product would gather for itself, which is more work.
+  // Elsewhere each matmul would gather for itself, which is more work.
   bool is_for_simd(const Node& node) const {
     const Value& result = graph_.values[node.outputs[0]];
-    return result.device.is_cpu() && result.dtype == at::kFloat;
+    return result.device.is_cpu() && kernels::suits_simd(result.dtype);
   }
 
   // The node that makes just what `argument` sees, if there is one.

@@ -7,8 +7,8 @@ namespace switchyard::kernels::simd {
 
 // Each head's channels lie side by side.
 struct Heads {
-  float* data;
-  int64_t position_stride;
+  void* data;
+  int64_t position_stride;  // These two are in elements.
   int64_t head_stride;
 };
 
@@ -17,7 +17,8 @@ struct Attention {
   Heads k;
   Heads v;
   Heads y;
-  Heads log_sums;  // One channel: the log of each softmax's denominator.
+  Heads log_sums;    // One float32 channel: the log of each softmax's denominator.
+  bool is_bfloat16;  // It needs multiplies_bfloat16(), even widths and a positive scale.
   int64_t heads;
   int64_t queries;  // They are the last of the positions.
   int64_t keys;
@@ -32,7 +33,7 @@ struct Attention {
 struct AttentionGradients {
   Heads y;  // Given.
   Heads q;
-  Heads k;  // These two are summed over the part's queries only.
+  Heads k;  // These two are float32, and are summed over the part's queries only.
   Heads v;
 };
 

@@ -9,7 +9,7 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/simd_streams.cpp"
 #include <hwy/foreach_target.h>
 
-#include "kernels/cpu/simd_tile-inl.h"
+#include "kernels/cpu/simd_vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace switchyard::kernels::simd::HWY_NAMESPACE {
@@ -18,21 +18,41 @@ namespace {
 // Calls body(load, store) once per vector. The tail goes through the same arithmetic.
 template <typename Body>
 HWY_INLINE void for_each_vector(int64_t count, const Body& body) {
-  const Tag tag;
   int64_t i = 0;
   for (; i + kLanes <= count; i += kLanes) {
-    body([&](const float* from) HWY_ATTR { return hn::LoadU(tag, from + i); },
-         [&](Vector v, float* to) HWY_ATTR { hn::StoreU(v, tag, to + i); });
+    body([&](const auto* from) HWY_ATTR { return load_floats(from + i); },
+         [&](Vector v, auto* to) HWY_ATTR { store_floats(v, to + i); });
   }
   if (i == count) return;
-  body([&](const float* from) HWY_ATTR { return load_first(from + i, count - i); },
-       [&](Vector v, float* to) HWY_ATTR { store_first(v, to + i, count - i); });
+  body([&](const auto* from) HWY_ATTR { return load_first(from + i, count - i); },
+       [&](Vector v, auto* to) HWY_ATTR { store_first(v, to + i, count - i); });
+}
+
+template <typename Element>
+HWY_INLINE void add_elements(float* sum, const Element* values, int64_t count) {
+  for_each_vector(
+      count, [&](auto load, auto store) HWY_ATTR { store(hn::Add(load(sum), load(values)), sum); });
+}
+
+template <typename Element>
+double burn(int64_t iterations) {
+  constexpr int kChains = 14;  // More than latency times ports on current cores.
+  volatile float opaque = 0.5F;
+  const Vector half = hn::Set(Tag(), opaque);
+  Vector chains[kChains];
+  for (Vector& chain : chains) chain = hn::Set(Tag(), opaque);
+  for (int64_t i = 0; i < iterations; ++i) {
+#pragma GCC unroll 14
+    for (Vector& chain : chains) chain = multiply_add<Element>(half, half, chain);
+  }
+  for (const Vector& chain : chains) opaque = sum_of_lanes(chain);
+  return 2.0 * kChains * kLanes * kPerWord<Element> * static_cast<double>(iterations);
 }
 
 }  // namespace
 
 void adamw(const AdamWStep& given, float gradient_scale, float* weight, const float* gradient,
-           float* mean, float* variance, int64_t count) {
+           float* mean, float* variance, BFloat16* rounded, int64_t count) {
   const AdamWStep step = given;  // A copy cannot alias the stores below.
   const auto all = [](float value) HWY_ATTR { return hn::Set(Tag(), value); };
   for_each_vector(count, [&](auto load, auto store) HWY_ATTR {
@@ -42,7 +62,9 @@ void adamw(const AdamWStep& given, float gradient_scale, float* weight, const fl
                                 hn::Mul(hn::Mul(g, g), all(step.one_minus_beta2)));
     const Vector spread = hn::MulAdd(hn::Sqrt(v), all(step.variance_unbias), all(step.eps));
     const Vector decayed = hn::Mul(load(weight), all(step.decay));
-    store(hn::NegMulAdd(hn::Div(m, spread), all(step.step_size), decayed), weight);
+    const Vector updated = hn::NegMulAdd(hn::Div(m, spread), all(step.step_size), decayed);
+    store(updated, weight);
+    if (rounded != nullptr) store(updated, rounded);
     store(m, mean);
     store(v, variance);
   });
@@ -62,9 +84,16 @@ double sum_of_squares(const float* values, int64_t count) {
   return total;
 }
 
-void add_into(float* sum, const float* values, int64_t count) {
-  for_each_vector(
-      count, [&](auto load, auto store) HWY_ATTR { store(hn::Add(load(sum), load(values)), sum); });
+void add_floats(float* sum, const float* values, int64_t count) {
+  add_elements(sum, values, count);
+}
+
+void add_widened(float* sum, const BFloat16* values, int64_t count) {
+  add_elements(sum, values, count);
+}
+
+void round_into(BFloat16* rounded, const float* values, int64_t count) {
+  for_each_vector(count, [&](auto load, auto store) HWY_ATTR { store(load(values), rounded); });
 }
 
 float to_softmax(float* values, int64_t count) {
@@ -107,19 +136,13 @@ void exp_less(float* values, int64_t count, float shift) {
   });
 }
 
-double burn_flops(int64_t iterations) {
-  constexpr int kChains = 12;  // More than latency times ports on current cores.
-  volatile float opaque = 0.5F;
-  const Vector half = hn::Set(Tag(), opaque);
-  Vector chains[kChains];
-  for (Vector& chain : chains) chain = hn::Set(Tag(), opaque);
-  for (int64_t i = 0; i < iterations; ++i) {
-#pragma GCC unroll 12
-    for (Vector& chain : chains) chain = hn::MulAdd(chain, half, half);
-  }
-  for (const Vector& chain : chains) opaque = sum_of_lanes(chain);
-  return 2.0 * kChains * kLanes * static_cast<double>(iterations);
+double burn_flops(int64_t iterations, bool in_bfloat16) {
+  return (in_bfloat16 && kHasBFloat16Instructions ? burn<BFloat16> : burn<float>)(iterations);
 }
+
+bool multiplies_bfloat16() { return kMultipliesPairs; }
+
+bool has_bfloat16_instructions() { return kHasBFloat16Instructions; }
 
 const char* instruction_set() { return hwy::TargetName(HWY_TARGET); }
 
@@ -131,21 +154,32 @@ namespace switchyard::kernels::simd {
 
 HWY_EXPORT(adamw);
 HWY_EXPORT(sum_of_squares);
-HWY_EXPORT(add_into);
+HWY_EXPORT(add_floats);
+HWY_EXPORT(add_widened);
+HWY_EXPORT(round_into);
+HWY_EXPORT(multiplies_bfloat16);
+HWY_EXPORT(has_bfloat16_instructions);
 HWY_EXPORT(to_softmax);
 HWY_EXPORT(exp_less);
 HWY_EXPORT(burn_flops);
 HWY_EXPORT(instruction_set);
 
 void adamw(const AdamWStep& step, float gradient_scale, float* weight, const float* gradient,
-           float* mean, float* variance, int64_t count) {
-  HWY_DYNAMIC_DISPATCH(adamw)(step, gradient_scale, weight, gradient, mean, variance, count);
+           float* mean, float* variance, BFloat16* rounded, int64_t count) {
+  HWY_DYNAMIC_DISPATCH(adamw)(step, gradient_scale, weight, gradient, mean, variance, rounded,
+                              count);
 }
 double sum_of_squares(const float* values, int64_t count) {
   return HWY_DYNAMIC_DISPATCH(sum_of_squares)(values, count);
 }
 void add_into(float* sum, const float* values, int64_t count) {
-  HWY_DYNAMIC_DISPATCH(add_into)(sum, values, count);
+  HWY_DYNAMIC_DISPATCH(add_floats)(sum, values, count);
+}
+void add_into(float* sum, const BFloat16* values, int64_t count) {
+  HWY_DYNAMIC_DISPATCH(add_widened)(sum, values, count);
+}
+void round_into(BFloat16* rounded, const float* values, int64_t count) {
+  HWY_DYNAMIC_DISPATCH(round_into)(rounded, values, count);
 }
 float to_softmax(float* values, int64_t count) {
   return HWY_DYNAMIC_DISPATCH(to_softmax)(values, count);
@@ -153,7 +187,11 @@ float to_softmax(float* values, int64_t count) {
 void exp_less(float* values, int64_t count, float shift) {
   HWY_DYNAMIC_DISPATCH(exp_less)(values, count, shift);
 }
-double burn_flops(int64_t iterations) { return HWY_DYNAMIC_DISPATCH(burn_flops)(iterations); }
+double burn_flops(int64_t iterations, bool in_bfloat16) {
+  return HWY_DYNAMIC_DISPATCH(burn_flops)(iterations, in_bfloat16);
+}
+bool multiplies_bfloat16() { return HWY_DYNAMIC_DISPATCH(multiplies_bfloat16)(); }
+bool has_bfloat16_instructions() { return HWY_DYNAMIC_DISPATCH(has_bfloat16_instructions)(); }
 const char* instruction_set() { return HWY_DYNAMIC_DISPATCH(instruction_set)(); }
 
 }  // namespace switchyard::kernels::simd

@@ -1,6 +1,5 @@
-// What products and attention are made of: a tile of sums that stays in registers, a transpose
-// and an exponential. As Highway requires, the guard lets it be included once for each instruction
-// set.
+// What matmuls and attention are made of: a tile of sums that stays in registers, and a transpose.
+// As Highway requires, the guard lets it be included once for each instruction set.
 #if defined(SWITCHYARD_SIMD_TILE) == defined(HWY_TARGET_TOGGLE)
 #ifdef SWITCHYARD_SIMD_TILE
 #undef SWITCHYARD_SIMD_TILE
@@ -8,78 +7,44 @@
 #define SWITCHYARD_SIMD_TILE
 #endif
 
-#include <hwy/highway.h>
-
-#include <algorithm>
-#include <numbers>
+#include <cstring>
 #include <utility>
+
+#include "kernels/cpu/simd_vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace switchyard::kernels::simd::HWY_NAMESPACE {
 
-namespace hn = hwy::HWY_NAMESPACE;
-using Tag = hn::ScalableTag<float>;
-using Vector = hn::Vec<Tag>;
-
-inline constexpr float kLog2E = std::numbers::log2e_v<float>;
-inline constexpr int64_t kLanes = hn::MaxLanes(Tag());
 // The sums, one row of b and a broadcast fill 15 of 16 registers, or 29 of 32.
 inline constexpr int64_t kTileRows = 6;
 inline constexpr int64_t kTileVectors = HWY_TARGET <= HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
 inline constexpr int64_t kTileColumns = kTileVectors * kLanes;
 
-inline constexpr int64_t whole_vectors(int64_t count) {
-  return (count + kLanes - 1) / kLanes * kLanes;
-}
-
-// At most `count` lanes; the others load as zero. Debian 12's Highway has no operations for it.
-#if HWY_MAJOR > 1 || HWY_MINOR > 0
-HWY_INLINE Vector load_first(const float* from, int64_t count) {
-  return hn::LoadN(Tag(), from, count);
-}
-
-HWY_INLINE void store_first(Vector v, float* to, int64_t count) { hn::StoreN(v, Tag(), to, count); }
-#else
-HWY_INLINE Vector load_first(const float* from, int64_t count) {
-  if (count >= kLanes) return hn::LoadU(Tag(), from);
-  float lanes[kLanes] = {};
-  std::copy_n(from, count, lanes);
-  return hn::LoadU(Tag(), lanes);
-}
-
-HWY_INLINE void store_first(Vector v, float* to, int64_t count) {
-  if (count >= kLanes) return hn::StoreU(v, Tag(), to);
-  float lanes[kLanes];
-  hn::StoreU(v, Tag(), lanes);
-  std::copy_n(lanes, count, to);
-}
-#endif
-
-HWY_INLINE float sum_of_lanes(Vector v) { return hn::GetLane(hn::SumOfLanes(Tag(), v)); }
-
-// c[i][j] = the sum over p of a[i][p * a_step] * b[p * b_step + j]. It reads whole vectors of b.
+// c[i][j] = the sum over the words p of a[i][p * a_step] * b[p * b_step + j]. It reads whole
+// vectors of b.
 struct Tile {
-  const float* a[kTileRows];
-  float* c[kTileRows];
+  const std::byte* a[kTileRows];
+  std::byte* c[kTileRows];
   int64_t a_step;
   int64_t b_step;
   int64_t depth;
   bool adds;
+  bool rounds;  // If so, c is bfloat16, has whole vectors, and is not added to.
 };
 
-template <int64_t Rows, int64_t Vectors>
+template <typename Element, int64_t Rows, int64_t Vectors>
 HWY_NOINLINE void multiply_tile(const Tile& tile, const float* HWY_RESTRICT b, int64_t first_column,
                                 int64_t columns) {
   const Tag tag;
   Vector sums[Rows][Vectors];
-  const float* a[Rows];
+  const std::byte* a[Rows];
 #pragma GCC unroll 6
   for (int64_t i = 0; i < Rows; ++i) {
     a[i] = tile.a[i];
 #pragma GCC unroll 4
     for (int64_t v = 0; v < Vectors; ++v) sums[i][v] = hn::Zero(tag);
   }
-  const int64_t a_step = tile.a_step;
+  const int64_t a_step = tile.a_step * int64_t{sizeof(float)};
   const int64_t b_step = tile.b_step;
 #pragma GCC unroll 2
   for (int64_t left = tile.depth, p = 0; left > 0; --left, p += a_step, b += b_step) {
@@ -88,16 +53,28 @@ HWY_NOINLINE void multiply_tile(const Tile& tile, const float* HWY_RESTRICT b, i
     for (int64_t v = 0; v < Vectors; ++v) row[v] = hn::LoadU(tag, b + v * kLanes);
 #pragma GCC unroll 6
     for (int64_t i = 0; i < Rows; ++i) {
-      const Vector factor = hn::Set(tag, a[i][p]);
+      float word = 0;
+      std::memcpy(&word, a[i] + p, sizeof word);  // A pair need not be aligned.
+      const Vector factor = hn::Set(tag, word);
 #pragma GCC unroll 4
-      for (int64_t v = 0; v < Vectors; ++v) sums[i][v] = hn::MulAdd(factor, row[v], sums[i][v]);
+      for (int64_t v = 0; v < Vectors; ++v)
+        sums[i][v] = multiply_add<Element>(factor, row[v], sums[i][v]);
     }
   }
   const bool adds = tile.adds;
   const int64_t last = columns - (Vectors - 1) * kLanes;
+  if (tile.rounds) {
+#pragma GCC unroll 6
+    for (int64_t i = 0; i < Rows; ++i) {
+      BFloat16* c = reinterpret_cast<BFloat16*>(tile.c[i]) + first_column;
+#pragma GCC unroll 4
+      for (int64_t v = 0; v < Vectors; ++v) store_floats(sums[i][v], c + v * kLanes);
+    }
+    return;
+  }
 #pragma GCC unroll 6
   for (int64_t i = 0; i < Rows; ++i) {
-    float* c = tile.c[i] + first_column;
+    float* c = reinterpret_cast<float*>(tile.c[i]) + first_column;
 #pragma GCC unroll 4
     for (int64_t v = 0; v < Vectors; ++v, c += kLanes) {
       const Vector sum = sums[i][v];
@@ -111,11 +88,12 @@ HWY_NOINLINE void multiply_tile(const Tile& tile, const float* HWY_RESTRICT b, i
 }
 
 // For up to kTileRows rows and kTileColumns columns.
+template <typename Element>
 HWY_INLINE void multiply_tile(const Tile& tile, int64_t rows, const float* b, int64_t first_column,
                               int64_t columns) {
   [&]<int64_t... I>(std::integer_sequence<int64_t, I...>) {
-    static constexpr decltype(&multiply_tile<1, 1>) kBySize[] = {
-        multiply_tile<1 + I / kTileVectors, 1 + I % kTileVectors>...};
+    static constexpr decltype(&multiply_tile<Element, 1, 1>) kBySize[] = {
+        multiply_tile<Element, 1 + I / kTileVectors, 1 + I % kTileVectors>...};
     kBySize[(rows - 1) * kTileVectors + (columns - 1) / kLanes](tile, b, first_column, columns);
   }(std::make_integer_sequence<int64_t, kTileRows * kTileVectors>());
 }
@@ -161,24 +139,6 @@ HWY_INLINE void transpose_square(const RowAt& row_at, float* to, int64_t to_stri
     for (int64_t i = 0; i < 4; ++i) hn::StoreU(v[i], tag, to + (column + i) * to_stride);
   }
 #endif
-}
-
-// 2^x for x below 127, within 2 ulp, by the series of 2^r for |r| <= 1/2. A NaN stays one. Results
-// far above the subnormals are already 0, since those would slow the products after.
-HWY_INLINE Vector exp2(Vector x) {
-  const Tag tag;
-  // Adding it leaves the biased exponent in the low bits.
-  const Vector rounder = hn::Set(tag, 0x1.8p23F + 127);
-  const Vector shifted = hn::Add(x, rounder);
-  const Vector r = hn::Sub(x, hn::Sub(shifted, rounder));
-  Vector power = hn::Set(tag, 1.5461e-4F);
-#pragma GCC unroll 6
-  for (const float term :
-       {1.3400432e-3F, 9.6180568e-3F, 5.5503272e-2F, 0.24022651F, 0.69314720F, 1.0F})
-    power = hn::MulAdd(power, r, hn::Set(tag, term));
-  const auto exponent = hn::ShiftLeft<23>(hn::BitCast(hn::RebindToSigned<Tag>(), shifted));
-  return hn::IfThenZeroElse(hn::Lt(x, hn::Set(tag, -86)),
-                            hn::Mul(power, hn::BitCast(tag, exponent)));
 }
 
 }  // namespace switchyard::kernels::simd::HWY_NAMESPACE

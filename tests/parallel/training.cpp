@@ -16,6 +16,11 @@ parallel::Mesh make_mesh(Training::Where where, const parallel::Degrees& degrees
   return mesh;
 }
 
+Flags all_flags(Training::Where where, const Flags& flags, at::Device device) {
+  const Flags dtype = device.is_cpu() ? Flags() : Flags{"--training.mixed_precision_param=auto"};
+  return dtype + flags + (where == Training::kAlone ? Flags{"--compile.enable=false"} : Flags());
+}
+
 }  // namespace
 
 Flags layout(const std::string& words) {
@@ -43,7 +48,7 @@ Flags layout(const std::string& words) {
 }
 
 Training::Training(Where where, const Flags& flags, at::Device device)
-    : inputs(tiny_job(scratch, where == kAlone ? flags + Flags{"--compile.enable=false"} : flags),
+    : inputs(tiny_job(scratch, all_flags(where, flags, device)),
              where == kOnAllRanks ? world().size() : 1, 1, device),
       mesh(make_mesh(where, inputs.job.parallelism)),
       trainer(inputs, mesh) {}

@@ -20,6 +20,23 @@ std::string load(Trainer& trainer, const Inputs& inputs, const fs::path& path) {
 
 }  // namespace
 
+void settle_compute_dtype(Inputs& inputs, const parallel::World& world) {
+  constexpr const char* kSetting = "training.mixed_precision_param";
+  if (inputs.job.training.mixed_precision_param != parallel::kAutoDtype) return;
+  const bool may_change = forbidden({{.key = kSetting}}, inputs.job).empty();
+  nlohmann::json stored;
+  world.together([&] {
+    if (world.rank() == 0 && !may_change)
+      stored = recorded_value(RunFolder::peek(inputs), kSetting);
+  });
+  const Tensor votes =
+      world.all().all_sum(at::tensor({int64_t{stored == "bfloat16"}, int64_t{stored == "float32"},
+                                      int64_t{inputs.compute_dtype == at::kFloat}},
+                                     at::kLong));
+  const bool in_bfloat16 = votes[0].item<bool>() || !votes.any().item<bool>();
+  inputs.compute_dtype = in_bfloat16 ? at::kBFloat16 : at::kFloat;
+}
+
 void count_steps_from_start_point(Inputs& inputs, const parallel::World& world) {
   if (!inputs.epochs) return;
   const at::Tensor steps = at::tensor({inputs.job.training.steps}, at::kLong);

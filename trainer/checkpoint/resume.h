@@ -7,6 +7,10 @@
 
 namespace switchyard::trainer {
 
+// Where the job leaves it to `auto`: a run goes on in the dtype that it began in, and a new one
+// takes bfloat16 only if every rank would.
+void settle_compute_dtype(Inputs& inputs, const parallel::World& world);
+
 // Counts training.epochs, if the job has them, from the checkpoint that it goes on from.
 void count_steps_from_start_point(Inputs& inputs, const parallel::World& world);
 

@@ -78,6 +78,19 @@ RunFolder::RunFolder(const Inputs& inputs)
     require_writable_folder(checkpoints_.root(), "job.dump_folder's checkpoint/");
 }
 
+nlohmann::json RunFolder::peek(const Inputs& inputs) {
+  const fs::path root = inputs.job.job.dump_folder;
+  try {
+    if (!CheckpointDirectory(root).steps().empty()) {
+      if (const auto manifest = StartPoint::peek(inputs)) return manifest->job;
+    }
+    if (models::holds_model(root / "model"))
+      return read_json_object(root / kRecordFile).value("job", nlohmann::json());
+  } catch (const std::runtime_error&) {  // NOLINT(bugprone-empty-catch): see the declaration.
+  }
+  return {};
+}
+
 void RunFolder::read_record() {
   if (!fs::exists(record_file())) return;
   const nlohmann::json saved = read_json_object(record_file());

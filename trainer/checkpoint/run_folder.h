@@ -13,6 +13,10 @@ class RunFolder {
   // of another, or go on from another's checkpoint.
   explicit RunFolder(const Inputs& inputs);
 
+  // The job of the run in that folder, as its checkpoint or else its results record it. Null if
+  // there is neither, or if the record cannot be read, which the constructor then reports.
+  static nlohmann::json peek(const Inputs& inputs);
+
   const std::string& token() const { return lock_.token(); }
   bool is_trained() const { return !start_point_; }
   StartPoint& start_point() { return *start_point_; }  // Unless it is trained.
@@ -35,7 +39,9 @@ class RunFolder {
   fs::path quantized() const { return root_ / "quantized"; }
 
  private:
-  fs::path record_file() const { return root_ / "run.json"; }
+  static constexpr const char* kRecordFile = "run.json";
+
+  fs::path record_file() const { return root_ / kRecordFile; }
   fs::path replaced() const { return root_ / "replaced"; }
   fs::path job_file() const { return root_ / "config.yaml"; }
 

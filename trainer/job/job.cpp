@@ -64,9 +64,11 @@ void declare_training(Job& job, Options& options) {
       .add("max_norm", job.training.max_norm,
            "The global gradient norm to clip to; 0 does not clip.")
       .at_least(0);
-  options.add("mixed_precision_param", job.training.mixed_precision_param, parallel::kComputeDtypes,
-              "The type to compute in; auto is bfloat16 on a GPU and float32 on a CPU. Master "
-              "weights, sums between ranks, routers and the loss stay float32.");
+  options.add(
+      "mixed_precision_param", job.training.mixed_precision_param, parallel::kComputeDtypes,
+      "The dtype to compute in. auto is that of the run being resumed, or else bfloat16 where "
+      "every rank's GPU or CPU has instructions for it, and float32 elsewhere. Master "
+      "weights, sums between ranks, routers and the loss stay float32.");
   declare_objective_choice(options, job.training.objective, job.objectives);
   for (const auto& [name, objective] : job.objectives) {
     options.section(name);

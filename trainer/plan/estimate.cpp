@@ -99,7 +99,7 @@ void Estimator::count_activations(Part& part, const models::Block& block,
   part.own.others += 2 * c.num_experts;
   add_mlp(part.routed, c.top_k * c.expert_size);
   // Only the compiler keeps tokens from being copied for each of their experts.
-  if (on_gpus_ || bytes_ < 4 || is_eager) part.routed.others += c.top_k * c.hidden_size;
+  if (on_gpus_ || is_eager) part.routed.others += c.top_k * c.hidden_size;
 }
 
 double Estimator::tokens_per_pass(const Arrangement& arrangement) const {
@@ -221,7 +221,7 @@ Footprint Estimator::memory_of_rank(const Arrangement& arrangement, int64_t rank
       temporary = 2 * bytes_ * tokens * config_.hidden_size;
       if (part == &head_) {
         temporary += 4 * rows * config_.hidden_size +
-                     bytes_ * rows * std::min(chunk, tokens * layout.tensor) -
+                     (on_gpus_ ? bytes_ : 4) * rows * std::min(chunk, tokens * layout.tensor) -
                      late_gradients(head_);
         if (parts.front() == &embedding_) temporary -= late_gradients(embedding_);
       }
@@ -232,8 +232,8 @@ Footprint Estimator::memory_of_rank(const Arrangement& arrangement, int64_t rank
       temporary = bytes_ * tokens * (1.5 * saved_per_token(*part, unsaved) - saved);
       if (const double share = share_per_round(arrangement); share < 1)
         temporary += bytes_ * tokens * 1.5 * share * part->routed.all();
-      // The grouped matmul rounds the experts' gradients before they are added up.
-      if (bytes_ < 4) temporary += bytes_ * part->experts / layout.expert;
+      // A GPU's grouped matmul rounds the experts' gradients before they are added up.
+      if (on_gpus_ && bytes_ < 4) temporary += bytes_ * part->experts / layout.expert;
       // A GPU multiplies by a joined copy of the gate and up weights: two thirds of an MLP.
       if (on_gpus_) temporary += bytes_ * part->used(layout) * 2 / 3;
     }

@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/memory_limit.h"
 #include "base/text.h"
+#include "kernels/cpu/simd.h"
 #include "kernels/gpu/cuda_driver.h"
 #include "parallel/device.h"
 #include "parallel/gpu_models.h"
@@ -204,7 +205,8 @@ Json plan_job(const Job& given, Cluster cluster) {
   const Job job = with_global_batch_size(given, *cluster.world_size);
   const parallel::GpuModel* gpu = choose_gpu(job, cluster);
   const bool on_gpus = gpu != nullptr;
-  const at::ScalarType dtype = parallel::choose_dtype(job.training.mixed_precision_param, on_gpus);
+  const at::ScalarType dtype = parallel::choose_dtype(
+      job.training.mixed_precision_param, on_gpus || kernels::simd::has_bfloat16_instructions());
   fill_in(cluster, gpu, dtype);
   const models::ModelConfig config = describe_model_alone(job);
   check_layout(job, config, *cluster.world_size);

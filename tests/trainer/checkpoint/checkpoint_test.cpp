@@ -7,6 +7,7 @@
 
 #include "formats/npy.h"
 #include "formats/safetensors.h"
+#include "kernels/cpu/simd.h"
 #include "models/loaded_model.h"
 #include "tests/gpu/simulator.h"
 #include "tests/trainer/checkpoints.h"
@@ -184,6 +185,24 @@ TEST_F(Checkpoints, StoppingAfterEveryStepRepeatsTheLossesRoutingAndWeightsBitFo
     expect_the_same_as_uninterrupted(flags + Words{"--validation.freq=1"});
     EXPECT_THAT(names("out/checkpoint"), ElementsAre("step-4", "step-5", "step-6"));
     for (const char* folder : {"out", "whole"}) fs::remove_all(scratch / folder);
+  }
+}
+
+TEST_F(Checkpoints, AutoFollowsTheProcessorButARunGoesOnInItsOwnDtype) {
+  const Words automatic{"--training.mixed_precision_param=auto"};
+  const auto said = [](const std::string& dtype) {
+    return AllOf(HasSubstr("  " + dtype + "  "), saves_a_model());
+  };
+  const std::string usual = kernels::simd::has_bfloat16_instructions() ? "bfloat16" : "float32";
+  EXPECT_THAT(run(automatic, "new"), said(usual));
+  for (const std::string dtype : {"float32", "bfloat16"}) {
+    run({"--training.mixed_precision_param", dtype, "--training.steps=2"}, dtype);
+    EXPECT_THAT(run(automatic + Words{"--training.steps=4"}, dtype), said(dtype));
+    fs::copy(scratch / dtype, scratch / (dtype + "-done"), fs::copy_options::recursive);
+    fs::remove_all(scratch / (dtype + "-done/checkpoint"));
+    EXPECT_THAT(run(automatic + Words{"--training.steps=4"}, dtype + "-done"),
+                HasSubstr("holds this run, finished"));
+    EXPECT_THAT(run(automatic + Words{"--checkpoint.allow_changes=training"}, dtype), said(usual));
   }
 }
 
