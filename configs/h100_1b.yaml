@@ -5,8 +5,8 @@
 #   build/bin/switchyard train configs/h100_1b.yaml
 #
 # The plan predicts 33 GiB, with nothing recomputed. Every side is a multiple of 128, and an expert
-# gets 8,192 rows a step on average, so the grouped matmuls fill the GPU. A step is 96 TFLOP as MFU
-# counts them: 0.24 s at 40%.
+# gets 8,192 rows a step on average, so the grouped matmuls fill the GPU. A step is 83 TFLOP as MFU
+# counts them: 0.21 s at 40%.
 
 job:
   dump_folder: outputs/h100_1b

@@ -3,6 +3,7 @@
 #include <future>
 
 #include "data/sample_order.h"
+#include "models/model_size.h"
 #include "parallel/comm/group.h"
 #include "trainer/inputs.h"
 
@@ -26,6 +27,10 @@ class Feed {
   // A function of its argument alone. Positions stay on the host.
   Microbatches take(int64_t global_batch);
   int64_t end() const { return end_; }
+  // Of all that has been taken. They are counted on the host, so no device is waited for.
+  const models::TokenCounts& taken() const { return taken_; }
+  // The share of each global batch that this rank takes.
+  double fraction() const;
 
  private:
   Microbatches read(int64_t global_batch) const;
@@ -36,6 +41,7 @@ class Feed {
   int64_t share_;
   int64_t first_;
   int64_t end_;
+  models::TokenCounts taken_;
   int64_t ahead_index_ = -1;
   std::future<Microbatches> ahead_;
 };

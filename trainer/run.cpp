@@ -92,7 +92,7 @@ void stop_if_inputs_changed(const parallel::World& world, bool looks) {
 void run_steps(Trainer& trainer, Saver& saver, const Inputs& inputs, const RunFolder* folder,
                parallel::World& world) {
   const Job& job = inputs.job;
-  Metrics metrics(inputs, folder, world.all());
+  Metrics metrics(inputs, trainer.feed(), folder, world.all());
   Profiler profiler(inputs, world.rank());
   log::Stopwatch since_check;
   for (int64_t step = trainer.progress().step + 1; step <= job.training.steps; ++step) {

@@ -59,6 +59,7 @@ class Trainer {
   void gather(at::Tensor nn::Piece::* field,
               const std::function<void(const models::FileTensor&, const at::Tensor&)>& visit);
 
+  const Feed& feed() const { return feed_; }
   const std::vector<nn::Piece>& pieces() const { return stages_.pieces(); }
   const at::Tensor& expert_bias() const { return stages_.expert_bias(); }
   std::vector<compile::RegionReport> reports() const { return stages_.reports(); }

@@ -9,10 +9,10 @@
 
 #include "base/log.h"
 #include "base/stop_signals.h"
+#include "kernels/peak_flops.h"
 #include "tests/launch/jobs.h"
 #include "tests/trainer/runs.h"
 #include "trainer/checkpoint/checkpoint_directory.h"
-#include "trainer/metrics/metrics.h"
 #include "trainer/run.h"
 
 namespace switchyard::test {
@@ -91,8 +91,7 @@ TEST_F(Recovery, FiftyKillsAtRandomMomentsLoseNothing) {
     return fmt::print("{}", result.output);
   }
   at::set_num_threads(1);
-  // It measures the processor, which no copy then has to.
-  trainer::Metrics(trainer::Inputs(tiny_job(scratch), 1), nullptr, {}).sync();
+  kernels::cpu_peak_flops(at::kFloat);  // No copy then has to measure it.
   const auto start = [&](int64_t steps, const char* folder, const Words& more) {
     const Words small{"--training.global_batch_size=2", "--validation.freq=3"};
     return Fork(trainer::read_job(job, flags(steps, folder) + small + more), scratch / "log");

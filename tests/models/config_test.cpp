@@ -162,15 +162,5 @@ TEST(ModelConfig, TheShippedShapesHaveThePublishedSizes) {
   }
 }
 
-TEST(ModelConfig, FlopsCountTheActiveWeightsAndTheKeysSeen) {
-  // Per layer: attention, two norms, the router, two experts. Then the head and its norm.
-  const int64_t active = 2 * (2 * 32 * 8 * (4 + 2) + 2 * 32 + 4 * 32 + 2 * 3 * 32 * 64) + 301 * 32;
-  EXPECT_EQ(parse(tiny_family("mixtral")).flops_per_token(16), 6 * (active + 2 * 4 * 16 * 5));
-  EXPECT_EQ(
-      parse(tiny_family("mixtral"), {{"sliding_window", nullptr}, {"tie_word_embeddings", true}})
-          .flops_per_token(16),
-      6 * (active + 2 * 4 * 16 * 16));
-}
-
 }  // namespace
 }  // namespace switchyard::test

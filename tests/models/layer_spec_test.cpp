@@ -159,7 +159,7 @@ TEST(LayerSpec, AMixerDeclaresItsHeadsAndItsWork) {
   ModelConfig config = unusual_config();
   const double before = config.flops_per_token(10);
   config.layers[0].mixer.cost = {.multiply_adds = 7, .multiply_adds_per_position = 3};
-  EXPECT_EQ(config.flops_per_token(10) - before, 6 * (7 + 3 * 10));
+  EXPECT_NEAR(config.flops_per_token(10) - before, 6 * (7 + 3 * 5.5), 1e-6);
 
   config.layers[0].mixer.heads = {{"linear_num_heads", 3}};
   const Scratch scratch;

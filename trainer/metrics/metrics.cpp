@@ -1,25 +1,15 @@
 #include "trainer/metrics/metrics.h"
 
-#include <ATen/Parallel.h>
-
 #include "base/log.h"
 #include "base/process.h"
 #include "base/stderr.h"
 #include "base/terminal.h"
-#include "kernels/matmul.h"
+#include "kernels/peak_flops.h"
 #include "parallel/device.h"
 #include "trainer/objectives/cross_entropy.h"
 
 namespace switchyard::trainer {
 namespace {
-
-// Measuring takes a moment, and a process may run many jobs.
-double cpu_peak_flops() {
-  static std::map<int, double> by_threads;
-  double& peak = by_threads[at::get_num_threads()];
-  if (peak == 0) peak = kernels::measure_peak_flops();
-  return peak;
-}
 
 // Adds the terms to a row, and returns their part of a log line. That leaves out a lone term, which
 // would only repeat the loss.
@@ -34,14 +24,18 @@ std::string add_terms(const std::vector<TermMean>& terms, Json& row) {
 
 }  // namespace
 
-Metrics::Metrics(const Inputs& inputs, const RunFolder* folder, parallel::Group ranks)
+Metrics::Metrics(const Inputs& inputs, const Feed& feed, const RunFolder* folder,
+                 parallel::Group ranks)
     : job_(inputs.job),
       ranks_(std::move(ranks)),
-      flops_per_token_(inputs.config.flops_per_token(job_.training.seq_len)),
+      feed_(feed),
+      logged_{feed.taken().by_position_S.clone(), feed.taken().labelled},
+      flops_(inputs.config, std::bind_front(&OptimizerSettings::freezes, &job_.optimizer)),
+      feeds_per_token_(sum_over_ranks(feed.fraction())),
       gpu_(kernels::find_gpu(inputs.device)),
       peak_flops_(sum_over_ranks(
           gpu_ ? parallel::known_peak_flops(gpu_->info.name, inputs.compute_dtype).value_or(NAN)
-               : cpu_peak_flops())) {
+               : kernels::cpu_peak_flops(inputs.compute_dtype))) {
   if (folder == nullptr) return;
   steps_file_.emplace(folder->metrics());
   if (inputs.config.num_experts > 0) routing_.emplace(inputs.config);
@@ -52,6 +46,16 @@ Metrics::Metrics(const Inputs& inputs, const RunFolder* folder, parallel::Group 
 
 double Metrics::sum_over_ranks(double value) const {
   return ranks_.all_sum(at::scalar_tensor(value, at::kDouble)).item<double>();
+}
+
+Metrics::Work Metrics::take_work(double dropped) {
+  const models::TokenCounts& all = feed_.taken();
+  const models::TokenCounts own{all.by_position_S - logged_.by_position_S,
+                                all.labelled - logged_.labelled};
+  logged_ = {all.by_position_S.clone(), all.labelled};
+  const at::Tensor sums =
+      ranks_.all_sum(at::tensor({own.total(), flops_.count(own, dropped)}, at::kDouble));
+  return {sums[0].item<double>() / feeds_per_token_, sums[1].item<double>() / feeds_per_token_};
 }
 
 bool Metrics::logs(int64_t step) const {
@@ -66,8 +70,9 @@ void Metrics::count_step(int64_t step, double seconds) {
 
 void Metrics::record_step(const StepStats& stats) {
   const int64_t last = job_.training.steps;
-  const double step_seconds = std::exchange(seconds_since_log_, 0) /
-                              static_cast<double>(std::exchange(steps_since_log_, 0));
+  const double seconds = std::exchange(seconds_since_log_, 0);
+  const double step_seconds = seconds / static_cast<double>(std::exchange(steps_since_log_, 0));
+  const Work work = take_work(stats.dropped);
   const double memory_mb = sum_over_ranks(peak_rss_mb());
   const double gpu_mb =
       gpu_ ? ranks_.all_gather(at::full({1}, gpu_->peak_bytes() >> 20, at::kDouble))
@@ -75,16 +80,15 @@ void Metrics::record_step(const StepStats& stats) {
                  .item<double>()
            : 0;
   if (!steps_file_) return;
-  const double tokens_per_second =
-      static_cast<double>(job_.training.global_batch_size * job_.training.seq_len) / step_seconds;
-  const double mfu = tokens_per_second * flops_per_token_ / peak_flops_;
+  const double tokens_per_second = work.tokens / seconds;
+  const double mfu = work.flops / seconds / peak_flops_;
   Json row = {{"step", stats.step},
               {"loss", stats.loss},
               {"grad_norm", stats.grad_norm},
               {"lr", stats.lr},
               {"step_seconds", step_seconds},
               {"tokens_per_second", tokens_per_second},
-              {"tflops", tokens_per_second * flops_per_token_ / 1e12},
+              {"tflops", work.flops / seconds / 1e12},
               {"mfu", mfu},
               {"peak_rss_mb", memory_mb},
               {"ranks", ranks_.size()}};

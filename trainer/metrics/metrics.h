@@ -14,7 +14,8 @@ namespace switchyard::trainer {
 // is given the folder writes.
 class Metrics {
  public:
-  Metrics(const Inputs& inputs, const RunFolder* folder, parallel::Group ranks);
+  // `feed` is the trainer's, and must outlive this.
+  Metrics(const Inputs& inputs, const Feed& feed, const RunFolder* folder, parallel::Group ranks);
 
   bool logs(int64_t step) const;
   // The times of the steps since the last log must include the wait for the device.
@@ -24,11 +25,20 @@ class Metrics {
   void sync();  // Before a checkpoint, which a resume expects these rows with.
 
  private:
+  struct Work {
+    double tokens;
+    double flops;
+  };
+
   double sum_over_ranks(double value) const;
+  Work take_work(double dropped);  // Of all ranks, since the last call.
 
   const Job& job_;
   parallel::Group ranks_;
-  double flops_per_token_;
+  const Feed& feed_;
+  models::TokenCounts logged_;  // What the feed had given at the last log.
+  models::FlopCounter flops_;
+  double feeds_per_token_;   // Ranks that split a model or a sequence take the same batch.
   const kernels::Gpu* gpu_;  // Null on a CPU.
   double peak_flops_;        // NaN if a card is unknown.
   std::optional<RoutingLog> routing_;

@@ -1,11 +1,52 @@
 // Seeing a run: its profile and its report.
 #include "base/text.h"
+#include "models/model_size.h"
 #include "tests/launch/jobs.h"
 #include "trainer/metrics/html_report.h"
 #include "trainer/metrics/kernel_trace.h"
 
 namespace switchyard::test {
 namespace {
+
+// The tokens and the operations of a logged step.
+std::pair<double, double> work_in(const nlohmann::json& row) {
+  const double seconds = row["step_seconds"];
+  return {row["tokens_per_second"].get<double>() * seconds,
+          row["tflops"].get<double>() * 1e12 * seconds};
+}
+
+TEST(Throughput, LeavesOutPaddingAndFrozenWeightsOnAnyLayout) {
+  const Scratch scratch;
+  // Each sequence of 16 has room for one record, of 10 inputs and 4 labels.
+  std::string records;
+  for (int i = 0; i < 32; ++i)
+    records += R"({"input_ids": [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11],)"
+               R"( "labels": [-100, -100, -100, -100, -100, -100, -100, 8, 9, 10, 11]})"
+               "\n";
+  scratch.write("records.jsonl", records);
+  const Words flags{"--data.train=" + (scratch / "records.jsonl").string(),
+                    "--training={steps: 3, seq_len: 16, global_batch_size: 4}",
+                    "--optimizer.freeze=[embed_tokens, layers.0]", "--metrics.log_freq=3",
+                    "--compile.enable=false"};
+  const auto freezes = [](const std::string& name) {
+    return name.starts_with("model.embed_tokens") || name.starts_with("model.layers.0");
+  };
+  const double flops = models::FlopCounter(models::parse_model_config(tiny_config()), freezes)
+                           .count({at::full({10}, 4, at::kDouble), 4 * 4});
+  for (const char* axis : {"expert", "pipeline"}) {
+    const auto [status, output] = run_process(
+        Words{program(), "launch", "--nproc-per-node=2", "train", write_tiny_job(scratch),
+              fmt::format("--parallelism.{}_parallel_degree=2", axis), "--job.dump_folder",
+              scratch / axis} +
+        flags);
+    ASSERT_EQ(status, 0) << output;
+    for (const nlohmann::json& row : read_json_lines(scratch / axis / "metrics.jsonl")) {
+      EXPECT_NEAR(work_in(row).first, 4 * 10, 1e-6) << axis;
+      EXPECT_NEAR(work_in(row).second, flops, 1) << axis;
+      EXPECT_LT(row["mfu"], 1);
+    }
+  }
+}
 
 TEST(Profiling, TracesEachRankAndLeavesTheLossesAlone) {
   const Scratch scratch;
