@@ -37,34 +37,52 @@ Tensor QuantizedWeight::dequantize() const {
   const Encoding& encoding = scheme.weights;
   const int64_t rows = codes.size(-2);
   const int64_t inputs = codes.size(-1);
+  const int64_t height = encoding.height(rows);
+  const int64_t width = encoding.width(inputs);
   const auto wide = [](const Tensor& x) { return x.to(at::kFloat); };
+  // Whole groups get dimensions of their own, over which their scales broadcast.
+  const bool is_whole = rows % height == 0 && inputs % width == 0;
   const auto per_weight = [&](const Tensor& x_RC) {
-    const Tensor x_NC = wide(x_RC).repeat_interleave(encoding.height(rows), -2).narrow(-2, 0, rows);
-    return x_NC.repeat_interleave(encoding.width(inputs), -1).narrow(-1, 0, inputs);
+    if (is_whole) return wide(x_RC).unsqueeze(-1).unsqueeze(-3);
+    const Tensor x_NC = wide(x_RC).repeat_interleave(height, -2).narrow(-2, 0, rows);
+    return x_NC.repeat_interleave(width, -1).narrow(-1, 0, inputs);
   };
   const auto with_outer = [&](const Tensor& inner_NC, const Tensor& outer_NS) {
     return per_weight(wide(inner_NC) *
                       wide(outer_NS).repeat_interleave(kSuperBlock / encoding.group_size, -1));
   };
+  const bool is_float =
+      encoding.grid == Grid::kFp8 || encoding.grid == Grid::kMx || encoding.grid == Grid::kNvfp4;
+  Tensor weights = is_float ? decode_floats(codes, encoding.bits) : wide(codes);
+  const Tensor x =
+      is_whole ? weights.unflatten(-1, {-1, width}).unflatten(-3, {-1, height}) : weights;
   switch (encoding.grid) {
     case Grid::kSymmetric:
-      return (wide(codes) - (1 << (encoding.bits - 1))) * per_weight(scales);
+      x.sub_(1 << (encoding.bits - 1)).mul_(per_weight(scales));
+      break;
     case Grid::kAsymmetric:
-      return (wide(codes) - per_weight(zeros)) * per_weight(scales);
+      x.sub_(per_weight(zeros)).mul_(per_weight(scales));
+      break;
     case Grid::kFp8:
-      return decode_floats(codes, 8) * per_weight(scales);
+      x.mul_(per_weight(scales));
+      break;
     case Grid::kMx:
-      return decode_floats(codes, encoding.bits) * per_weight((wide(scales) - 127).exp2());
+      x.mul_(per_weight((wide(scales) - 127).exp2()));
+      break;
     case Grid::kNvfp4:
-      return decode_floats(codes, 4) * per_weight(wide(scales) / outer_scales);
+      x.mul_(per_weight(wide(scales) / outer_scales));
+      break;
     case Grid::kQ41:
-      return wide(codes) * per_weight(scales) + per_weight(zeros);
+      x.mul_(per_weight(scales)).add_(per_weight(zeros));
+      break;
     case Grid::kQ4K:
-      return wide(codes) * with_outer(scales, outer_scales) - with_outer(zeros, outer_zeros);
+      x.mul_(with_outer(scales, outer_scales)).sub_(with_outer(zeros, outer_zeros));
+      break;
     case Grid::kQ6K:
-      return (wide(codes) - 32) * with_outer(scales, outer_scales);
+      x.sub_(32).mul_(with_outer(scales, outer_scales));
+      break;
   }
-  TORCH_CHECK(false, "unknown grid");
+  return weights;
 }
 
 }  // namespace switchyard::formats

@@ -25,14 +25,27 @@ GgufType type_for(const Layout& layout, const Place& place) {
   return place.storage == gguf::Storage::kFloat32 ? formats::kGgufF32 : formats::kGgufF16;
 }
 
+// ATen converts bfloat16 to float16 one element at a time, but has SIMD loops through float32.
+Tensor as_halves(const Tensor& floats, const std::string& name) {
+  constexpr int64_t kChunk = 1 << 18;
+  constexpr float kOverflow = 65520;  // The least that rounds to infinity.
+  const Tensor all = floats.flatten();
+  const Tensor halves = at::empty(all.sizes(), at::kHalf);
+  for (int64_t first = 0; first < all.numel(); first += kChunk) {
+    const Tensor chunk = all.slice(0, first, first + kChunk).to(at::kFloat);
+    const auto [lowest, highest] = chunk.aminmax();
+    require(std::max(-lowest.item<float>(), highest.item<float>()) < kOverflow,
+            "{} has values that are too large for GGUF's F16", name);
+    halves.slice(0, first, first + kChunk).copy_(chunk);
+  }
+  return halves.view(floats.sizes());
+}
+
 // On the CPU, as the file has it but for what Place::arrange() does.
 Tensor encode(const Rounded& model, const FileTensor& tensor, const GgufType& type) {
   if (type == formats::kGgufF32) return model.floats(tensor).to(at::kCPU, at::kFloat);
-  if (type != formats::kGgufF16) return formats::pack_gguf(model.quantized(tensor)).cpu();
-  Tensor halves = model.floats(tensor).to(at::kCPU, at::kHalf);
-  require(!halves.isinf().any().item<bool>(), "{} has values that are too large for GGUF's F16",
-          tensor.name);
-  return halves;
+  if (type != formats::kGgufF16) return formats::pack_gguf(model.quantized(tensor));
+  return as_halves(model.floats(tensor).cpu(), tensor.name);
 }
 
 class Reader {

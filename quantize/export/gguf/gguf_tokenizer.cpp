@@ -80,6 +80,7 @@ class Describer {
   }
 
   void read_vocabulary() {
+    bpe_.ids.reserve(texts_.size());
     for (const auto& [text, id] : file_.at("model").at("vocab").items()) {
       define(id, text, kNormal);
       bpe_.ids[text] = id;
