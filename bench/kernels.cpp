@@ -316,6 +316,18 @@ void fake_quantize(State& state, const Shape& s, bool compiled) {
   });
 }
 
+void round_to_q4_k(State& state, const Shape& s, bool searches, bool uses_kernels) {
+  constexpr formats::Encoding kEncoding{formats::Grid::kQ4K, 4, 32};
+  quantize::Quantizer quantizer(kEncoding, {.uses_kernels = uses_kernels});
+  const Tensor weight = s.random({s.experts, s.hidden, s.width});
+  const Tensor importance = s.random({s.experts, s.width}).to(at::kFloat).square();
+  repeat(state, [&] {
+    quantize::Rounding rounding(weight, kEncoding);
+    if (searches) quantizer.search(rounding, importance);
+    quantizer.quantize(rounding);
+  });
+}
+
 // The token that follows a quarter of the positions, in a Qwen3-MoE of four layers.
 void next_token(State& state, const Shape& s, bool cached) {
   const at::NoGradGuard no_grad;
@@ -396,6 +408,10 @@ void add_all() {
   add("norm_and_rope/reference", norm_and_rope, false);
   add("fake_quantize/fast", fake_quantize, true);
   add("fake_quantize/reference", fake_quantize, false);
+  add("round_to_nearest/fast", round_to_q4_k, false, true);
+  add("round_to_nearest/reference", round_to_q4_k, false, false);
+  add("search_scales/fast", round_to_q4_k, true, true);
+  add("search_scales/reference", round_to_q4_k, true, false);
   add("next_token/fast", next_token, true);
   add("next_token/reference", next_token, false);
 }

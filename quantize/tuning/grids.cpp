@@ -117,7 +117,16 @@ Tensor find_levels(const Encoding& encoding, const Scales& scales, const Tensor&
   return scales.zero.defined() ? code - scales.zero : code;
 }
 
-QuantizedWeight encode(const Encoding& encoding, const Scales& scales, const Tensor& level_CJG) {
+Tensor codes_of_levels(const Encoding& encoding, const Scales& scales, const Tensor& level_CJG) {
+  const Grid grid = encoding.grid;
+  const Tensor codes = is_float(grid)          ? encode_floats(level_CJG, encoding.bits)
+                       : is_signed(grid)       ? level_CJG + (1 << (encoding.bits - 1))
+                       : scales.zero.defined() ? level_CJG + scales.zero
+                                               : level_CJG;
+  return codes.to(at::kByte);
+}
+
+QuantizedWeight encode(const Encoding& encoding, const Scales& scales, const Tensor& codes_CJG) {
   const Grid grid = encoding.grid;
   const auto as = [](const Tensor& x, at::ScalarType type) { return x.defined() ? x.to(type) : x; };
   const at::ScalarType scale_type = grid == Grid::kFp8                        ? at::kFloat
@@ -125,12 +134,8 @@ QuantizedWeight encode(const Encoding& encoding, const Scales& scales, const Ten
                                     : grid == Grid::kMx || grid == Grid::kQ4K ? at::kByte
                                     : grid == Grid::kQ6K                      ? at::kChar
                                                                               : at::kHalf;
-  const Tensor codes = is_float(grid)          ? encode_floats(level_CJG, encoding.bits)
-                       : is_signed(grid)       ? level_CJG + (1 << (encoding.bits - 1))
-                       : scales.zero.defined() ? level_CJG + scales.zero
-                                               : level_CJG;
   return {.scheme = {encoding},
-          .codes = codes.to(at::kByte),
+          .codes = codes_CJG,
           .scales = scales.scales.to(scale_type),
           .zeros = as(scales.zeros, grid == Grid::kQ41 ? at::kHalf : at::kByte),
           .outer_scales = as(scales.outer_scales, grid == Grid::kNvfp4 ? at::kFloat : at::kHalf),

@@ -31,8 +31,12 @@ Scales find_scales(const formats::Encoding& encoding, const Tensor& low_CJ1, con
 Tensor find_levels(const formats::Encoding& encoding, const Scales& scales,
                    const Tensor& weight_CJG, const Tensor& offset_CJG, bool ends_learn);
 
+// As uint8.
+Tensor codes_of_levels(const formats::Encoding& encoding, const Scales& scales,
+                       const Tensor& level_CJG);
+
 // With the types that QuantizedWeight has, in the shapes of the arguments.
 formats::QuantizedWeight encode(const formats::Encoding& encoding, const Scales& scales,
-                                const Tensor& level_CJG);
+                                const Tensor& codes_CJG);
 
 }  // namespace switchyard::quantize

@@ -2,23 +2,48 @@
 
 #include <ATen/Parallel.h>
 
+#include "kernels/rounding.h"
+
 namespace switchyard::quantize {
 namespace {
 
 using formats::Grid;
 
 // What a search multiplies a range by.
-std::vector<double> trial_factors(const formats::Encoding& encoding) {
+std::vector<float> trial_factors(const formats::Encoding& encoding) {
   if (encoding.grid == Grid::kMx) return {0.5, 2};
-  std::vector<double> factors;
+  std::vector<float> factors;
   if (encoding.grid == Grid::kSymmetric || encoding.grid == Grid::kQ6K) {
     // The extreme weight lands up to this share of the way off its usual level.
     const double reach = encoding.bits == 2 ? 0.45 : (encoding.bits <= 4 ? 0.75 : 0.25);
-    for (int i = -90; i <= 90; ++i) factors.push_back(1 / (1 - reach * i / 90));
+    for (int i = -90; i <= 90; ++i) factors.push_back(static_cast<float>(1 / (1 - reach * i / 90)));
   } else {
-    for (int i = 50; i <= 150; ++i) factors.push_back(i / 100.0);
+    for (int i = 50; i <= 150; ++i) factors.push_back(static_cast<float>(i / 100.0));
   }
   return factors;
+}
+
+// None for the grids of small floats.
+std::optional<kernels::IntegerGrid> integer_grid(const formats::Encoding& encoding) {
+  using Zero = kernels::IntegerGrid::Zero;
+  const Grid grid = encoding.grid;
+  if (grid == Grid::kSymmetric || grid == Grid::kQ6K)
+    return kernels::IntegerGrid{encoding.bits, Zero::kMiddle, grid == Grid::kQ6K};
+  if (grid == Grid::kQ41 || grid == Grid::kQ4K)
+    return kernels::IntegerGrid{encoding.bits, Zero::kFloor, grid == Grid::kQ4K};
+  if (grid == Grid::kAsymmetric) return kernels::IntegerGrid{encoding.bits, Zero::kCode, false};
+  return std::nullopt;
+}
+
+formats::QuantizedWeight join_rows(const std::vector<formats::QuantizedWeight>& bands) {
+  formats::QuantizedWeight whole = bands[0];
+  for (const auto& [name, part] : formats::QuantizedWeight::kParts) {
+    if (!(whole.*part).defined()) continue;
+    Tensors each;
+    for (const formats::QuantizedWeight& band : bands) each.push_back(band.*part);
+    whole.*part = at::cat(each, -2);
+  }
+  return whole;
 }
 
 }  // namespace
@@ -33,11 +58,10 @@ Rounding::Rounding(const Tensor& weight_ENK, const formats::Encoding& encoding, 
       down_(at::divup(rows_, height_)),
       across_(at::divup(inputs_, width_)),
       weight_CJG_(group(weight_ENK.detach().to(at::kFloat))),
-      low_CJ1_(weight_CJG_.amin(2, true).clamp_max(0)),
-      high_CJ1_(weight_CJG_.amax(2, true).clamp_min(0)),
-      offset_CJG_(at::zeros_like(weight_CJG_).requires_grad_()),
-      alpha_CJ1_(at::ones_like(low_CJ1_).requires_grad_()),
-      beta_CJ1_(at::ones_like(low_CJ1_).requires_grad_()) {
+      offset_CJG_(at::zeros_like(weight_CJG_).requires_grad_()) {
+  std::tie(low_CJ1_, high_CJ1_) = kernels::find_ranges(weight_CJG_);
+  alpha_CJ1_ = at::ones_like(low_CJ1_).requires_grad_();
+  beta_CJ1_ = at::ones_like(low_CJ1_).requires_grad_();
   if (!largest_E.defined())
     largest_E = at::maximum(-low_CJ1_, high_CJ1_).view({matrices_, -1}).amax(1);
   largest_C11_ = largest_E.repeat_interleave(weight_CJG_.size(0) / matrices_).view({-1, 1, 1});
@@ -74,16 +98,16 @@ Quantizer::Quantizer(const formats::Encoding& encoding, Options options)
       forward_(options_.name, &Quantizer::forward, options_.region),
       error_(options_.name + ".search", &Quantizer::error, options_.region) {}
 
-std::pair<Scales, Tensor> Quantizer::scales_and_levels(const Tensors& inputs) const {
-  const auto& [weight_CJG, offset_CJG, alpha_CJ1, beta_CJ1, low_CJ1, high_CJ1, largest_C11] =
-      std::tie(inputs[0], inputs[1], inputs[2], inputs[3], inputs[4], inputs[5], inputs[6]);
-  const Scales scales =
-      find_scales(encoding_, beta_CJ1 * low_CJ1, alpha_CJ1 * high_CJ1, largest_C11);
-  return {scales, find_levels(encoding_, scales, weight_CJG, offset_CJG, options_.ends_learn)};
+Scales Quantizer::scales_of(const Tensors& inputs) const {
+  const auto& [alpha_CJ1, beta_CJ1, low_CJ1, high_CJ1, largest_C11] =
+      std::tie(inputs[2], inputs[3], inputs[4], inputs[5], inputs[6]);
+  return find_scales(encoding_, beta_CJ1 * low_CJ1, alpha_CJ1 * high_CJ1, largest_C11);
 }
 
 Tensors Quantizer::forward(const Tensors& inputs) const {
-  const auto [scales, level_CJG] = scales_and_levels(inputs);
+  const Scales scales = scales_of(inputs);
+  const Tensor level_CJG =
+      find_levels(encoding_, scales, inputs[0], inputs[1], options_.ends_learn);
   const Tensor scaled_CJG = level_CJG * scales.step;
   return {scales.floor.defined() ? scaled_CJG + scales.floor : scaled_CJG};
 }
@@ -108,12 +132,25 @@ Tensor Quantizer::fake_quantize(const Rounding& rounding) {
 
 void Quantizer::search(Rounding& rounding, const Tensor& importance_EK) {
   const at::NoGradGuard no_grad;
+  const Tensor importance_CJG =
+      rounding.group(importance_EK.unsqueeze(1).expand({-1, rounding.rows_, -1}));
+  const auto grid = integer_grid(encoding_);
+  if (options_.uses_kernels && grid && kernels::can_search_ranges(rounding.weight_CJG_)) {
+    kernels::search_ranges(*grid, rounding.weight_CJG_, importance_CJG, trial_factors(encoding_),
+                           rounding.low_CJ1_, rounding.high_CJ1_);
+  } else {
+    search_in_region(rounding, importance_CJG);
+  }
+  rounding.let_ranges_grow();
+}
+
+void Quantizer::search_in_region(Rounding& rounding, const Tensor& importance_CJG) {
   Tensors inputs = rounding.inputs();
-  inputs.push_back(rounding.group(importance_EK.unsqueeze(1).expand({-1, rounding.rows_, -1})));
+  inputs.push_back(importance_CJG);
   Tensor least_CJ1 = run(error_, inputs);
   const auto try_factors = [&](bool on_low, bool on_high) {
     const Tensor best_CJ1 = at::ones_like(least_CJ1);
-    for (const double factor : trial_factors(encoding_)) {
+    for (const float factor : trial_factors(encoding_)) {
       rounding.alpha_CJ1_.fill_(on_high ? factor : 1);
       rounding.beta_CJ1_.fill_(on_low ? factor : 1);
       const Tensor error_CJ1 = run(error_, inputs);
@@ -131,13 +168,28 @@ void Quantizer::search(Rounding& rounding, const Tensor& importance_EK) {
   }
   rounding.alpha_CJ1_.fill_(1);
   rounding.beta_CJ1_.fill_(1);
-  rounding.let_ranges_grow();
+}
+
+Tensor Quantizer::codes_of(const Rounding& rounding, const Scales& scales) const {
+  const Tensor& weight_CJG = rounding.weight_CJG_;
+  const auto grid = integer_grid(encoding_);
+  if (!options_.uses_kernels || !grid || !weight_CJG.is_cpu()) {
+    return codes_of_levels(encoding_, scales,
+                           find_levels(encoding_, scales, weight_CJG, rounding.offset_CJG_, false));
+  }
+  const auto given_or = [&](const Tensor& x_CJ1, int64_t value) {
+    return x_CJ1.defined() ? x_CJ1 : at::full_like(scales.step, value);
+  };
+  const bool is_signed = grid->zero == kernels::IntegerGrid::Zero::kMiddle;
+  return kernels::find_codes(
+      weight_CJG, rounding.offset_CJG_, scales.step, given_or(scales.floor, 0),
+      given_or(scales.zero, is_signed ? 1 << (grid->bits - 1) : 0), grid->bits);
 }
 
 formats::QuantizedWeight Quantizer::quantize(const Rounding& rounding) const {
   const at::NoGradGuard no_grad;
-  const auto [scales, level_CJG] = scales_and_levels(rounding.inputs());
-  formats::QuantizedWeight stack = encode(rounding.encoding_, scales, level_CJG);
+  const Scales scales = scales_of(rounding.inputs());
+  formats::QuantizedWeight stack = encode(rounding.encoding_, scales, codes_of(rounding, scales));
   stack.codes = rounding.ungroup(stack.codes);
   for (Tensor* part : {&stack.scales, &stack.zeros, &stack.outer_scales, &stack.outer_zeros}) {
     if (part->defined()) *part = part->reshape({rounding.matrices_, rounding.down_, -1});
@@ -145,6 +197,32 @@ formats::QuantizedWeight Quantizer::quantize(const Rounding& rounding) const {
   if (encoding_.grid == Grid::kNvfp4)
     stack.outer_scales = stack.outer_scales.narrow(1, 0, 1).narrow(2, 0, 1).contiguous();
   return stack;
+}
+
+formats::QuantizedWeight Quantizer::round(const Tensor& weight_NK,
+                                          const formats::Encoding& encoding, bool searches,
+                                          const Tensor& largest_1) {
+  const int64_t inputs = weight_NK.size(1);
+  const auto round_rows = [&](const Tensor& rows_NK) {
+    Rounding rounding(rows_NK.unsqueeze(0), encoding, largest_1);
+    if (searches) search(rounding, at::ones({1, inputs}, rows_NK.device()));
+    return quantize(rounding);
+  };
+  // Threads can share the kernels, but not a region.
+  if (!options_.uses_kernels || !integer_grid(encoding) || !weight_NK.is_cpu() ||
+      encoding.height(weight_NK.size(0)) > 1 || inputs > kernels::kLongestSearchedRun)
+    return round_rows(weight_NK);
+
+  // Each thread takes bands of rows whose float32 copies stay in its cache.
+  constexpr int64_t kWeightsPerBand = 1 << 18;
+  const int64_t threads = at::get_num_threads();
+  const Tensors bands =
+      weight_NK.chunk(at::divup(weight_NK.numel(), kWeightsPerBand * threads) * threads);
+  std::vector<formats::QuantizedWeight> rounded(bands.size());
+  at::parallel_for(0, std::ssize(bands), 1, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) rounded[i] = round_rows(bands[i]);
+  });
+  return join_rows(rounded);
 }
 
 std::vector<compile::RegionReport> Quantizer::reports() const {

@@ -66,6 +66,7 @@ class Quantizer final : public nn::Module, public nn::BuiltIn {
     std::string name = "quantizer";
     bool groups_vary = false;  // Not all weights will have groups of the same size.
     bool ends_learn = false;   // See find_levels().
+    bool uses_kernels = true;  // Those of kernels/rounding.h, where they apply.
     compile::RegionOptions region;
   };
 
@@ -74,13 +75,18 @@ class Quantizer final : public nn::Module, public nn::BuiltIn {
   // The rounded weights, as floats, differentiable in what `rounding` learns.
   Tensor fake_quantize(const Rounding& rounding);
   // Gives each group the range, among some hundred, with the least error. `importance_EK` weighs
-  // the inputs (SignRoundV2, arXiv:2512.04746).
+  // the inputs (SignRoundV2, arXiv:2512.04746). `rounding` must not have learned anything yet.
   void search(Rounding& rounding, const Tensor& importance_EK);
   formats::QuantizedWeight quantize(const Rounding& rounding) const;
+  // One matrix, as a stack of one, with nothing learned. A search weighs all inputs alike.
+  formats::QuantizedWeight round(const Tensor& weight_NK, const formats::Encoding& encoding,
+                                 bool searches, const Tensor& largest_1 = {});
   std::vector<compile::RegionReport> reports() const;
 
  private:
-  std::pair<Scales, Tensor> scales_and_levels(const Tensors& inputs) const;
+  Scales scales_of(const Tensors& inputs) const;
+  Tensor codes_of(const Rounding& rounding, const Scales& scales) const;
+  void search_in_region(Rounding& rounding, const Tensor& importance_CJG);
   Tensors forward(const Tensors& inputs) const;
   Tensors error(const Tensors& inputs_and_importance) const;
   Tensor run(compile::Region& region, const Tensors& inputs);

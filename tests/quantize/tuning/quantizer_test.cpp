@@ -1,5 +1,6 @@
 #include "quantize/tuning/quantizer.h"
 
+#include "kernels/rounding.h"
 #include "tests/support.h"
 
 namespace switchyard::test {
@@ -102,13 +103,81 @@ TEST(Quantizer, OneTraceServesTwentyShapes) {
   EXPECT_EQ(quantizer.reports().at(0).traces, 1);
 }
 
+// With short last groups, whole rows, and sizes and counts that fill no vector.
+constexpr Encoding kIntegerGrids[] = {
+    {kSymmetric, 4, 32}, {kSymmetric, 2, 21}, {kSymmetric, 8, -1}, {kAsymmetric, 3, 48},
+    {kAsymmetric, 8, 7}, {kQ41, 4, 32},       {kQ4K, 4, 32},       {kQ6K, 6, 16}};
+
+Quantizer without_kernels(const Encoding& encoding) {
+  return {encoding, {.uses_kernels = false, .region = {.enable = false}}};
+}
+
+// Its rows range from all zeros, through scales that are subnormal in float16, to large ones.
+Tensor varied_weights(int64_t rows) {
+  const Tensor w = at::randn({3, rows, 512}) * at::logspace(-7, 3, rows).unsqueeze(1);
+  w[0][0].zero_();
+  w[1].abs_();
+  return w.to(at::kBFloat16).to(at::kFloat);  // It then has ties.
+}
+
+TEST(Quantizer, TheKernelsGiveTheReferencesCodes) {
+  const Tensor w = varied_weights(47);
+  for (const int64_t size : {1, 4, 47, 512}) {
+    const auto [low, high] = kernels::find_ranges(w.view({-1, 3, size}));
+    const auto [plain_low, plain_high] = kernels::reference::find_ranges(w.view({-1, 3, size}));
+    EXPECT_TRUE(low.equal(plain_low) && high.equal(plain_high)) << size;
+  }
+  for (const Encoding& encoding : kIntegerGrids) {
+    const Rounding rounding(w, encoding);
+    for (const bool has_learned : {false, true}) {
+      if (has_learned) {
+        for (const Tensor& each : rounding.learned()) each.detach().add_(at::rand_like(each) - 0.5);
+      }
+      EXPECT_TRUE(eager(encoding).quantize(rounding).codes.equal(
+          without_kernels(encoding).quantize(rounding).codes))
+          << formats::Scheme{encoding}.name() << " " << has_learned;
+    }
+  }
+}
+
+TEST(Quantizer, TheKernelsSearchAsWellAsTheReference) {
+  const Tensor w = varied_weights(7);
+  const Tensor importance = at::rand({3, 512}).pow(4) + 0.01;
+  for (const Encoding& encoding : kIntegerGrids) {
+    const auto error_of_each_row = [&](Quantizer quantizer) {
+      Rounding rounding(w, encoding);
+      quantizer.search(rounding, importance);
+      const Tensor miss = quantizer.quantize(rounding).dequantize() - w;
+      return (miss.square() * importance.unsqueeze(1)).sum(2);
+    };
+    // They sum in different orders, so they may break a near tie differently.
+    EXPECT_TRUE(error_of_each_row(eager(encoding))
+                    .allclose(error_of_each_row(without_kernels(encoding)), 1e-3, 0))
+        << formats::Scheme{encoding}.name();
+  }
+}
+
+TEST(Quantizer, RoundingInBandsOfRowsEqualsRoundingTheWholeMatrix) {
+  const Tensor w = varied_weights(401).flatten(0, 1);  // More than two bands' worth.
+  for (const Encoding& encoding : kIntegerGrids) {
+    const bool searches = encoding.grid == kQ6K;
+    Quantizer quantizer = eager(encoding);
+    Rounding whole(w.unsqueeze(0), encoding);
+    if (searches) quantizer.search(whole, at::ones({1, 512}));
+    EXPECT_TRUE(quantizer.round(w, encoding, searches)
+                    .dequantize()
+                    .equal(quantizer.quantize(whole).dequantize()))
+        << formats::Scheme{encoding}.name();
+  }
+}
+
 TEST(Quantizer, EveryGridIsCompiledSearchedAndTunedAndEqualsItsCodes) {
   const Tensor w = at::randn({2, 24, 256}) * 0.02;
   const Tensor importance = at::rand({2, 256}).pow(4);
   const Tensor x = at::randn({256, 16});
   for (const Encoding& encoding : kOneOfEachGrid) {
     SCOPED_TRACE(formats::Scheme{encoding}.name());
-    Quantizer quantizer(encoding, {});
+    Quantizer quantizer(encoding, {.uses_kernels = false});
     Rounding rounding(w, encoding);
     const auto miss = [&] { return quantizer.quantize(rounding).dequantize() - w; };
     const auto weighted = [&] {
