@@ -12,10 +12,9 @@ namespace {
 constexpr int64_t kIterationsPerCheck = 10;
 constexpr double kOutlierShare = 0.001;
 
-bool needs_statistics(const Task& task) {
-  return task.plan.searches || std::ranges::any_of(task.layout.schemes, [](const auto& each) {
-           return each.second.has_input_scale();
-         });
+bool needs_input_ranges(const Layout& layout) {
+  return std::ranges::any_of(layout.schemes,
+                             [](const auto& each) { return each.second.has_input_scale(); });
 }
 
 // What follows a block reads it through a norm. Without this, the few tokens with huge activations
@@ -38,12 +37,13 @@ BlockTuner::BlockTuner(const Task& task)
       teacher_(task.layout, task.plan.seqlen, task.partial_options("float.", false)),
       student_(task.layout, task.plan.seqlen, task.partial_options("", true)),
       borrowed_("borrowed_tokens", &models::Experts::run, {.enable = task.plan.compile}) {
-  if (needs_statistics(task)) statistics_.emplace(teacher_.model());
+  const bool finds_ranges = needs_input_ranges(task.layout);
+  if (task.plan.searches || finds_ranges) statistics_.emplace(teacher_.model(), finds_ranges);
 }
 
-void BlockTuner::Best::consider(const WeightSet& weights, double its_error) {
-  if (!std::isnan(error) && !(its_error < error)) return;
-  error = its_error;
+void BlockTuner::Best::consider(const WeightSet& weights, Verdict its_verdict) {
+  if (!std::isnan(verdict.error) && !(its_verdict.error < verdict.error)) return;
+  verdict = std::move(its_verdict);
   snapshot = weights.snapshot();
 }
 
@@ -58,18 +58,23 @@ Outcome BlockTuner::tune(int64_t part) {
 
   WeightSet weights(task_.layout, quantizers_, student_, part, floats);
   Outcome outcome{.report = Json::object()};
+  Tensor reached_E = load_E;
   if (part == kEmbeddingPart) {
     if (task_.plan.searches) weights.search({});
     outcome.state = weights.ranges();
-    advance_untuned(part, weights.values());
+    const Tensors values = weights.values();
+    advance_students(part, values, values);
   } else {
     Best best = choose_start(part, weights, inputs.importance, outcome);
-    if (task_.plan.iters > 0 && !weights.is_all_float())
+    if (tunes() && !weights.is_all_float())
       improve(part, weights, borrow(part, load_E, outcome.report), best);
-    outcome.report["loss"] = best.error;
+    outcome.report["loss"] = best.verdict.error;
+    quantized_.judging_BSD.copy_(best.verdict.output_BSD);
+    if (tunes()) {
+      reached_E = advance_student(part, weights.values(), task_.calibration.tuning_windows,
+                                  quantized_.tuning_NSD);
+    }
   }
-
-  const Tensor reached_E = advance_student(part, weights.values());
   outcome.report["tokens_per_expert"] =
       reached_E.defined() ? as_vector(reached_E) : std::vector<int64_t>();
   outcome.weights = weights.results(inputs.ranges);
@@ -83,9 +88,11 @@ void BlockTuner::pass(int64_t part, const Store& store) {
   teacher_.bind(binding, part, teacher_.read(part, task_.floats));
   advance_teacher(part);
   student_.set_input_ranges(store.input_ranges(task_.layout));
-  advance_student(part, student_.read(part, task_.with_rounded(store.reader(task_.layout))));
-  advance_untuned(part,
-                  student_.read(part, task_.with_rounded(rounded_without_tuning(task_, store))));
+  const auto read = [&](const QuantizedReader& rounded) {
+    return student_.read(part, task_.with_rounded(rounded));
+  };
+  advance_students(part, read(store.reader(task_.layout)),
+                   tunes() ? read(rounded_without_tuning(task_, store)) : Tensors());
 }
 
 BlockTuner::Best BlockTuner::choose_start(int64_t part, WeightSet& weights,
@@ -93,20 +100,23 @@ BlockTuner::Best BlockTuner::choose_start(int64_t part, WeightSet& weights,
   Best start;
   Best untuned;
   const auto consider = [&] {
-    start.consider(weights, judge(part, weights, quantized_.judging_BSD));
-    untuned.consider(weights, judge(part, weights, untuned_BSD_));
+    const Tensors values = weights.values();
+    start.consider(weights, judge(part, values, quantized_.judging_BSD));
+    if (tunes()) untuned.consider(weights, judge(part, values, untuned_BSD_));
   };
   consider();
-  outcome.report["rtn_loss"] = start.error;
+  outcome.report["rtn_loss"] = start.verdict.error;
   if (task_.plan.searches) {
     weights.search(importance);
     consider();
   }
-  outcome.report["start_loss"] = start.error;
-  weights.restore(untuned.snapshot);
+  outcome.report["start_loss"] = start.verdict.error;
+  weights.restore((tunes() ? untuned : start).snapshot);
   outcome.state = weights.ranges();
-  advance_untuned(part, weights.values());
-  weights.restore(start.snapshot);
+  if (tunes()) {
+    untuned_BSD_.copy_(untuned.verdict.output_BSD);
+    weights.restore(start.snapshot);
+  }
   return start;
 }
 
@@ -120,7 +130,7 @@ void BlockTuner::improve(int64_t part, const WeightSet& weights,
       add_gradients(part, weights, borrowed, done * batches_per_step + i);
     step(weights, done++);
     if (done % kIterationsPerCheck == 0 || done == iters)
-      best.consider(weights, judge(part, weights, quantized_.judging_BSD));
+      best.consider(weights, judge(part, weights.values(), quantized_.judging_BSD));
     progress.set(done);
   }
   weights.restore(best.snapshot);
@@ -129,23 +139,26 @@ void BlockTuner::improve(int64_t part, const WeightSet& weights,
 std::pair<Tensor, InputStatistics::Gathered> BlockTuner::advance_teacher(int64_t part) {
   const Calibration& data = task_.calibration;
   advance(teacher_, part, data.judging_windows, float_.judging_BSD);
-  if (statistics_) statistics_->take({}, false);  // Nothing may be fitted to those windows.
+  if (statistics_) statistics_->start();  // Nothing may be fitted to the judging windows.
   const Tensor load_E = advance(teacher_, part, data.tuning_windows, float_.tuning_NSD);
   return {load_E, statistics_ ? statistics_->take(task_.ranks, task_.shares_experts())
                               : InputStatistics::Gathered()};
 }
 
-Tensor BlockTuner::advance_student(int64_t part, const Tensors& values) {
+Tensor BlockTuner::advance_student(int64_t part, const Tensors& values,
+                                   std::span<const int64_t> windows, Tensor& x_NSD) {
   nn::ScopedBinding binding;
   student_.bind(binding, part, values);
-  advance(student_, part, task_.calibration.judging_windows, quantized_.judging_BSD);
-  return advance(student_, part, task_.calibration.tuning_windows, quantized_.tuning_NSD);
+  return advance(student_, part, windows, x_NSD);
 }
 
-void BlockTuner::advance_untuned(int64_t part, const Tensors& values) {
-  nn::ScopedBinding binding;
-  student_.bind(binding, part, values);
-  advance(student_, part, task_.calibration.judging_windows, untuned_BSD_);
+void BlockTuner::advance_students(int64_t part, const Tensors& values,
+                                  const Tensors& untuned_values) {
+  const Calibration& data = task_.calibration;
+  advance_student(part, values, data.judging_windows, quantized_.judging_BSD);
+  if (!tunes()) return;
+  advance_student(part, values, data.tuning_windows, quantized_.tuning_NSD);
+  advance_student(part, untuned_values, data.judging_windows, untuned_BSD_);
 }
 
 Tensor BlockTuner::advance(PartialModel& partial, int64_t part, std::span<const int64_t> windows,
@@ -207,7 +220,6 @@ std::optional<BorrowedTokens> BlockTuner::borrow(int64_t layer, const Tensor& lo
         float_.tuning_NSD.narrow(0, 0, task_.own_batch_size()).to(task_.device, at::kFloat);
     borrowed->settle(*teacher_.model().blocks()[layer], batches_,
                      token_weights(target_BSD).mean().square() / target_BSD.size(2));
-    if (statistics_) statistics_->take({}, false);
     got_E.narrow(0, first, count).copy_(at::tensor(borrowed->counts(), at::kLong));
     task_.ranks.all_sum(got_E);
   }
@@ -217,27 +229,32 @@ std::optional<BorrowedTokens> BlockTuner::borrow(int64_t layer, const Tensor& lo
   return borrowed;
 }
 
+// The head's logits are too many to keep, so error() applies that part itself.
+Tensor BlockTuner::run_student(int64_t part, const Tensor& x_BSD) {
+  return part == student_.head_part() ? x_BSD : student_.run(part, x_BSD).x_BSD;
+}
+
 // Summed over the tokens.
-Tensor BlockTuner::error(int64_t part, const Tensor& x_BSD, const Tensor& target_BSD,
+Tensor BlockTuner::error(int64_t part, const Tensor& output_BSD, const Tensor& target_BSD,
                          bool ignores_outliers) {
   if (part == student_.head_part())
-    return models::kl_divergence(teacher_.model(), target_BSD, student_.model(), x_BSD);
+    return models::kl_divergence(teacher_.model(), target_BSD, student_.model(), output_BSD);
   const Tensor wide_BSD = target_BSD.to(at::kFloat);
-  Tensor miss_BN =
-      ((student_.run(part, x_BSD).x_BSD - wide_BSD) * token_weights(wide_BSD)).flatten(1);
+  Tensor miss_BN = ((output_BSD - wide_BSD) * token_weights(wide_BSD)).flatten(1);
   if (const auto count = static_cast<int64_t>(kOutlierShare * static_cast<double>(miss_BN.size(1)));
       ignores_outliers && count > 0)
     miss_BN = miss_BN.scatter(1, std::get<1>(miss_BN.detach().abs().topk(count)), 0);
-  return at::dot(miss_BN.flatten(), miss_BN.flatten()) / x_BSD.size(2);
+  return at::dot(miss_BN.flatten(), miss_BN.flatten()) / output_BSD.size(2);
 }
 
-// The error per token of the judging batch, which reaches the part as `x_BSD`.
-double BlockTuner::judge(int64_t part, const WeightSet& weights, const Tensor& x_BSD) {
+// The judging batch reaches the part as `x_BSD`.
+BlockTuner::Verdict BlockTuner::judge(int64_t part, const Tensors& values, const Tensor& x_BSD) {
   nn::ScopedBinding binding;
-  student_.bind(binding, part, weights.values());
-  const Tensor sum = error(part, x_BSD.to(task_.device), float_.judging_BSD.to(task_.device));
-  return task_.ranks.all_sum(sum.to(at::kDouble)).item<double>() /
-         static_cast<double>(task_.calibration.batch_size * task_.plan.seqlen);
+  student_.bind(binding, part, values);
+  const Tensor output_BSD = run_student(part, x_BSD.to(task_.device));
+  const Tensor sum = error(part, output_BSD, float_.judging_BSD.to(task_.device));
+  const auto tokens = static_cast<double>(task_.calibration.batch_size * task_.plan.seqlen);
+  return {task_.ranks.all_sum(sum.to(at::kDouble)).item<double>() / tokens, output_BSD};
 }
 
 void BlockTuner::add_gradients(int64_t part, const WeightSet& weights,
@@ -257,7 +274,8 @@ void BlockTuner::add_gradients(int64_t part, const WeightSet& weights,
   const at::AutoGradMode with_gradients(true);
   nn::ScopedBinding binding;
   student_.bind(binding, part, weights.values());
-  Tensor loss = error(part, batch_of(quantized_), batch_of(float_), task_.plan.ignores_outliers);
+  Tensor loss = error(part, run_student(part, batch_of(quantized_)), batch_of(float_),
+                      task_.plan.ignores_outliers);
   if (borrowed) {
     const Tensor own = borrowed->loss(borrowed_, *student_.model().blocks()[part], batch);
     if (own.defined()) loss = loss + own;

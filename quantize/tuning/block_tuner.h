@@ -30,21 +30,31 @@ class BlockTuner {
     Tensor tuning_NSD;  // N = P * B.
     Tensor judging_BSD;
   };
+  // What a part makes of the judging batch.
+  struct Verdict {
+    double error = NAN;  // Per token.
+    Tensor output_BSD;
+  };
   // The candidate with the least error so far.
   struct Best {
-    void consider(const WeightSet& weights, double its_error);
+    void consider(const WeightSet& weights, Verdict its_verdict);
 
-    double error = NAN;
+    Verdict verdict;
     Tensors snapshot;
   };
+
+  // Otherwise the student is the untuned model, and only the teacher needs the tuning windows.
+  bool tunes() const { return task_.plan.iters > 0; }
 
   // Runs the part on the windows' activations, in place. Returns the experts' load, if it has any.
   Tensor advance(PartialModel& partial, int64_t part, std::span<const int64_t> windows,
                  Tensor& x_NSD) const;
   // The same for the float model. It returns what it saw of the tuning windows, too.
   std::pair<Tensor, InputStatistics::Gathered> advance_teacher(int64_t part);
-  Tensor advance_student(int64_t part, const Tensors& values);
-  void advance_untuned(int64_t part, const Tensors& values);
+  Tensor advance_student(int64_t part, const Tensors& values, std::span<const int64_t> windows,
+                         Tensor& x_NSD);
+  // Takes the student's streams and the untuned one past a part that needs no judging.
+  void advance_students(int64_t part, const Tensors& values, const Tensors& untuned_values);
 
   // Leaves `weights` at the closed form that is best here, and notes the untuned model's choice.
   Best choose_start(int64_t part, WeightSet& weights, const NamedTensors& importance,
@@ -52,9 +62,10 @@ class BlockTuner {
   void improve(int64_t part, const WeightSet& weights,
                const std::optional<BorrowedTokens>& borrowed, Best& best);
   std::optional<BorrowedTokens> borrow(int64_t layer, const Tensor& load_E, Json& report);
-  Tensor error(int64_t part, const Tensor& x_BSD, const Tensor& target_BSD,
+  Tensor run_student(int64_t part, const Tensor& x_BSD);
+  Tensor error(int64_t part, const Tensor& output_BSD, const Tensor& target_BSD,
                bool ignores_outliers = false);
-  double judge(int64_t part, const WeightSet& weights, const Tensor& x_BSD);
+  Verdict judge(int64_t part, const Tensors& values, const Tensor& x_BSD);
   void add_gradients(int64_t part, const WeightSet& weights,
                      const std::optional<BorrowedTokens>& borrowed, int64_t batch);
   void step(const WeightSet& weights, int64_t iteration) const;

@@ -1,8 +1,24 @@
 #include "quantize/tuning/statistics.h"
 
 namespace switchyard::quantize {
+namespace {
 
-InputStatistics::InputStatistics(models::LanguageModel& model) {
+Tensor squares_by_input(const Tensor& x_RK) { return x_RK.to(at::kFloat).square().sum(0); }
+
+// One expert at a time, so that the squares stay in the cache.
+Tensor squares_by_expert(const Tensor& x_RK, const Tensor& offsets_L) {
+  const Tensor ends_L = offsets_L.to(at::kCPU, at::kLong).contiguous();
+  Tensors sums;
+  int64_t start = 0;
+  for (const int64_t end : std::span(ends_L.const_data_ptr<int64_t>(), ends_L.numel()))
+    sums.push_back(squares_by_input(x_RK.slice(0, std::exchange(start, end), end)));
+  return at::stack(sums);
+}
+
+}  // namespace
+
+InputStatistics::InputStatistics(models::LanguageModel& model, bool finds_ranges)
+    : finds_ranges_(finds_ranges) {
   model.walk([&](nn::Module& module, const std::string& path) {
     const auto hook = [this, path](const Tensors& inputs, const Tensor&) {
       observe(path + "weight", inputs);
@@ -13,26 +29,21 @@ InputStatistics::InputStatistics(models::LanguageModel& model) {
 }
 
 void InputStatistics::observe(const std::string& parameter, const Tensors& inputs) {
-  const Tensor x_RK = inputs[0].flatten(0, -2).to(at::kFloat);
-  Tensor sums;
-  if (inputs.size() == 1) {
-    sums = x_RK.square().sum(0);
-  } else {
-    const Tensor& offsets_L = inputs[1];
-    const Tensor expert_R =
-        at::searchsorted(offsets_L, at::arange(x_RK.size(0), offsets_L.options()),
-                         /*out_int32=*/false, /*right=*/true);
-    sums = at::zeros({offsets_L.size(0), x_RK.size(1)}, x_RK.options())
-               .index_add_(0, expert_R, x_RK.square());
-  }
-  const Tensor largest = x_RK.numel() == 0 ? at::zeros({}, x_RK.options()) : x_RK.abs().max();
+  if (!is_watching_) return;
+  const Tensor x_RK = inputs[0].flatten(0, -2);
+  const Tensor sums =
+      inputs.size() == 1 ? squares_by_input(x_RK) : squares_by_expert(x_RK, inputs[1]);
   Tensor& importance = gathered_.importance[parameter];
-  Tensor& range = gathered_.ranges[parameter];
   importance = importance.defined() ? importance + sums : sums;
+  if (!finds_ranges_) return;
+  const Tensor largest =
+      (x_RK.numel() == 0 ? at::zeros({}, x_RK.options()) : x_RK.abs().max()).to(at::kFloat);
+  Tensor& range = gathered_.ranges[parameter];
   range = range.defined() ? at::maximum(range, largest) : largest;
 }
 
 InputStatistics::Gathered InputStatistics::take(const parallel::Group& ranks, bool shares_experts) {
+  is_watching_ = false;
   Gathered all = std::exchange(gathered_, {});
   for (auto& [parameter, sums] : all.importance) {
     if (sums.dim() == 1 || !shares_experts) sums = ranks.all_sum(sums);
