@@ -1,11 +1,13 @@
 #include "launch/environment.h"
 
+#include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <dlfcn.h>
 #include <fmt/format.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
 #include <csignal>
+#include <cstdio>
 #include <cstdlib>
 
 #include "base/process.h"
@@ -54,6 +56,13 @@ void prepare_process() {
   limit_matmul_caches();
   parallel::forget_torchruns_thread_count();  // OpenMP reads it as it starts.
   start_openmp();
+}
+
+int finish_process(int status) {
+  // The leak checker and NVIDIA's profilers report during a normal exit.
+  if (C10_ASAN_ENABLED || c10::impl::hasDeviceGuardImpl(c10::kCUDA)) return status;
+  static_cast<void>(std::fflush(nullptr));  // A command that succeeded has checked its own flush.
+  std::_Exit(status);
 }
 
 }  // namespace switchyard::launch

@@ -1,3 +1,7 @@
+#include "launch/environment.h"
 #include "launch/program.h"
 
-int main(int argc, char** argv) { return switchyard::launch::run_program(argc, argv); }
+int main(int argc, char** argv) {
+  using namespace switchyard::launch;
+  return finish_process(run_program(argc, argv));
+}
