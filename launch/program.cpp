@@ -31,7 +31,7 @@ constexpr Command kCommands[] = {
      "Run a command on several ranks, of this machine or of several.", nullptr, launch_options},
     {"verify", "JOB.yaml [--section.key VALUE]...",
      "Compare a few steps on the job's layout with one eager process.", verify, train_options},
-    {"quantize", "--model DIR --dataset FILE --output_dir DIR [flags]",
+    {"quantize", "--model DIR [--dataset FILE] --output_dir DIR [flags]",
      "Quantize a model with AutoRound.", quantize, quantize_options},
     {"eval", "--model DIR --dataset FILE [--seqlen N] [--reference DIR] [--json]",
      "Measure loss, perplexity and KL.", eval, eval_options},

@@ -9,6 +9,7 @@
 #include "kernels/gpu/gpu.h"
 #include "parallel/comm/texts.h"
 #include "quantize/budget.h"
+#include "quantize/data_free.h"
 #include "quantize/preflight.h"
 #include "quantize/result.h"
 #include "quantize/tuning/tuning.h"
@@ -94,9 +95,8 @@ FloatModel FloatModel::from_folder(const fs::path& folder, std::string_view key)
 }
 
 Json describe(uint64_t model_fingerprint, const Plan& plan, const Calibration& calibration) {
-  Json settings = plan.to_json();
-  settings.update({{"model_hash", fmt::format("{:016x}", model_fingerprint)},
-                   {"model_iters", calibration.model_iters},
+  Json settings = describe(model_fingerprint, plan);
+  settings.update({{"model_iters", calibration.model_iters},
                    {"nsamples", calibration.nsamples},
                    {"batch_size", calibration.batch_size},
                    {"dataset_hash", fmt::format("{:016x}", calibration.tuning.fingerprint())},
@@ -141,7 +141,7 @@ Json run_autoround(const std::function<FloatModel()>& open, const Calibration& c
     require_one_layout(plan, layout, *float_model);
     outputs = claim_outputs(plan, destination, report["settings"], was_interrupted);
     require_memory_to_tune_model(*task, kernels::memory_per_rank(device, world.local_size()));
-    const uint64_t weights_hash = check_weights(*task, *float_model);
+    const uint64_t weights_hash = check_weights(plan, layout, *float_model);
     Store::prepare(unfinished, store_key(report["settings"], float_model->config, weights_hash),
                    plan.prefix, destination.overwrites);
   });

@@ -7,20 +7,21 @@
 
 namespace switchyard::quantize {
 
-uint64_t check_weights(const Task& task, const FloatModel& float_model) {
+uint64_t check_weights(const Plan& plan, const Layout& layout, const FloatModel& float_model) {
   uint64_t hash = 0;
-  const Rounded model{task.layout, float_model.tokenizer_files, float_model.dtype};
-  for (const FileTensor& tensor : task.layout.tensors) {
+  const Rounded model{layout, float_model.tokenizer_files, float_model.dtype};
+  for (const FileTensor& tensor : layout.tensors) {
     const Tensor weight = float_model.floats(tensor).cpu().contiguous();
     hash = hash_bytes(formats::bytes_of(weight), hash);
-    const auto [lowest, highest] = weight.to(at::kFloat).aminmax();
-    const Tensor largest = at::maximum(-lowest, highest);
+    const bool is_usual = weight.is_floating_point() && weight.element_size() > 1;
+    const auto [lowest, highest] = (is_usual ? weight : weight.to(at::kFloat)).aminmax();
+    const Tensor largest = at::maximum(-lowest, highest).to(at::kFloat);
     require(largest.isfinite().item<bool>(), "the model's {} holds a NaN or an infinity",
             tensor.name);
-    for (const FormatId& id : task.plan.all_formats()) {
-      const at::ScalarType type = make_format(id, task.plan.prefix)->stored_type(model, tensor);
+    for (const FormatId& id : plan.all_formats()) {
+      const at::ScalarType type = make_format(id, plan.prefix)->stored_type(model, tensor);
       require(largest.to(type).isfinite().item<bool>(),
-              "{}format {} stores {} as {}, which cannot hold {}", task.plan.prefix, id.name(),
+              "{}format {} stores {} as {}, which cannot hold {}", plan.prefix, id.name(),
               tensor.name, c10::getDtypeNames(type).first, largest.item<double>());
     }
   }

@@ -8,7 +8,7 @@ namespace switchyard::quantize {
 
 // Rejects a weight that is not finite, or that a format cannot store. Since it reads the whole
 // model, it returns a hash of all of it.
-uint64_t check_weights(const Task& task, const FloatModel& float_model);
+uint64_t check_weights(const Plan& plan, const Layout& layout, const FloatModel& float_model);
 
 // One tuning serves all formats, so each must want the schemes that the first does.
 void require_one_layout(const Plan& plan, const Layout& layout, const FloatModel& float_model);

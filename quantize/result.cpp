@@ -36,9 +36,8 @@ WeightReader as_stored_by(const Format& format, const Rounded& model) {
   };
 }
 
-void verify_files(const Format& format, const Rounded& model, const fs::path& folder) {
+void verify_files(const Format& format, const Rounded& model, const WeightReader& read_back) {
   const WeightReader measured = as_stored_by(format, model);
-  const WeightReader read_back = format.read_back(model.layout, folder);
   for (const FileTensor& tensor : model.layout.tensors) {
     TORCH_CHECK(read_back(tensor).to(at::kFloat).equal(measured(tensor)),
                 "the file that was written gives ", tensor.name,
@@ -89,6 +88,25 @@ Json choose_best(const Task& task, const Store& store, const FormatId& id, const
   return scores;
 }
 
+Json write_and_publish(const Format& format, const Rounded& model, const Output& output,
+                       Json report) {
+  const log::Stopwatch watch;
+  StagedFolder staged(output.destination.folder, output.destination.key);
+  const fs::path last = format.write(model, staged.path());
+  report["seconds"] = report["seconds"].get<double>() + watch.seconds();
+  require_unchanged_inputs();  // That would otherwise pass for a fault of the writer.
+  {
+    // Opening the files checks their names and shapes.
+    const WeightReader read_back = format.read_back(model.layout, staged.path());
+    if (report.contains("tuned")) verify_files(format, model, read_back);
+  }
+  report.update(describe_files(output.format, format, model, staged.path()));
+  write_json(staged.path() / kReportFile, report);
+  require_unchanged_inputs();
+  output.publish(staged, last);
+  return report;
+}
+
 }  // namespace
 
 Json publish_best(const Task& task, const FloatModel& float_model, const Store& store,
@@ -97,18 +115,12 @@ Json publish_best(const Task& task, const FloatModel& float_model, const Store& 
   Rounded model{task.layout, float_model.tokenizer_files, float_model.dtype, float_model.floats,
                 {},          float_model.carried};
   report.update(choose_best(task, store, output.format, *format, model));
+  return write_and_publish(*format, model, output, std::move(report));
+}
 
-  const log::Stopwatch watch;
-  StagedFolder staged(output.destination.folder, output.destination.key);
-  const fs::path last = format->write(model, staged.path());
-  report["seconds"] = report["seconds"].get<double>() + watch.seconds();
-  require_unchanged_inputs();  // That would otherwise pass for a fault of the writer.
-  verify_files(*format, model, staged.path());
-  report.update(describe_files(output.format, *format, model, staged.path()));
-  write_json(staged.path() / kReportFile, report);
-  require_unchanged_inputs();
-  output.publish(staged, last);
-  return report;
+Json publish_unmeasured(const Rounded& model, const Output& output, const std::string& prefix,
+                        Json report) {
+  return write_and_publish(*make_format(output.format, prefix), model, output, std::move(report));
 }
 
 }  // namespace switchyard::quantize

@@ -12,4 +12,8 @@ namespace switchyard::quantize {
 Json publish_best(const Task& task, const FloatModel& float_model, const Store& store,
                   const Output& output, Json report);
 
+// The same for a model that there is no text to measure on.
+Json publish_unmeasured(const Rounded& model, const Output& output, const std::string& prefix,
+                        Json report);
+
 }  // namespace switchyard::quantize

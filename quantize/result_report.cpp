@@ -52,6 +52,29 @@ double bits_per_block_weight(bool is_packed, const Format& format, const Rounded
   return matrix_bits / weights;
 }
 
+std::string table_of_scores(const Json& report) {
+  const std::string tokens =
+      fmt::format("{} {} tokens", log::with_commas(report["float"]["tokens"]),
+                  report["held_out"] ? "held-out" : "tuned-on");
+  std::string table = fmt::format("{:<26}{:>12}{:>12}\n", tokens, "perplexity", "KL");
+  const auto row = [&](const std::string& label, const char* key) {
+    if (!report.contains(key)) return;
+    // A figure that was not finite is null in a report that has been read from its file.
+    const auto figure = [&](const char* name) {
+      const Json value = report[key].value(name, Json(0.0));
+      return value.is_number() ? value.get<double>() : NAN;
+    };
+    table += fmt::format("{:<26}{:>12.4f}{:>12.6f}\n", label, figure("perplexity"), figure("kl"));
+  };
+  row("float", "float");
+  row("round-to-nearest", "rtn");
+  row("searched scales", "opt_rtn");
+  row("tuned, and discarded", "discarded");
+  row(fmt::format("result, at {:.3g} bits", report.value("bits_per_weight", 0.0)), "tuned");
+  row("were its inputs rounded", "with_rounded_inputs");
+  return table;
+}
+
 }  // namespace
 
 Json describe_files(const FormatId& id, const Format& format, const Rounded& model,
@@ -74,27 +97,13 @@ Json describe_files(const FormatId& id, const Format& format, const Rounded& mod
 }
 
 std::string summarize(const Json& report) {
-  const std::string tokens =
-      fmt::format("{} {} tokens", log::with_commas(report["float"]["tokens"]),
-                  report["held_out"] ? "held-out" : "tuned-on");
-  std::string table = fmt::format("{:<26}{:>12}{:>12}\n", tokens, "perplexity", "KL");
-  const auto row = [&](const std::string& label, const char* key) {
-    if (!report.contains(key)) return;
-    // A figure that was not finite is null in a report that has been read from its file.
-    const auto figure = [&](const char* name) {
-      const Json value = report[key].value(name, Json(0.0));
-      return value.is_number() ? value.get<double>() : NAN;
-    };
-    table += fmt::format("{:<26}{:>12.4f}{:>12.6f}\n", label, figure("perplexity"), figure("kl"));
-  };
-  row("float", "float");
-  row("round-to-nearest", "rtn");
-  row("searched scales", "opt_rtn");
-  row("tuned, and discarded", "discarded");
-  row(fmt::format("result, at {:.3g} bits", report.value("bits_per_weight", 0.0)), "tuned");
-  row("were its inputs rounded", "with_rounded_inputs");
+  const std::string scores =
+      report.contains("float")
+          ? table_of_scores(report)
+          : fmt::format("The result has {:.3g} bits. With no dataset, its KL was not measured.\n",
+                        report.value("bits_per_weight", 0.0));
   const bool is_fake = report.value("format", "") == FormatId{FormatKind::kFake}.name();
-  return table +
+  return scores +
          fmt::format("The bits are the blocks' average. As {}, the files take {} bytes{}.\n",
                      report.value("format", ""), log::with_commas(report["file_bytes"]),
                      is_fake ? ", since they hold floats" : "");

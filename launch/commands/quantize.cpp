@@ -2,6 +2,7 @@
 #include "launch/commands/autoround_flags.h"
 #include "launch/commands/model_flags.h"
 #include "parallel/device.h"
+#include "quantize/data_free.h"
 #include "quantize/export/output.h"
 #include "quantize/model_defaults.h"
 #include "trainer/checkpoint/export.h"
@@ -64,10 +65,12 @@ struct Inputs {
             flags.model);
     plan = quantize::fit_to_model(plan, flags.settings, float_model.config,
                                   float_model.tokenizer_files);
-    float_model.layout =
-        quantize::choose_layout(plan, float_model.config, float_model.tokenizer_files);
-    require(!flags.settings.dataset.empty(),
-            "--dataset is missing; give some text to calibrate on and to measure the result with");
+    layout = quantize::choose_layout(plan, float_model.config, float_model.tokenizer_files);
+    float_model.layout = layout;
+    if (flags.settings.dataset.empty()) {
+      quantize::require_data_free(plan, layout);
+      return;
+    }
     calibration = std::make_unique<quantize::Calibration>(
         plan, data::Corpus(list_datasets(flags.settings.dataset),
                            float_model.tokenizer_files.vocabulary(float_model.config), plan.seqlen,
@@ -77,8 +80,25 @@ struct Inputs {
   fs::path folder;
   quantize::FloatModel float_model;
   quantize::Plan plan;
-  std::unique_ptr<quantize::Calibration> calibration;
+  quantize::Layout layout;
+  std::unique_ptr<quantize::Calibration> calibration;  // Null without a dataset.
 };
+
+// The first rank gets the report.
+Json run_quantizer(const Inputs& inputs, const quantize::Destination& destination,
+                   at::Device device, const parallel::World& world) {
+  if (inputs.calibration) {
+    return quantize::run_autoround([&] { return inputs.float_model; }, *inputs.calibration,
+                                   inputs.plan, destination, device, world);
+  }
+  Json report;
+  world.together([&] {
+    if (world.rank() != 0) return;
+    report = quantize::quantize_without_data(inputs.float_model, inputs.plan, inputs.layout,
+                                             destination, device);
+  });
+  return report;
+}
 
 }  // namespace
 
@@ -97,15 +117,15 @@ void quantize(Arguments arguments, parallel::World& world) {
   const at::Device device = parallel::open_device(wanted, world, "--device");
   std::unique_ptr<Inputs> inputs;
   world.together([&] { inputs = std::make_unique<Inputs>(flags, device); });
+  const uint64_t fingerprint = inputs->float_model.fingerprint;
   trainer::require_agreement(
-      quantize::describe(inputs->float_model.fingerprint, inputs->plan, *inputs->calibration),
+      inputs->calibration ? quantize::describe(fingerprint, inputs->plan, *inputs->calibration)
+                          : quantize::describe(fingerprint, inputs->plan),
       world);
   const StopSignals signals;
   const std::jthread watcher = trainer::stop_at_a_signal(world);
   trainer::with_memory_advice(trainer::quantization_advice("--"), [&] {
-    const Json report =
-        quantize::run_autoround([&] { return inputs->float_model; }, *inputs->calibration,
-                                inputs->plan, flags.destination(), device, world);
+    const Json report = run_quantizer(*inputs, flags.destination(), device, world);
     if (world.rank() == 0) fmt::print("{}", quantize::summarize(report));
   });
 }

@@ -6,6 +6,7 @@
 #include "models/inference.h"
 #include "models/loaded_model.h"
 #include "quantize/autoround.h"
+#include "quantize/data_free.h"
 #include "quantize/step_store.h"
 #include "tests/trainer/runs.h"
 #include "trainer/run.h"
@@ -25,9 +26,7 @@ class QuantizedResult : public ::testing::Test {
     trainer::run_job(tiny_job(scratch, Words{"--compile.enable=false"} + flags), world());
   }
 
-  // `on_read` is told each tensor's name, and how often it has been read before.
-  Json quantize(const std::string& folder, const Words& flags,
-                const std::function<void(const std::string&, int)>& on_read = {}) {
+  static quantize::Settings settings_of(const Words& flags) {
     quantize::Settings settings{.group_size = 32,
                                 .iters = 0,
                                 .nsamples = 16,
@@ -36,6 +35,23 @@ class QuantizedResult : public ::testing::Test {
     Options options;
     settings.declare(options);
     options.read_flags(flags);
+    return settings;
+  }
+
+  Json quantize_without_data(const std::string& folder, const Words& flags) const {
+    const quantize::Settings settings = settings_of(flags);
+    const quantize::Plan plan(settings, 16, "--");
+    const auto model = quantize::FloatModel::from_folder(scratch / "out/model", "--model");
+    const auto layout = quantize::choose_layout(plan, model.config, model.tokenizer_files);
+    quantize::require_data_free(plan, layout);
+    return quantize::quantize_without_data(
+        model, plan, layout, {scratch / folder, "--output_dir", settings.overwrite}, at::kCPU);
+  }
+
+  // `on_read` is told each tensor's name, and how often it has been read before.
+  Json quantize(const std::string& folder, const Words& flags,
+                const std::function<void(const std::string&, int)>& on_read = {}) {
+    const quantize::Settings settings = settings_of(flags);
     const quantize::Plan plan(settings, 16, "--");
     calibration.emplace(plan,
                         data::Corpus({scratch / "train.npy"}, {.size = 300}, 16, "--dataset"));
@@ -159,6 +175,59 @@ TEST_F(QuantizedResult, ItsBitsCountFloatMatricesAndItsBytesAreThoseWritten) {
   // With eight experts, keys and values are Q8_0.
   EXPECT_DOUBLE_EQ(gguf["bits_per_weight"], average((2 * 4.5 + 8.5) / 3, 16));
   EXPECT_EQ(gguf["file_bytes"], fs::file_size(scratch / "g/model.gguf"));
+}
+
+TEST_F(QuantizedResult, RoundingToNearestWritesTheSameFilesWithoutData) {
+  for (const Words& scheme : std::vector<Words>{{"--bits=3", "--asym"},
+                                                {"--scheme=NVFP4A16", "--group_size=16"},
+                                                {"--scheme=W8A8"},
+                                                {"--format=gguf:q4_0"}}) {
+    const Words flags = scheme + Words{"--recipe=rtn", "--overwrite"};
+    const Json measured = quantize("with", flags);
+    const Json report = quantize_without_data("without", flags);
+    ASSERT_EQ(names_in(scratch / "without"), names_in(scratch / "with")) << scheme[0];
+    for (const std::string& name : names_in(scratch / "with")) {
+      if (name == "quantize.json") continue;
+      EXPECT_TRUE(bytes_of(scratch / "without" / name) == bytes_of(scratch / "with" / name))
+          << scheme[0] << " " << name;
+    }
+    EXPECT_EQ(report["bits_per_weight"], measured["bits_per_weight"]);
+    EXPECT_FALSE(report.contains("kl"));
+    EXPECT_THAT(quantize::summarize(report), HasSubstr("KL was not measured"));
+  }
+}
+
+TEST_F(QuantizedResult, SearchingWithoutDataBringsEveryMatrixCloser) {
+  EXPECT_EQ(quantize_without_data("rtn", {"--format=fake", "--recipe=rtn"})["kept"], "rtn");
+  EXPECT_EQ(quantize_without_data("searched", {"--format=fake"})["kept"], "opt_rtn");
+  const auto read = [&](const char* folder) {
+    return formats::read_safetensors(scratch / folder / "model.safetensors");
+  };
+  const auto nearest = read("rtn");
+  const auto searched = read("searched");
+  for (const auto& [name, value] : read("out/model")) {
+    if (!name.ends_with("_proj.weight")) continue;
+    EXPECT_LT(searched.at(name).dist(value).item<double>(),
+              nearest.at(name).dist(value).item<double>())
+        << name;
+  }
+}
+
+TEST_F(QuantizedResult, WithoutDataItRefusesWhatNeedsSomeAndReplacesNothing) {
+  const auto expect_refusal = [&](const Words& flags, const char* reason) {
+    EXPECT_THAT([&] { quantize_without_data("q", flags); },
+                ThrowsMessage<InputError>(HasSubstr(reason)));
+  };
+  expect_refusal({"--iters=1"}, "to tune on");
+  expect_refusal({"--recipe=best"}, "to tune on");
+  expect_refusal({"--scheme=NVFP4", "--group_size=16"}, "the scale of its inputs");
+  expect_refusal({"--avg_bits=4", "--options=W2A16,W8A16"}, "to choose among them");
+  interrupt("q", {});
+  expect_refusal({}, "holds an unfinished result");
+  quantize_without_data("q", {"--overwrite"});
+  EXPECT_THAT(names_in(scratch / "q"),
+              ElementsAre("config.json", "model.safetensors", "quantize.json"));
+  expect_refusal({}, "holds another result");
 }
 
 TEST_F(QuantizedResult, SeveralFormatsShareOneTuningOrAreRefused) {

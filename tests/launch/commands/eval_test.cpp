@@ -112,5 +112,23 @@ TEST_F(EvalCommand, QuantizeTakesACommandLineOfAutoRounds) {
   EXPECT_THAT(run(flags + Words{"--device_map=0,1"}).output, HasSubstr("switchyard launch"));
 }
 
+TEST_F(EvalCommand, QuantizeNeedsADatasetOnlyToTune) {
+  const Words flags{"quantize", "--model", make_model("out"), "--output_dir", scratch / "q"};
+  const ProcessResult refused = run(flags);
+  EXPECT_EQ(refused.status, 2);
+  EXPECT_THAT(refused.output, HasSubstr("--dataset is missing; give some text to tune on"));
+  EXPECT_FALSE(fs::exists(scratch / "q"));
+
+  const ProcessResult converted = run(flags + Words{"--format=gguf:f16"});
+  EXPECT_EQ(converted.status, 0) << converted.output;
+  EXPECT_THAT(converted.output, HasSubstr("KL was not measured"));
+  EXPECT_THAT(names_in(scratch / "q"), ElementsAre("model.gguf", "quantize.json"));
+
+  const ProcessResult launched = run(Words{"launch", "--nproc-per-node=2"} + flags +
+                                     Words{"--format=gguf:q4_0", "--iters=0", "--overwrite"});
+  EXPECT_EQ(launched.status, 0) << launched.output;
+  EXPECT_EQ(read_json_object(scratch / "q/quantize.json")["format"], "gguf:q4_0");
+}
+
 }  // namespace
 }  // namespace switchyard::test
