@@ -122,11 +122,12 @@ void grouped_mm(State& state, const Shape& s, decltype(kernels::grouped_mm)* mul
 
 // 4 bits in groups of 32. Without `multiply`, the same matrix as floats.
 void packed_mm(State& state, const Shape& s, int64_t rows,
-               decltype(kernels::multiply_packed)* multiply) {
-  const kernels::PackedMatrix w(
+               decltype(kernels::multiply_packed)* multiply, bool may_round) {
+  kernels::PackedMatrix w(
       {at::randint(INT32_MAX, {s.vocabulary, s.width / 8}, at::kInt),
        at::randn({s.vocabulary, s.width / 32}, at::kHalf), Tensor(), 4, 32, s.width},
       s.options.device());
+  w.may_round_inputs = may_round;
   const Tensor floats = kernels::expand_packed(w).to(s.options).contiguous();
   const kernels::PackedProduct product{s.random({rows, s.width}), &w,
                                        s.random({rows, s.vocabulary})};
@@ -135,6 +136,15 @@ void packed_mm(State& state, const Shape& s, int64_t rows,
     kernels::linear(product.x_MK, floats);
   });
   count_flops(state, rows * floats.numel());
+}
+
+// A bfloat16 matrix, which only a CPU packs.
+void packed_float_mm(State& state, const Shape& s, int64_t rows, bool may_round) {
+  const kernels::PackedMatrix w(at::randn({s.vocabulary, s.width}, at::kBFloat16), may_round);
+  const kernels::PackedProduct product{at::randn({rows, s.width}), &w,
+                                       at::empty({rows, s.vocabulary})};
+  repeat(state, [&] { kernels::multiply_packed({&product, 1}); });
+  count_flops(state, rows * s.vocabulary * s.width);
 }
 
 void grouped_outer(State& state, const Shape& s, decltype(kernels::grouped_outer)* multiply) {
@@ -376,9 +386,12 @@ void add_all() {
   add("grouped_mm/reference", grouped_mm, &plain::grouped_mm);
   for (const int64_t rows : {1, 8, 512}) {
     const std::string name = fmt::format("packed_mm_{}_rows", rows);
-    add(name + "/fast", packed_mm, rows, &kernels::multiply_packed);
-    add(name + "/reference", packed_mm, rows, &plain::multiply_packed);
-    add(name + "/floats", packed_mm, rows, nullptr);
+    add(name + "/fast", packed_mm, rows, &kernels::multiply_packed, false);
+    add(name + "/integers", packed_mm, rows, &kernels::multiply_packed, true);
+    add(name + "/16_bit_floats", packed_float_mm, rows, false);
+    add(name + "/16_bit_integers", packed_float_mm, rows, true);
+    add(name + "/reference", packed_mm, rows, &plain::multiply_packed, false);
+    add(name + "/floats", packed_mm, rows, nullptr, false);
   }
   add("grouped_outer/fast", grouped_outer, &kernels::grouped_outer);
   add("grouped_outer/reference", grouped_outer, &plain::grouped_outer);

@@ -1,10 +1,13 @@
-// Products with a matrix of N outputs by K inputs that is kept as small integers. For inference:
-// they have no derivative, and a region that calls them runs eagerly.
+// Products with a matrix of N outputs by K inputs that is kept as small integers, or as floats of
+// its file's width. For inference: they have no derivative, and a region that calls them runs
+// eagerly.
 #pragma once
 
 #include <ATen/ATen.h>
 
 #include <span>
+
+#include "kernels/cpu/simd_packed.h"
 
 namespace switchyard::kernels {
 
@@ -24,6 +27,10 @@ struct PackedMatrix {
   };
 
   explicit PackedMatrix(const Rows& rows, at::Device device = at::kCPU);
+  // Floats, on a CPU, in the narrowest type that holds them exactly. With `may_round`, those that
+  // fit 16 bits become signed codes of that width, if their rows divide into groups. Each then
+  // moves by at most 1 / 32,700 of its group's norm, and most bfloat16s do not move at all.
+  PackedMatrix(const Tensor& floats_NK, bool may_round);
 
   int64_t bytes() const;
 
@@ -32,20 +39,26 @@ struct PackedMatrix {
   int64_t inputs;
   int64_t outputs;
   // The outputs are padded to P panels of L = simd::kPanel.
-  Tensor words_PWL;
+  Tensor words_PWL;   // float16 and float32 weights have their own type here, and W = K.
   Tensor scales_PCL;  // float16 if that holds them exactly, or else float32.
   Tensor zeros_PCL;
+  simd::Element element = simd::Element::kCode;
+  // Lets a CPU multiply codes with its integer dot products. It rounds float32 inputs to 16 bits
+  // for them, with a scale for each group, or for each 128 inputs of a longer one.
+  bool may_round_inputs = false;
 };
 
-// y = x transpose(w)
+// y = x transpose(w). All dimensions but the last count rows.
 struct PackedProduct {
   Tensor x_MK;
   const PackedMatrix* w;
-  Tensor y_MN;  // Contiguous, and of x's type.
+  Tensor y_MN;            // Contiguous, and of x's type.
+  int64_t first_row = 0;  // The other rows of y are left alone.
+  std::optional<int64_t> end_row;
 };
 
-// The threads share all the products. In float32 on a CPU, the results have the bits that linear()
-// gives with the expanded matrices.
+// The threads share all the products. In float32 on a CPU, codes that round no inputs give the bits
+// that linear() gives with the expanded matrices.
 void multiply_packed(std::span<const PackedProduct> products);
 
 Tensor expand_packed(const PackedMatrix& w);  // float32, [N, K], with any strides.

@@ -1,9 +1,21 @@
 #include "models/attention.h"
 
+#include "kernels/unrecorded.h"
+
 namespace switchyard::models {
 
 using enum nn::Sharding;
 using Norm = AttentionConfig::Norm;
+
+namespace {
+
+bool is_one_query_of_all(const Tensor& q_BSHd, const Tensor& k_BNGd, const Tensor& v_BNGe,
+                         const Span& span) {
+  return q_BSHd.size(1) == 1 && !span.positions_BS.defined() && k_BNGd.stride(-1) == 1 &&
+         v_BNGe.stride(-1) == 1;
+}
+
+}  // namespace
 
 MixerSpec attention_spec(const ModelConfig& config, MixerSpec::Factory make) {
   return {.make = std::move(make),
@@ -41,6 +53,9 @@ Tensor Attention::attend(const Tensor& q_BSHd, Tensor k_BSGd, Tensor v_BSGd, con
     k_BSGd = span.cache->keys.append(k_BSGd, *window_);
     v_BSGd = span.cache->values.append(v_BSGd, *window_);
   }
+  if (kernels::unrecorded::suits({q_BSHd}) && is_one_query_of_all(q_BSHd, k_BSGd, v_BSGd, span) &&
+      split().context.size() == 1 && (window() == 0 || k_BSGd.size(1) <= window()))
+    return kernels::unrecorded::attend(q_BSHd, k_BSGd, v_BSGd, *scale_, sinks_H);
   const kernels::AttentionOptions options{.positions_BN = span.positions_BS,
                                           .scale = static_cast<double>(*scale_),
                                           .window = *window_,

@@ -1,6 +1,7 @@
 #include "models/block.h"
 
 #include "compile/tail.h"
+#include "kernels/unrecorded.h"
 #include "models/block_runner.h"
 
 namespace switchyard::models {
@@ -79,7 +80,12 @@ BlockOutput Block::extend(const Input& in, const BlockContext& context, BlockRun
                                          context.cache->layers.at(layer_));
   const Tensor residual_BSD = add(in.x_BSD, mixed_BSD, mixer_output_norm_);
   if (!router_) return {add_mlp(residual_BSD)};
-  return add_experts(route(residual_BSD, in), runner, Tail());
+  // Nothing is trained, so the routing's losses and loads are not summed.
+  const Tensor normed_BSD = normed_by(mlp_input_norm_, residual_BSD);
+  const Routing routing = router_->inspect(normed_BSD.flatten(0, 1), in.expert_bias_E);
+  return add_experts(
+      {residual_BSD, normed_BSD, routing.choice_TK, routing.gate_TK.to(normed_BSD.scalar_type())},
+      runner, Tail());
 }
 
 BlockOutput Block::add_experts(const RoutedTokens& routed, BlockRunner& runner, const Tail& tail) {
@@ -121,7 +127,11 @@ Block::RoutedTokens Block::route(const Tensor& residual_BSD, const Input& in) co
 }
 
 Tensor Block::add(const Tensor& residual_BSD, const Tensor& y_BSD, const TokenLayer* norm) const {
-  return residual_BSD + scaled(normed_by(norm, y_BSD), residual_scale_);
+  const Tensor normed_BSD = normed_by(norm, y_BSD);
+  if (kernels::unrecorded::suits({residual_BSD, normed_BSD}) &&
+      residual_BSD.sizes() == normed_BSD.sizes())
+    return kernels::unrecorded::add_scaled(residual_BSD, normed_BSD, *residual_scale_);
+  return residual_BSD + scaled(normed_BSD, residual_scale_);
 }
 
 }  // namespace switchyard::models

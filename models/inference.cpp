@@ -1,12 +1,18 @@
 #include "models/inference.h"
 
+#include "kernels/unrecorded.h"
 #include "models/logit_chunks.h"
 
 namespace switchyard::models {
 namespace {
 
-Tensor log_probabilities_at(const ScoreSum::Decoded& decoded, const Tensor& tokens_T) {
-  return log_probabilities(*decoded.model, decoded.x_BSD.flatten(0, 1).index_select(0, tokens_T));
+Tensor logits_at(const ScoreSum::Decoded& decoded, const Tensor& tokens_T) {
+  const Tensor x_TD = decoded.x_BSD.flatten(0, 1).index_select(0, tokens_T);
+  return decoded.model->logits(x_TD.unsqueeze(0)).squeeze(0);
+}
+
+Tensor to_log_probabilities(const Tensor& logits_TV) {
+  return logits_TV.log_softmax(1, at::kFloat);
 }
 
 ScoreSum::Decoded decode_batch(const LanguageModel* model, const data::Batch& batch) {
@@ -37,13 +43,22 @@ void ScoreSum::add(const Tensor& labels_BS, const Decoded& scored, const Decoded
   const int64_t chunk = std::max<int64_t>(kMaxLogits / scored.model->config().vocab_size, 1);
   const Tensor labels_T = labels_BS.flatten();
   const Tensor scored_T = (labels_T != data::kIgnoredLabel).nonzero().flatten();
+  const auto add_loss = [&](const Tensor& log_probs_T) {
+    sum_.loss -= log_probs_T.sum(at::kDouble).item<double>();
+  };
   for (int64_t first = 0; first < scored_T.numel(); first += chunk) {
     const Tensor tokens_T = scored_T.slice(0, first, first + chunk);
-    const Tensor log_q_TV = log_probabilities_at(scored, tokens_T);
     const Tensor labels_T1 = labels_T.index_select(0, tokens_T).unsqueeze(1);
-    sum_.loss -= log_q_TV.gather(1, labels_T1).sum(at::kDouble).item<double>();
+    Tensor logits_TV = logits_at(scored, tokens_T);
+    if (reference.model == nullptr && kernels::unrecorded::suits({logits_TV})) {
+      const Tensor log_sums_T = kernels::unrecorded::log_sum_exp(logits_TV);
+      add_loss(logits_TV.gather(1, labels_T1).flatten() - log_sums_T);
+      continue;
+    }
+    const Tensor log_q_TV = to_log_probabilities(std::exchange(logits_TV, {}));
+    add_loss(log_q_TV.gather(1, labels_T1));
     if (reference.model == nullptr) continue;
-    const Tensor log_p_TV = log_probabilities_at(reference, tokens_T);
+    const Tensor log_p_TV = to_log_probabilities(logits_at(reference, tokens_T));
     const Tensor kl_T = kl_summands(log_p_TV, log_q_TV).sum(1);
     sum_.kl = sum_.kl.value_or(0) + kl_T.sum(at::kDouble).item<double>();
   }

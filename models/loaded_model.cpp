@@ -1,8 +1,11 @@
 #include "models/loaded_model.h"
 
+#include <set>
+
 #include "base/error.h"
 #include "base/log.h"
 #include "base/storage/mappings.h"
+#include "kernels/unrecorded.h"
 #include "models/quantized/input_rounding.h"
 #include "models/quantized/packed_weight.h"
 
@@ -10,24 +13,75 @@ namespace switchyard::models {
 namespace {
 
 using formats::QuantizedWeight;
+using kernels::PackedMatrix;
+
+constexpr const char* kEmbeddingWeight = "model.embed_tokens.weight";
 
 struct Loader {
+  void load(LanguageModel& model) const;
   // `tensors` are those of one parameter: a single one, or one for each expert.
   void load_floats(std::span<const FileTensor> tensors, nn::Parameter& slot) const;
-  void load_linear(std::span<const FileTensor> tensors, LinearLayer& layer) const;
+  void load_linear(std::span<const FileTensor> tensors, LinearLayer& layer,
+                   bool packs_floats) const;
+  void load_table(const FileTensor& tensor, nn::Parameter& slot) const;
   Tensor read_floats(const FileTensor& tensor) const;
+  PackedMatrix pack_floats(const FileTensor& tensor) const;
 
   const WeightFiles& files;
   std::string folder;
   at::TensorOptions options;
   bool packs;
+  std::optional<LoadedModel::ForInference> inference;  // Only on a CPU.
+  bool narrows_floats = false;                         // Those that it packs, to bfloat16.
+  bool copies_head = false;  // The folder's is tied, and the model's is not.
   mutable bool has_warned = false;
 };
 
+// The linear layers that only Switchyard's code calls. A user's module may read its layers'
+// weights, and latent attention multiplies by the transpose of one.
+std::set<std::string> weights_of_built_in_layers(LanguageModel& model) {
+  std::set<std::string> owners;
+  std::set<std::string> weights;
+  model.walk([&](nn::Module& module, const std::string& path) {
+    if (dynamic_cast<nn::BuiltIn*>(&module) != nullptr) owners.insert(path);
+    const auto* layer = dynamic_cast<LinearLayer*>(&module);
+    if (layer == nullptr || path.ends_with(".kv_b_proj.")) return;
+    if (owners.contains(path.substr(0, path.rfind('.', path.size() - 2) + 1)))
+      weights.insert(path + layer->weight.name());
+  });
+  return weights;
+}
+
+void require_finite(const Tensor& values, const std::string& folder, const FileTensor& tensor) {
+  const auto [lowest, highest] = values.aminmax();
+  require(std::isfinite(lowest.item<double>()) && std::isfinite(highest.item<double>()),
+          "{}: {} holds a NaN or an infinity", folder, tensor.name);
+}
+
+// As the file has it, unless that is neither 16 nor 32 bits wide.
+Tensor read_as_stored(const WeightFiles& files, const FileTensor& tensor) {
+  const Tensor values = files.read(tensor);
+  return values.element_size() == 2 && values.is_floating_point() ? values : values.to(at::kFloat);
+}
+
+PackedMatrix Loader::pack_floats(const FileTensor& tensor) const {
+  const Tensor values =
+      narrows_floats ? files.read(tensor).to(at::kBFloat16) : read_as_stored(files, tensor);
+  require_finite(values, folder, tensor);
+  return {values, inference.value().may_round};
+}
+
+// Only the rows that are looked up are widened.
+void Loader::load_table(const FileTensor& tensor, nn::Parameter& slot) const {
+  const Tensor values = read_as_stored(files, tensor).clone(at::MemoryFormat::Contiguous);
+  require_finite(values, folder, tensor);
+  slot.bind(values);
+  slot.keep_float32();
+}
+
 Tensor Loader::read_floats(const FileTensor& tensor) const {
   Tensor values = at::empty(tensor.sizes, options).copy_(files.read(tensor));
-  require(values.isfinite().all().item<bool>(), "{}: {} holds a NaN or an infinity", folder,
-          tensor.name);
+  require_finite(values, folder, tensor);
   return values;
 }
 
@@ -38,7 +92,8 @@ void Loader::load_floats(std::span<const FileTensor> tensors, nn::Parameter& slo
   files.load_into(std::array{nn::Piece{{tensors[0].parameter, &slot}, 0, values.view(-1)}});
 }
 
-void Loader::load_linear(std::span<const FileTensor> tensors, LinearLayer& layer) const {
+void Loader::load_linear(std::span<const FileTensor> tensors, LinearLayer& layer,
+                         bool packs_floats) const {
   std::vector<PackedWeight::Matrix> matrices(tensors.size(), Tensor());
   std::optional<formats::Encoding> inputs;
   double input_range = 0;
@@ -61,11 +116,17 @@ void Loader::load_linear(std::span<const FileTensor> tensors, LinearLayer& layer
       }
       input_range = std::max(input_range, range);
     }
-    if (may_pack && weight->scheme.weights.is_integer())
-      matrices[i] = pack(*weight, options.device());
+    if (may_pack && weight->scheme.weights.is_integer()) {
+      PackedMatrix matrix = pack(*weight, options.device());
+      matrix.may_round_inputs = inference && inference->may_round;
+      matrices[i] = std::move(matrix);
+    }
   }
 
   const auto is_float = [](const auto& matrix) { return std::holds_alternative<Tensor>(matrix); };
+  for (size_t i = 0; may_pack && packs_floats && i < tensors.size(); ++i) {
+    if (is_float(matrices[i])) matrices[i] = pack_floats(tensors[i]);
+  }
   if (std::ranges::all_of(matrices, is_float)) {
     load_floats(tensors, layer.weight);
   } else {
@@ -77,6 +138,32 @@ void Loader::load_linear(std::span<const FileTensor> tensors, LinearLayer& layer
   if (inputs) round_inputs(layer, *inputs, options.device()).range->fill_(input_range);
 }
 
+void Loader::load(LanguageModel& model) const {
+  std::map<std::string, std::vector<FileTensor>> tensors;
+  for (const FileTensor& tensor : file_tensors(model)) tensors[tensor.parameter].push_back(tensor);
+  if (copies_head) tensors["lm_head.weight"] = tensors.at(kEmbeddingWeight);
+  const auto linear = linear_layers(model);
+  const auto packable = inference ? weights_of_built_in_layers(model) : std::set<std::string>();
+  for (const auto& [name, slot] : model.named_parameters()) {
+    const std::vector<FileTensor>& own = tensors.at(name);
+    if (linear.contains(name)) {
+      load_linear(own, *linear.at(name), packable.contains(name));
+    } else {
+      const auto stored = files.read_quantized(own[0]);
+      require(!stored || !stored->scheme.inputs,
+              "{} rounds the inputs of {}, which is supported only for linear layers", folder,
+              name);
+      const bool is_only_looked_up = name == kEmbeddingWeight && !model.config().tie_embeddings;
+      if (inference && is_only_looked_up) {
+        load_table(own[0], *slot);
+      } else {
+        load_floats(own, *slot);
+      }
+    }
+    release_mapped_pages();
+  }
+}
+
 }  // namespace
 
 LoadedModel::LoadedModel(const fs::path& folder, std::string_view key, at::Device device,
@@ -84,23 +171,31 @@ LoadedModel::LoadedModel(const fs::path& folder, std::string_view key, at::Devic
     : model(build_model(read_model_config(folder, key))), tokenizer_files(folder) {
   const WeightFiles files(folder, model->config());
   stored_dtype = files.dtype();
-  const Loader loader{files, folder, at::TensorOptions(dtype).device(device),
-                      integers == Integers::kPacked};
-  std::map<const nn::Parameter*, std::vector<FileTensor>> tensors;
-  for (const FileTensor& tensor : file_tensors(*model)) tensors[tensor.slot].push_back(tensor);
-  const auto linear = linear_layers(*model);
-  for (const auto& [name, slot] : model->named_parameters()) {
-    if (linear.contains(name)) {
-      loader.load_linear(tensors.at(slot), *linear.at(name));
-    } else {
-      const auto stored = files.read_quantized(tensors.at(slot)[0]);
-      require(!stored || !stored->scheme.inputs,
-              "{} rounds the inputs of {}, which is supported only for linear layers",
-              folder.string(), name);
-      loader.load_floats(tensors.at(slot), *slot);
+  Loader{files, folder, at::TensorOptions(dtype).device(device), integers == Integers::kPacked}
+      .load(*model);
+}
+
+LoadedModel::LoadedModel(const fs::path& folder, std::string_view key, at::Device device,
+                         at::ScalarType dtype, ForInference form)
+    : model(build_model(read_model_config(folder, key))), tokenizer_files(folder) {
+  ModelConfig config = model->config();
+  const WeightFiles files(folder, config);
+  stored_dtype = files.dtype();
+  Loader loader{files, folder, at::TensorOptions(dtype).device(device), /*packs=*/true};
+  if (device.is_cpu()) {
+    loader.options = at::kFloat;
+    loader.inference = form;
+    loader.narrows_floats = dtype == at::kBFloat16;
+    // A tied head becomes a layer, so that it can be packed, unless a transform might then take it.
+    loader.copies_head = config.tie_embeddings && config.transforms.empty();
+    config.tie_embeddings &= !loader.copies_head;
+    if (!config.activation) {
+      config.activation = kernels::unrecorded::swiglu;
+      config.activation_is_pure = true;
     }
-    release_mapped_pages();
+    model = build_model(config);
   }
+  loader.load(*model);
 }
 
 }  // namespace switchyard::models

@@ -13,6 +13,18 @@ struct LoadedModel {
   LoadedModel(const fs::path& folder, std::string_view key, at::Device device = at::kCPU,
               at::ScalarType dtype = at::kFloat, Integers integers = Integers::kPacked);
 
+  struct ForInference {
+    // Lets a CPU multiply integer weights, and floats of 16 bits, with its integer dot products.
+    // See kernels::PackedMatrix.
+    bool may_round = true;
+  };
+
+  // The same, in the form that a CPU runs fastest, above all under c10::InferenceMode. The float
+  // matrices of built-in layers are packed too, and so have no gradients. On a CPU, `dtype` applies
+  // only to those matrices, and all else is float32.
+  LoadedModel(const fs::path& folder, std::string_view key, at::Device device, at::ScalarType dtype,
+              ForInference form);
+
   std::unique_ptr<LanguageModel> model;
   TokenizerFiles tokenizer_files;
   at::ScalarType stored_dtype;

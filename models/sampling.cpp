@@ -3,6 +3,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 
 #include "base/error.h"
+#include "kernels/unrecorded.h"
 
 namespace switchyard::models {
 namespace {
@@ -44,10 +45,15 @@ Sampler::Sampler(Sampling sampling)
       generator_(at::make_generator<at::CPUGeneratorImpl>(sampling_.seed)) {}
 
 int32_t Sampler::operator()(const Tensor& logits_V) {
-  const Tensor host_V = logits_V.to(at::kCPU, at::kDouble);
-  TORCH_CHECK(std::isfinite(host_V.max().item<double>()), "the model's logits are not finite");
-  if (sampling_.temperature == 0) return host_V.argmax().item<int32_t>();
-  return probabilities(host_V, sampling_).multinomial(1, false, generator_).item<int32_t>();
+  const Tensor host_V = logits_V.cpu();
+  const std::optional<int64_t> likeliest = kernels::unrecorded::find_largest(host_V);
+  TORCH_CHECK(likeliest, "the model's logits are not finite");
+  if (sampling_.temperature == 0) return static_cast<int32_t>(*likeliest);
+  // One draw on the running sum, where at::multinomial makes one for each token. The draw is above
+  // 0, so the first sum that reaches it is that of a token with a chance.
+  const Tensor sums_V = probabilities(host_V.to(at::kDouble), sampling_).cumsum(0);
+  const Tensor draw = (1 - at::rand({1}, generator_, at::kDouble)) * sums_V[-1];
+  return at::searchsorted(sums_V, draw).item<int32_t>();
 }
 
 GenerationConfig::GenerationConfig(const nlohmann::json& file, int64_t vocab_size) {

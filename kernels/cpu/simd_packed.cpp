@@ -14,15 +14,16 @@
 
 #include <hwy/highway.h>
 
+#include "kernels/cpu/simd_groups-inl.h"
+
 HWY_BEFORE_NAMESPACE();
 namespace switchyard::kernels::simd::HWY_NAMESPACE {
 namespace {
 
-namespace hn = hwy::HWY_NAMESPACE;
-using Tag = hn::CappedTag<float, kPanel / 2>;
-using Vector = hn::Vec<Tag>;
+using Tag = PanelTag;
+using Vector = PanelVector;
 
-constexpr int64_t kLanes = hn::MaxLanes(Tag());
+constexpr int64_t kLanes = kPanelLanes;
 constexpr int64_t kStrip = 2 * kLanes;  // The outputs that are decoded together.
 constexpr int64_t kTileRows = 4;
 constexpr int64_t kFewRows = 2 * kTileRows;  // Beyond these, decoding only once is faster.
@@ -32,21 +33,9 @@ constexpr int64_t kSumDepth = 256;           // simd_gemm.cpp adds up sums of as
 template <int Bits>
 class Decoder {
  public:
-  HWY_INLINE Decoder(const Panels& w, int64_t index) {
-    const Tag tag;
-    if (w.scales != nullptr) {
-      scale_ = hn::LoadU(tag, w.scales + index);
-    } else {
-      const auto* halves = reinterpret_cast<const hwy::float16_t*>(w.half_scales) + index;
-      scale_ = hn::PromoteTo(tag, hn::LoadU(hn::Rebind<hwy::float16_t, Tag>(), halves));
-    }
-    Vector zero = hn::Set(tag, kBase / 2);
-    if (w.zeros != nullptr) {
-      const auto bytes = hn::LoadU(hn::Rebind<uint8_t, Tag>(), w.zeros + index);
-      zero = hn::ConvertTo(tag, hn::PromoteTo(hn::RebindToSigned<Tag>(), bytes));
-    }
-    biased_zero_ = hn::Add(hn::Set(tag, kBase), zero);
-  }
+  HWY_INLINE Decoder(const Panels& w, int64_t index)
+      : scale_(load_scales(w, index)),
+        biased_zero_(hn::Add(hn::Set(Tag(), kBase), load_zeros<Bits>(w, index))) {}
 
   // A code q at the top of the mantissa of 2^Bits makes the float 2^Bits + q.
   HWY_INLINE Vector operator()(const uint32_t* words, uint64_t code) const {
@@ -59,6 +48,7 @@ class Decoder {
     if (32 % Bits != 0 && shift + Bits > 32)
       placed =
           hn::Or(placed, hn::ShiftLeftSame(hn::LoadU(tag, words + kPanel), kPlace + 32 - shift));
+    if (Bits == 16) placed = hn::Xor(placed, hn::Set(tag, 1U << 22));  // Those are signed.
     const auto biased = hn::OrAnd(hn::Set(tag, std::bit_cast<uint32_t>(kBase)), placed,
                                   hn::Set(tag, ((1U << Bits) - 1) << kPlace));
     return hn::Mul(hn::Sub(hn::BitCast(Tag(), biased), biased_zero_), scale_);
@@ -166,7 +156,11 @@ constexpr Loops kLoops{expand_panel<Bits>,
                         multiply_panel<Bits, 4>}};
 
 const Loops& loops_for(int64_t bits) {
-  return bits == 2 ? kLoops<2> : bits == 3 ? kLoops<3> : bits == 4 ? kLoops<4> : kLoops<8>;
+  return bits == 2   ? kLoops<2>
+         : bits == 3 ? kLoops<3>
+         : bits == 4 ? kLoops<4>
+         : bits == 8 ? kLoops<8>
+                     : kLoops<16>;
 }
 
 }  // namespace
@@ -226,6 +220,12 @@ Panels Panels::part(int64_t first_output, int64_t count) const {
   if (zeros != nullptr) result.zeros += first_output * groups;
   result.outputs = std::min(count, outputs - first_output);
   return result;
+}
+
+int64_t Panels::input_span() const {
+  if (element != Element::kCode || !may_round_inputs) return 0;
+  const int64_t span = std::gcd(std::gcd(std::min(group_size, inputs), inputs), kLongestSpan);
+  return span >= (bits == 3 ? 32 : kShortestSpan) ? span : 0;
 }
 
 HWY_EXPORT(multiply_packed);

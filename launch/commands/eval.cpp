@@ -73,6 +73,7 @@ models::Score score_all(const models::LanguageModel& model, const data::Corpus& 
                         const models::LanguageModel* reference) {
   std::vector<int64_t> windows(corpus.num_windows());
   std::iota(windows.begin(), windows.end(), 0);
+  const c10::InferenceMode inference;
   Progress progress("evaluating", corpus.num_windows() * corpus.seq_len(), "tokens");
   const models::Score score =
       models::evaluate(model, corpus, windows, reference,
@@ -102,18 +103,15 @@ void eval(Arguments arguments, parallel::World& world) {
   trainer::run_alone(world, kInferenceAdvice, [&] {
     const auto flags = read_flags<EvalFlags>(arguments);
     const at::Device device = parallel::choose_device(device_of_map(flags.device), "--device");
-    // Rounding to bfloat16 can move a model as far as quantising it does.
-    const at::ScalarType dtype = flags.reference && flags.dtype == parallel::kAutoDtype
-                                     ? at::kFloat
-                                     : parallel::choose_dtype(flags.dtype, device);
-    const models::LoadedModel loaded(find_loadable_model(flags.model, "--model"), "--model", device,
-                                     dtype);
+    const auto load = [&](const std::string& name, std::string_view flag) {
+      return load_for_inference(name, flag, device, flags.dtype, flags.reference.has_value());
+    };
+    const models::LoadedModel loaded = load(flags.model, "--model");
     int64_t context = loaded.model->config().max_positions;
     warn_beyond_context(flags.seqlen.value_or(0), loaded.model->config(), "--model");
     std::optional<models::LoadedModel> reference;
     if (flags.reference) {
-      reference.emplace(find_loadable_model(*flags.reference, "--reference"), "--reference", device,
-                        dtype);
+      reference.emplace(load(*flags.reference, "--reference"));
       require_comparable(loaded, *reference);
       context = std::min(context, reference->model->config().max_positions);
       warn_beyond_context(flags.seqlen.value_or(0), reference->model->config(), "--reference");

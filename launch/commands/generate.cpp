@@ -22,6 +22,7 @@ struct GenerateFlags {
   std::optional<std::string> system;
   std::optional<double> temperature;
   models::Sampling sampling;
+  bool timings = false;
   parallel::DeviceChoice device = parallel::DeviceChoice::kAuto;
   at::ScalarType dtype = parallel::kAutoDtype;
 
@@ -44,6 +45,8 @@ struct GenerateFlags {
         .above(0)
         .at_most(1);
     options.add("seed", sampling.seed, "For sampling.").at_least(0);
+    options.add("timings", timings,
+                "Report the speed of the prompt and of decoding, on standard error.");
     add_device(options, device);
     add_dtype(options, dtype);
     return options;
@@ -108,6 +111,30 @@ class Printer {
   bool drops_space_;
 };
 
+// The prompt's time ends with the first new token, which it yields.
+class Timings {
+ public:
+  void add_token() {
+    last_ = watch_.seconds();
+    if (tokens_++ == 0) first_ = last_;
+  }
+
+  void report(int64_t prompt_tokens) const {
+    const auto line = [](std::string_view part, int64_t tokens, double seconds) {
+      log::info("{}: {} tokens in {:.3f} s, {:.1f} tokens/s", part, tokens, seconds,
+                static_cast<double>(tokens) / seconds);
+    };
+    if (tokens_ > 0) line("prompt", prompt_tokens, first_);
+    if (tokens_ > 1) line("decoding", tokens_ - 1, last_ - first_);
+  }
+
+ private:
+  log::Stopwatch watch_;
+  int64_t tokens_ = 0;
+  double first_ = 0;
+  double last_ = 0;
+};
+
 void print_continuation(const models::LoadedModel& loaded, const GenerateFlags& flags) {
   const models::ModelConfig& config = loaded.model->config();
   const data::Vocabulary vocabulary = loaded.tokenizer_files.vocabulary(config);
@@ -123,12 +150,16 @@ void print_continuation(const models::LoadedModel& loaded, const GenerateFlags& 
   // A base model that was tuned elsewhere may not list the template's marker among its end tokens.
   TextStream stream(flags.chat ? vocabulary.chat_template().end_marker() : "");
   Printer out(/*drops_first_space=*/flags.chat);
+  const c10::InferenceMode inference;
+  Timings timings;
   const std::vector<int32_t> continuation =
       models::generate(*loaded.model, prompt, sampling, [&](int32_t id) {
+        timings.add_token();
         return out.print(stream.add(vocabulary.tokenizer().decode({&id, 1}))) &&
                !stream.has_stopped();
       });
   if (!out.print(stream.finish() + "\n")) return;
+  if (flags.timings) timings.report(std::ssize(prompt));
   if (continuation.empty() && !flags.chat)
     log::warn("the model ended the text at once; if it was tuned on chat, add --chat");
   if (std::ssize(continuation) == room && room < flags.sampling.max_new_tokens)
@@ -147,9 +178,7 @@ void generate(Arguments arguments, parallel::World& world) {
     require(!flags.prompt.empty(), "--prompt is missing or empty; give the text to continue");
     require(find_invalid_utf8(flags.prompt) == std::string::npos, "--prompt is not UTF-8");
     const at::Device device = parallel::choose_device(flags.device, "--device");
-    print_continuation({find_loadable_model(flags.model, "--model"), "--model", device,
-                        parallel::choose_dtype(flags.dtype, device)},
-                       flags);
+    print_continuation(load_for_inference(flags.model, "--model", device, flags.dtype), flags);
   });
 }
 

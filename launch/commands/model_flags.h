@@ -6,6 +6,7 @@
 #include "hub/hub.h"
 #include "launch/commands.h"
 #include "models/loaded_model.h"
+#include "parallel/device.h"
 #include "parallel/device_names.h"
 #include "trainer/checkpoint/export.h"
 
@@ -22,8 +23,10 @@ inline void add_device(Options& options, parallel::DeviceChoice& device) {
 }
 
 inline void add_dtype(Options& options, at::ScalarType& dtype) {
-  options.add("dtype", dtype, parallel::kComputeDtypes,
-              "The type to compute in; auto is bfloat16 on a GPU, unless a KL is measured.");
+  options.add(
+      "dtype", dtype, parallel::kComputeDtypes,
+      "The type to compute in. auto is bfloat16 on a GPU, unless a KL is measured; on a CPU "
+      "it is float32, with 16-bit integer matmuls for weights of up to 16 bits.");
 }
 
 template <typename Flags>
@@ -54,6 +57,18 @@ inline fs::path find_loadable_model(const std::string& name, std::string_view fl
       "{0} {1} holds a checkpoint; `switchyard export {1} --output_dir DIR` makes a model of it",
       flag, name);
   return folder;
+}
+
+// `dtype` is that of --dtype. Rounding to bfloat16 can move a model as far as quantising it does,
+// so auto leaves that out if a KL is measured.
+inline models::LoadedModel load_for_inference(const std::string& name, std::string_view flag,
+                                              at::Device device, at::ScalarType dtype,
+                                              bool measures_kl = false) {
+  const bool is_auto = dtype == parallel::kAutoDtype;
+  return {find_loadable_model(name, flag), flag, device,
+          is_auto && (measures_kl || device.is_cpu()) ? at::kFloat
+                                                      : parallel::choose_dtype(dtype, device),
+          models::LoadedModel::ForInference{.may_round = dtype != at::kFloat}};
 }
 
 }  // namespace switchyard::launch

@@ -1,5 +1,6 @@
 #include "models/layers/layers.h"
 
+#include "kernels/unrecorded.h"
 #include "parallel/tensor_parallel.h"
 
 namespace switchyard::models {
@@ -20,6 +21,7 @@ Embedding::Embedding(int64_t count, int64_t width, std::optional<int64_t> paddin
 
 Tensor Embedding::forward(const Tensor& ids) const {
   Tensor rows = parallel::look_up(weight, ids, tensor_);
+  if (weight.is_always_float32()) rows = rows.to(at::kFloat);  // It may be stored in fewer bits.
   if (*padding_ >= 0) rows = at::where((ids == *padding_).unsqueeze(-1), rows.detach(), rows);
   return tensor_.scatter_sum(rows, 1);
 }
@@ -48,6 +50,8 @@ RmsNorm::RmsNorm(int64_t width, double eps, parallel::Axis channels)
       channels_(std::move(channels)) {}
 
 Tensor RmsNorm::forward(const Tensor& x) const {
+  if (channels_.size() == 1 && kernels::unrecorded::suits({x, *weight_}))
+    return kernels::unrecorded::rms_norm(x, *weight_, *eps_);
   const Tensor wide = x.to(at::kFloat);
   Tensor mean_square = wide.square().mean(-1, true);
   if (channels_.size() > 1) mean_square = channels_.stack(mean_square).mean(0);

@@ -1,5 +1,7 @@
 #include "models/layers/rope.h"
 
+#include "kernels/unrecorded.h"
+
 namespace switchyard::models {
 namespace {
 
@@ -29,6 +31,8 @@ Rope::Rope(const ModelConfig& config, const Tensor& positions) {
 }
 
 Tensor rotate(const Tensor& x_BSHd, const Tensor& cos, const Tensor& sin) {
+  if (x_BSHd.dim() == 4 && kernels::unrecorded::suits({x_BSHd, cos, sin}))
+    return kernels::unrecorded::rotate(x_BSHd, cos, sin);
   return turn(x_BSHd.unflatten(-1, {2, -1}), cos, sin);
 }
 

@@ -43,27 +43,31 @@ Tensor PackedWeight::multiply(const Operands& in) const {
     return multiply_groups(in.x,
                            {ends.const_data_ptr<int32_t>(), static_cast<size_t>(ends.numel())});
   }
-  const Tensor x_RK = in.x.reshape({-1, in.x.size(-1)});
-  std::vector<int64_t> sizes = in.x.sizes().vec();
+  TORCH_CHECK(matrices_.size() == 1, "one group of rows cannot meet ", matrices_.size(),
+              " matrices");
+  const auto* packed = std::get_if<PackedMatrix>(&matrices_.front());
+  if (packed == nullptr) return kernels::linear(in.x, std::get<Tensor>(matrices_.front()));
+  at::DimVector sizes(in.x.sizes());
   sizes.back() = outputs_;
-  return multiply_groups(x_RK, std::array{c10::checked_convert<int32_t>(x_RK.size(0), "int32")})
-      .view(sizes);
+  Tensor y = at::empty(sizes, in.x.options());
+  kernels::multiply_packed(std::array{kernels::PackedProduct{in.x, packed, y}});
+  return y;
 }
 
 Tensor PackedWeight::multiply_groups(const Tensor& x_RK, std::span<const int32_t> ends) const {
   TORCH_CHECK(ends.size() == matrices_.size(), ends.size(), " groups of rows cannot meet ",
               matrices_.size(), " matrices");
-  Tensor y_RN = x_RK.new_empty({x_RK.size(0), outputs_});
+  const Tensor dense_RK = x_RK.contiguous();
+  Tensor y_RN = at::empty({x_RK.size(0), outputs_}, x_RK.options());
   std::vector<kernels::PackedProduct> products;
   int64_t first = 0;
   for (size_t e = 0; e < ends.size(); first = ends[e++]) {
     if (ends[e] == first) continue;
-    const Tensor x_MK = x_RK.narrow(0, first, ends[e] - first);
-    const Tensor y_MN = y_RN.narrow(0, first, ends[e] - first);
     if (const auto* packed = std::get_if<PackedMatrix>(&matrices_[e])) {
-      products.push_back({x_MK, packed, y_MN});
+      products.push_back({dense_RK, packed, y_RN, first, ends[e]});
     } else {
-      y_MN.copy_(kernels::linear(x_MK, std::get<Tensor>(matrices_[e])));
+      const auto own = [&](const Tensor& x_R) { return x_R.narrow(0, first, ends[e] - first); };
+      own(y_RN).copy_(kernels::linear(own(x_RK), std::get<Tensor>(matrices_[e])));
     }
   }
   kernels::multiply_packed(products);

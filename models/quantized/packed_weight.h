@@ -1,4 +1,4 @@
-// A quantised layer's weight, at the size that it has in its file.
+// A layer's weight, at the size that it has in its file.
 #pragma once
 
 #include <variant>

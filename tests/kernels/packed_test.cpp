@@ -32,6 +32,9 @@ struct Sample {
                                                                bits, group_size, inputs});
   }
 
+  Sample(const Tensor& values, bool may_round)
+      : packed(std::make_unique<PackedMatrix>(values, may_round)), floats(values.to(at::kFloat)) {}
+
   Tensor multiply(const Tensor& x,
                   decltype(kernels::multiply_packed)* how = kernels::multiply_packed) const {
     Tensor y = x.new_full({x.size(0), packed->outputs}, NAN);
@@ -43,9 +46,33 @@ struct Sample {
   Tensor floats;
 };
 
-TEST(PackedMatmul, GivesTheBitsOfTheFloatProductOnOddSizesWithEveryWidthAndInstructionSet) {
+void on_each_packed_target(const std::function<void()>& check) {
   for (int64_t targets = hwy::SupportedTargets(); targets != 0; targets &= targets - 1) {
     hwy::SetSupportedTargetsForTest(targets);
+    SCOPED_TRACE(hwy::TargetName(targets & -targets));
+    check();
+  }
+  hwy::SetSupportedTargetsForTest(0);
+}
+
+// The norm of each run of `span` columns, in each of those columns.
+Tensor span_norms(const Tensor& x_MK, int64_t span) {
+  return x_MK.unflatten(1, {-1, span}).square().sum(2).sqrt().repeat_interleave(span, 1);
+}
+
+// Each input moves by half a level, which is at most 1 / 65,534 of its span's norm. The rest of the
+// bound is for float32 sums, whose terms also count the zero points.
+::testing::AssertionResult is_within_rounding(const Sample& w, const Tensor& x, int64_t span) {
+  const Tensor moved = span_norms(x, span) / 65534 + x.abs() * 0x1p-20;
+  const Tensor expanded = plain::expand_packed(*w.packed);
+  const Tensor expected = x.to(at::kDouble).mm(expanded.to(at::kDouble).t());
+  const Tensor excess = (w.multiply(x) - expected).abs() - moved.mm(expanded.abs().t());
+  if ((excess <= 0).all().item<bool>()) return ::testing::AssertionSuccess();
+  return ::testing::AssertionFailure() << "off by " << excess.max().item() << " too much";
+}
+
+TEST(PackedMatmul, GivesTheBitsOfTheFloatProductOnOddSizesWithEveryWidthAndInstructionSet) {
+  on_each_packed_target([] {
     std::mt19937 random(1);
     const auto any = [&](std::initializer_list<int64_t> all) {
       return all.begin()[random() % all.size()];
@@ -70,8 +97,106 @@ TEST(PackedMatmul, GivesTheBitsOfTheFloatProductOnOddSizesWithEveryWidthAndInstr
           x.abs().mm(w.floats.abs().t()) * (static_cast<double>(inputs + 1) * 0x1p-23);
       ASSERT_TRUE(((y - w.multiply(x, plain::multiply_packed)).abs() <= bound).all().item<bool>());
     }
+  });
+}
+
+TEST(PackedMatmul, IntegerDotProductsStayWithinTheRoundingOfTheirInputs) {
+  on_each_packed_target([] {
+    int trial = 0;
+    for (const int64_t bits : {2, 3, 4, 8}) {
+      // Inputs, the group's size, and so the inputs that share a scale. 1 is where none is rounded.
+      for (const auto [inputs, group_size, span] : {std::array<int64_t, 3>{48, 16, 16},
+                                                    {288, 32, 32},
+                                                    {576, 128, 64},
+                                                    {640, 1000, 128},
+                                                    {97, 32, 1}}) {
+        const int64_t rows = std::array{1, 2, 7, 15, 140, 1}[trial % 6];
+        SCOPED_TRACE(
+            fmt::format("{} x {}, {} bits in groups of {}", rows, inputs, bits, group_size));
+        const Sample w(std::array{5, 32, 70}[trial / 2 % 3], inputs, bits, group_size,
+                       trial % 2 == 1, trial % 3 == 0 ? at::kFloat : at::kHalf);
+        w.packed->may_round_inputs = true;
+        EXPECT_TRUE(is_within_rounding(w, at::randn({rows, inputs}), span));
+        ++trial;
+      }
+    }
+  });
+}
+
+TEST(PackedMatmul, FloatsKeepTheirValuesInTheNarrowestTypeThatHoldsThem) {
+  on_each_packed_target([] {
+    for (const at::ScalarType type : {at::kBFloat16, at::kHalf, at::kFloat}) {
+      for (const int64_t inputs : {7, 64, 530}) {
+        SCOPED_TRACE(fmt::format("{} inputs of {}", inputs, c10::toString(type)));
+        const Sample w(at::randn({70, inputs}, type).to(at::kFloat), /*may_round=*/inputs != 64);
+        EXPECT_EQ(w.packed->bits, type == at::kFloat || inputs == 7 ? 32 : 16);
+        ASSERT_TRUE(kernels::expand_packed(*w.packed).equal(w.floats));
+        for (const int64_t rows : {1, 15, 140}) {
+          const Tensor x = at::randn({rows, inputs});
+          EXPECT_TRUE(close(w.multiply(x), w.multiply(x, plain::multiply_packed), 2e-6));
+        }
+      }
+    }
+  });
+}
+
+TEST(PackedMatmul, FloatsOf16BitsBecomeCodesThatAreFarFinerThanBfloat16) {
+  on_each_packed_target([] {
+    for (const at::ScalarType type : {at::kBFloat16, at::kHalf}) {
+      for (const auto [inputs, span] : {std::array<int64_t, 2>{48, 16}, {576, 64}}) {
+        const Sample w(at::randn({70, inputs}, type), /*may_round=*/true);
+        ASSERT_EQ(w.packed->group_size, span);
+        const Tensor expanded = kernels::expand_packed(*w.packed);
+        ASSERT_TRUE(expanded.equal(plain::expand_packed(*w.packed)));
+        EXPECT_TRUE(
+            ((expanded - w.floats).abs() <= span_norms(w.floats, span) / 32700).all().item<bool>());
+        for (const int64_t rows : {1, 15, 140}) {
+          const Tensor x = at::randn({rows, inputs});
+          EXPECT_TRUE(is_within_rounding(w, x, span));
+          EXPECT_TRUE(close(w.multiply(x), x.mm(w.floats.t()), 0x1p-12));
+        }
+      }
+    }
+  });
+}
+
+TEST(PackedMatmul, IntegerSumsNeitherOverflowNorHideANan) {
+  on_each_packed_target([] {
+    // A row that meets itself has the largest sum that its norm allows.
+    const Tensor x = at::cat({at::ones({32, 128}), at::eye(128).slice(0, 0, 32),
+                              at::randn({32, 128}), at::zeros({1, 128})}) *
+                     at::linspace(1, 8, 97).unsqueeze(1);
+    const Sample floats(x.to(at::kBFloat16), /*may_round=*/true);
+    const Sample codes(40, 128, 8, 128, /*has_zeros=*/true);
+    codes.packed->may_round_inputs = true;
+    codes.packed->words_PWL.fill_(-1);
+    for (const Sample* w : {&floats, &codes}) {
+      for (const double scale : {1e-10, 1.0, -1e10})
+        EXPECT_TRUE(is_within_rounding(*w, x * scale, w->packed->group_size));
+      for (const float bad : {NAN, INFINITY}) {
+        const Tensor some = at::ones({2, 128});
+        some[1][77] = bad;
+        const Tensor is_finite = w->multiply(some).isfinite();
+        EXPECT_TRUE(is_finite[0].all().item<bool>());
+        EXPECT_FALSE(is_finite[1].any().item<bool>());
+      }
+    }
+  });
+}
+
+TEST(PackedMatmul, ThreadsChangeNoIntegerOrFloatSum) {
+  const int threads = at::get_num_threads();
+  for (const bool may_round : {false, true}) {
+    const Sample w(at::randn({201, 320}, at::kBFloat16), may_round);
+    for (const int64_t rows : {1, 13, 601}) {
+      const Tensor x = at::randn({rows, 320});
+      at::set_num_threads(1);
+      const Tensor alone = w.multiply(x);
+      at::set_num_threads(3);
+      EXPECT_TRUE(w.multiply(x).equal(alone)) << rows;
+    }
   }
-  hwy::SetSupportedTargetsForTest(0);
+  at::set_num_threads(threads);
 }
 
 TEST(PackedMatmul, ThreadsChangeNothing) {

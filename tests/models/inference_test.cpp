@@ -65,6 +65,11 @@ TEST(ScoreSum, ScoresInChunksWhatAllLogitsAtOnceWould) {
   EXPECT_NEAR(score.kl.value_or(0),
               at::kl_div(log_q_TV, of(other_BSD), at::Reduction::Sum, true).item<double>() / 80,
               1e-5);
+
+  const c10::InferenceMode inference;
+  models::ScoreSum unrecorded;
+  unrecorded.add(labels_BS, {model.get(), x_BSD});
+  EXPECT_NEAR(unrecorded.mean().loss, score.loss, 1e-5);
 }
 
 TEST(Generate, IsGreedyAtTemperatureZeroAndStopsAtAnEndToken) {
@@ -118,6 +123,17 @@ TEST(Sampling, TemperatureComesFirstThenTopKThenTopP) {
   expect({.temperature = 1, .top_k = 3, .top_p = 0.75}, {0, 4, 0, 3});
   expect({.temperature = 0.5, .top_p = 0.5}, {0, 1, 0, 0});
   expect({.temperature = 1e-300, .top_k = 9, .top_p = 1e-9}, {0, 1, 0, 0});
+}
+
+TEST(Sampling, DrawsFollowTheProbabilitiesAndNeverAnExcludedToken) {
+  constexpr int64_t kDraws = 3000;
+  models::Sampler sample({.temperature = 1, .top_k = 3});
+  const Tensor logits = at::tensor(std::vector{1.0F, 4.0F, 2.0F, 3.0F, 0.5F}).log();
+  std::vector<double> shares(5);
+  for (int64_t i = 0; i < kDraws; ++i) shares.at(sample(logits)) += 1.0 / kDraws;
+  const auto near = [](double share) { return ::testing::DoubleNear(share, 0.04); };  // 4 sigma.
+  EXPECT_THAT(shares, ElementsAre(0, near(4.0 / 9), near(2.0 / 9), near(3.0 / 9), 0));
+  EXPECT_THROW(sample(logits * NAN), c10::Error);
 }
 
 TEST(Sampling, AGenerationConfigIsCheckedAndWhatItCannotGetIsNamed) {

@@ -90,7 +90,7 @@ class PackedModel : public ::testing::Test {
     const models::TokenizerFiles tokenizer_files;
     fs::remove_all(folder);
     fs::create_directory(folder);
-    writer->write({layout, tokenizer_files, at::kFloat,
+    writer->write({layout, tokenizer_files, stored_dtype,
                    [](const FileTensor& tensor) {
                      return at::randn(tensor.sizes) / 8 + tensor.slot->start().value_or(0);
                    },
@@ -105,6 +105,10 @@ class PackedModel : public ::testing::Test {
   LoadedModel load(LoadedModel::Integers integers = LoadedModel::Integers::kPacked,
                    at::ScalarType dtype = at::kFloat) const {
     return {folder, "--model", at::kCPU, dtype, integers};
+  }
+
+  LoadedModel load_for_inference(bool may_round, at::ScalarType dtype = at::kFloat) const {
+    return {folder, "--model", at::kCPU, dtype, LoadedModel::ForInference{may_round}};
   }
 
   Tensor at_once(const LanguageModel& model) const {
@@ -134,6 +138,7 @@ class PackedModel : public ::testing::Test {
 
   static constexpr auto kExpanded = LoadedModel::Integers::kExpanded;
   const Tensor ids = at::randint(96, {2, 12}, at::kLong);
+  at::ScalarType stored_dtype = at::kFloat;
   Scratch scratch;
   fs::path folder = scratch / "model";
   std::map<std::string, QuantizedWeight> rounded;
@@ -160,6 +165,48 @@ TEST_F(PackedModel, EachFamilyGivesTheLogitsOfItsExpandedWeightsAndHoldsNoneOfTh
     EXPECT_TRUE(at_once(*packed.model).equal(at_once(*expanded.model)));
     EXPECT_TRUE(close(in_pieces(*packed.model), at_once(*expanded.model), 1e-5));
   }
+}
+
+// The same folder without those forms, and outside InferenceMode, is the layers' plain ATen code.
+TEST_F(PackedModel, EachFamilyGivesThePlainLogitsInItsFormForInference) {
+  const auto experts_only = [](const std::string& name) {
+    return name.find("experts.") == std::string::npos ? std::nullopt
+                                                      : std::optional(scheme_named("W4A16G32"));
+  };
+  for (const std::string name : kFamilies) {
+    for (const at::ScalarType stored : {at::kFloat, at::kBFloat16}) {
+      SCOPED_TRACE(name + " in " + c10::toString(stored));
+      json config = family(name);
+      config["tie_word_embeddings"] = name.starts_with('g') || name == "llama";
+      stored_dtype = stored;
+      at::manual_seed(1);  // No token is then close to a tie between experts.
+      write(config, "auto_round", scheme_named("W4A16G32"), experts_only);
+      ids.random_(96);
+      const Tensor expected = at_once(*load(kExpanded).model);
+      const LoadedModel exact = load_for_inference(/*may_round=*/false);
+      const LoadedModel rounding = load_for_inference(/*may_round=*/true);
+      EXPECT_TRUE(parameters(*exact.model).at("lm_head.weight").is_meta());
+      EXPECT_TRUE(close(in_pieces(*exact.model), expected, 1e-5));
+      const c10::InferenceMode inference;
+      EXPECT_TRUE(close(at_once(*exact.model), expected, 1e-5));
+      EXPECT_TRUE(close(in_pieces(*exact.model), expected, 1e-5));
+      // An eighth of the rounding of one bfloat16.
+      EXPECT_TRUE(close(at_once(*rounding.model), expected, 0x1p-11));
+      EXPECT_TRUE(close(in_pieces(*rounding.model), expected, 0x1p-11));
+    }
+  }
+}
+
+TEST_F(PackedModel, ForInferenceBfloat16RoundsOnlyTheMatrices) {
+  write(family("llama"), "auto_round", scheme_named("W4A16G32"), [](const std::string& name) {
+    return name.ends_with("o_proj.weight") ? std::optional(scheme_named("W4A16G32")) : std::nullopt;
+  });
+  const LoadedModel plain = load();
+  for (const auto& [name, layer] : models::linear_layers(*plain.model)) {
+    if (!layer->weight->is_meta()) layer->weight->copy_(layer->weight->to(at::kBFloat16));
+  }
+  EXPECT_TRUE(close(at_once(*load_for_inference(/*may_round=*/false, at::kBFloat16).model),
+                    at_once(*plain.model), 1e-5));
 }
 
 TEST_F(PackedModel, RegionsRunItEagerly) {
