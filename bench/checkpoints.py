@@ -8,10 +8,11 @@ import json
 import os
 import re
 import statistics
-import subprocess
 import tempfile
 import time
 from pathlib import Path
+
+from commands import measure
 
 # 54M parameters, with steps that are short beside a save.
 JOB = {
@@ -27,22 +28,23 @@ JOB = {
         }
     },
     "data": {"train": __file__},
-    "training": {"steps": 4, "seq_len": 32, "global_batch_size": 1},
+    "training": {
+        "steps": 4,
+        "seq_len": 32,
+        "global_batch_size": 1,
+        "mixed_precision_param": "float32",
+    },
     "compile": {"enable": False},
-    "checkpoint": {"interval": 1, "keep_latest_k": 1},
 }
+# How the log gives training's wait under each async_mode.
+WAITS = {"disabled": r"step-\d+ in ([\d.]+) s", "async": r"waited ([\d.]+)"}
 
 
-def run(command: list[str]) -> tuple[str, float, float]:
-    """Returns its log, its seconds and its peak memory in MB."""
-    start = time.monotonic()
-    with tempfile.TemporaryFile("w+") as file:
-        _, status, usage = os.wait4(subprocess.Popen(command, stderr=file).pid, 0)
-        file.seek(0)
-        log = file.read()
-    if status:
-        raise SystemExit(f"{' '.join(command)} failed:\n{log[-2000:]}")
-    return log, time.monotonic() - start, usage.ru_maxrss / 1024
+def time_saves(binary: str, job: Path, folder: Path, mode: str) -> tuple[float, float]:
+    """Saves after every step. Returns training's median wait in seconds, and the peak MB."""
+    settings = f"--checkpoint={{interval: 1, keep_latest_k: 1, async_mode: {mode}}}"
+    done = measure([binary, "train", job, f"--job.dump_folder={folder}", settings])
+    return statistics.median(map(float, re.findall(WAITS[mode], done.log))), done.peak_mb
 
 
 def write_plainly(path: Path, size: int) -> float:
@@ -65,18 +67,16 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=args.folder) as name:
         folder = Path(name)
         (folder / "job.yaml").write_text(json.dumps(JOB))
-        for mode, pattern in ("disabled", r"step-\d+ in ([\d.]+) s"), ("async", r"waited ([\d.]+)"):
-            flags = [f"--job.dump_folder={folder / mode}", f"--checkpoint.async_mode={mode}"]
-            log, _, memory = run([args.binary, "train", str(folder / "job.yaml"), *flags])
-            stall = statistics.median(map(float, re.findall(pattern, log)))
+        for mode in WAITS:
+            stall, memory = time_saves(args.binary, folder / "job.yaml", folder / mode, mode)
             print(f"async_mode {mode}: training waits {stall:.2f} s, peak {memory:.0f} MB")
         size = sum(path.stat().st_size for path in folder.glob("async/checkpoint/*/*"))
         plain = statistics.median(write_plainly(folder / "plain", size) for _ in range(3))
         print(f"writing and syncing its {size / 2**20:.0f} MB: {plain:.2f} s")
-        _, seconds, memory = run(
+        done = measure(
             [args.binary, "export", str(folder / "async"), f"--output_dir={folder / 'export'}"]
         )
-        print(f"export: {seconds:.2f} s, peak {memory:.0f} MB")
+        print(f"export: {done.seconds:.2f} s, peak {done.peak_mb:.0f} MB")
 
 
 if __name__ == "__main__":

@@ -2,12 +2,14 @@
 
 Both follow one recipe, but each draws its own initial weights and order of samples, so they can
 agree only up to the spread between seeds. The last tenth of the text is for validation.
+
+With --dtypes it compares Switchyard's bfloat16 with its float32 instead. A seed then gives both the
+same initial weights and the same samples.
 """
 
 import argparse
 import json
 import statistics
-import subprocess
 import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,8 +18,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
+from commands import run
 
-SEQ, BATCH, WARMUP, LR, DECAY = 128, 16, 50, 3e-3, 0.1
+SEQ, WARMUP, LR, DECAY = 128, 50, 3e-3, 0.1
 CONFIG: dict[str, Any] = {
     "model_type": "qwen3_moe",
     "vocab_size": 256,
@@ -43,20 +46,25 @@ def least_load(counts: Any) -> float:
     return float((np.array(counts) / np.mean(counts)).min())
 
 
-def ours(binary: str, folder: Path, steps: int, seed: int, optimizer: str) -> Result:
-    out = folder / f"{optimizer}{seed}"
+def ours(args: argparse.Namespace, folder: Path, seed: int, dtype: str) -> Result:
+    out = folder / f"{dtype}-{seed}"
     job = {
         "job": {"device": "cpu", "dump_folder": str(out)},
         "model": {"config": CONFIG},
         "data": {"train": str(folder / "train.npy"), "validation": str(folder / "validation.npy")},
-        "training": {"steps": steps, "seq_len": SEQ, "global_batch_size": BATCH},
-        "optimizer": {"name": optimizer, "lr": LR, "weight_decay": DECAY},
+        "training": {
+            "steps": args.steps,
+            "seq_len": SEQ,
+            "global_batch_size": args.batch,
+            "mixed_precision_param": dtype,
+        },
+        "optimizer": {"name": args.optimizer, "lr": LR, "weight_decay": DECAY},
         "lr_scheduler": {"warmup_steps": WARMUP},
-        "validation": {"freq": steps},
+        "validation": {"freq": args.steps},
         "debug": {"seed": seed},
     }
     (folder / "job.yaml").write_text(json.dumps(job))
-    subprocess.run([binary, "train", folder / "job.yaml"], capture_output=True, check=True)
+    run([args.binary, "train", folder / "job.yaml"])
     metrics, validation = (
         json.loads((out / name).read_text().splitlines()[-1])
         for name in ("metrics.jsonl", "validation.jsonl")
@@ -64,7 +72,7 @@ def ours(binary: str, folder: Path, steps: int, seed: int, optimizer: str) -> Re
     return Result(validation["loss"], least_load(metrics["expert_load"]))
 
 
-def theirs(folder: Path, steps: int, seed: int) -> Result:
+def theirs(folder: Path, steps: int, batch_size: int, seed: int) -> Result:
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(**CONFIG)
@@ -77,8 +85,9 @@ def theirs(folder: Path, steps: int, seed: int) -> Result:
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda done: min((done + 1) / WARMUP, (steps - done) / (steps - WARMUP))
     )
-    order = torch.cat([torch.randperm(len(train)) for _ in range(steps * BATCH // len(train) + 1)])
-    for samples in order.split(BATCH)[:steps]:
+    epochs = steps * batch_size // len(train) + 1
+    order = torch.cat([torch.randperm(len(train)) for _ in range(epochs)])
+    for samples in order.split(batch_size)[:steps]:
         batch = train[samples]
         output = model(batch[:, :-1], use_cache=False, output_router_logits=True)
         loss = F.cross_entropy(output.logits.flatten(0, 1), batch[:, 1:].flatten())
@@ -90,7 +99,7 @@ def theirs(folder: Path, steps: int, seed: int) -> Result:
     with torch.no_grad():
         total = sum(
             F.cross_entropy(model(part[:, :-1]).logits.mT, part[:, 1:], reduction="sum").item()
-            for part in validation.split(BATCH)
+            for part in validation.split(batch_size)
         )
     choices = torch.stack(output.router_logits).topk(CONFIG["num_experts_per_tok"]).indices
     counts = F.one_hot(choices, CONFIG["num_experts"]).sum((1, 2))
@@ -101,7 +110,16 @@ def show(name: str, results: list[Result]) -> None:
     losses = "  ".join(f"{result.loss:.4f}" for result in results)
     mean = statistics.mean(result.loss for result in results)
     least = min(result.least_load for result in results)
-    print(f"{name:22}validation loss {losses}, mean {mean:.4f}; least load {least:.2f}", flush=True)
+    print(f"{name:30}validation loss {losses}, mean {mean:.4f}; least load {least:.2f}", flush=True)
+
+
+def show_gap(rounded: list[Result], exact: list[Result]) -> None:
+    base = statistics.mean(result.loss for result in exact)
+    gaps = [(a.loss - b.loss) / base for a, b in zip(rounded, exact, strict=True)]
+    line = f"bfloat16's mean against float32's: {statistics.mean(gaps):+.2%}"
+    if len(gaps) > 1:
+        line += f", with a standard error of {statistics.stdev(gaps) / len(gaps) ** 0.5:.2%}"
+    print(line)
 
 
 def main() -> None:
@@ -109,7 +127,9 @@ def main() -> None:
     parser.add_argument("binary")
     parser.add_argument("text", type=Path)
     parser.add_argument("--steps", type=int, default=500)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--batch", type=int, default=16, help="sequences in a step")
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--dtypes", action="store_true", help="compare bfloat16 with float32")
     parser.add_argument("--optimizer", default="AdamW", help="switchyard's")
     args = parser.parse_args()
     ids = np.fromfile(args.text, np.uint8).astype(np.int32)
@@ -118,9 +138,15 @@ def main() -> None:
         folder = Path(scratch)
         np.save(folder / "train.npy", ids[: len(ids) * 9 // 10])
         np.save(folder / "validation.npy", ids[len(ids) * 9 // 10 :])
-        results = [ours(args.binary, folder, args.steps, seed, args.optimizer) for seed in seeds]
-        show(f"switchyard, {args.optimizer}", results)
-        show("transformers, AdamW", [theirs(folder, args.steps, seed) for seed in seeds])
+        results = {}
+        for dtype in ["float32", *["bfloat16"] * args.dtypes]:
+            results[dtype] = [ours(args, folder, seed, dtype) for seed in seeds]
+            show(f"switchyard, {args.optimizer}, {dtype}", results[dtype])
+        if args.dtypes:
+            show_gap(results["bfloat16"], results["float32"])
+        else:
+            peers = [theirs(folder, args.steps, args.batch, seed) for seed in seeds]
+            show("transformers, AdamW, float32", peers)
 
 
 if __name__ == "__main__":

@@ -7,14 +7,13 @@ The text is made up: words drawn by Zipf's law, with a BPE tokeniser trained on 
 import argparse
 import json
 import os
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from multiprocessing import Process
 from pathlib import Path
+
+from commands import Finished, measure
 
 FORMATS = ["txt", "jsonl", "jsonl.zst", "parquet"]
 WORDS = 200_000
@@ -81,25 +80,7 @@ def finish(process: Process) -> None:
         sys.exit(1)
 
 
-@dataclass(frozen=True)
-class Result:
-    seconds: float
-    cpu_seconds: float
-    peak_mb: float
-
-
-def measure(command: list[str]) -> Result:
-    with tempfile.TemporaryFile() as log:
-        start = time.perf_counter()
-        _, status, usage = os.wait4(subprocess.Popen(command, stderr=log).pid, 0)
-        seconds = time.perf_counter() - start
-        if status:
-            log.seek(0)
-            raise SystemExit(f"{' '.join(command)} failed:\n{log.read().decode()[-2000:]}")
-    return Result(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
-
-
-def prepare_twice(program: str, tokenizer: Path, kind: str, megabytes: float) -> list[Result]:
+def prepare_twice(program: str, tokenizer: Path, kind: str, megabytes: float) -> list[Finished]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         corpus = folder / f"corpus.{kind}"

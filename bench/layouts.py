@@ -2,15 +2,14 @@
 
 import argparse
 import json
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from shapes import SHAPES
-from train import WARMUP_STEPS, Result, write_job
+from commands import measure
+from shapes import SHAPES, WARMUP_STEPS
+from train import Result, write_job
 
 LAYOUTS = {
     "one rank, two threads": "",
@@ -34,24 +33,21 @@ LARGE = [
 def train(binary: str, job: Path, ranks: int, flags: list[str]) -> Result:
     """The memory is the largest process's, from its start to the end of the save."""
     launcher = ["launch", "--nproc-per-node", str(ranks)] if ranks > 1 else []
-    with tempfile.TemporaryDirectory() as out, tempfile.TemporaryFile("w+") as log:
+    with tempfile.TemporaryDirectory() as out:
         command = [binary, *launcher, "train", str(job), "--job.dump_folder", out, *flags]
         command.append("--checkpoint.enable=false")
-        _, status, usage = os.wait4(subprocess.Popen(command, stderr=log).pid, 0)
-        if status:
-            log.seek(0)
-            raise SystemExit(f"{' '.join(command)} failed:\n{log.read()[-2000:]}")
+        peak_mb = measure(command).peak_mb
         rows = [json.loads(line) for line in (Path(out) / "metrics.jsonl").read_text().splitlines()]
     speeds = [row["tokens_per_second"] for row in rows[WARMUP_STEPS:] or rows[-1:]]
-    return Result(statistics.median(speeds), usage.ru_maxrss / 1024)
+    return Result(statistics.median(speeds), peak_mb)
 
 
-def compare_speed(binary: str, job: Path, rounds: int) -> None:
+def compare_speed(binary: str, job: Path, rounds: int, dtype: str) -> None:
     speeds: dict[str, list[float]] = {name: [] for name in LAYOUTS}
     for number in range(1, rounds + 1):
         print(f"round {number}/{rounds}", file=sys.stderr)
         for name, keys in LAYOUTS.items():
-            result = train(binary, job, 2 if keys else 1, [f"--parallelism={{{keys}}}"])
+            result = train(binary, job, 2 if keys else 1, [f"--parallelism={{{keys}}}", dtype])
             speeds[name].append(result.tokens_per_second)
     alone = next(iter(speeds.values()))
     print(f"{'':26}{'tokens/s':>9}   against one rank: median (range)")
@@ -63,8 +59,8 @@ def compare_speed(binary: str, job: Path, rounds: int) -> None:
         )
 
 
-def compare_memory(binary: str, job: Path) -> None:
-    one, four = (train(binary, job, ranks, LARGE).peak_rss_mb for ranks in (1, 4))
+def compare_memory(binary: str, job: Path, dtype: str) -> None:
+    one, four = (train(binary, job, ranks, [*LARGE, dtype]).peak_rss_mb for ranks in (1, 4))
     print(f"Peak MiB of one process: {one:,.0f}; of a rank in 4-way FSDP: {four:,.0f}")
     print(f"Ratio: {four / one:.2f}")
 
@@ -74,12 +70,14 @@ def main() -> None:
     parser.add_argument("binary")
     parser.add_argument("--rounds", type=int, default=5, help="of timing; 0 measures only memory")
     parser.add_argument("--steps", type=int, default=10, help="timed steps in each run")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "auto"], default="float32")
     args = parser.parse_args()
+    dtype = f"--training.mixed_precision_param={args.dtype}"
     with tempfile.TemporaryDirectory() as scratch:
         job = write_job(Path(scratch), SHAPES["fine"], WARMUP_STEPS + args.steps)
         if args.rounds > 0:
-            compare_speed(args.binary, job, args.rounds)
-        compare_memory(args.binary, job)
+            compare_speed(args.binary, job, args.rounds, dtype)
+        compare_memory(args.binary, job, dtype)
 
 
 if __name__ == "__main__":

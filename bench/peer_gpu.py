@@ -17,8 +17,8 @@ from typing import Any
 import torch
 import transformers
 import yaml
-from peer_train import cross_entropy
-from torch import Tensor, nn
+from peer_train import build_update, cross_entropy
+from torch import Tensor
 from torch._dynamo.utils import counters
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -27,7 +27,7 @@ def build_loss(model: Any, compiled: bool) -> Callable[[Tensor], Tensor]:
     """The model's forward, less its search for packed sequences, which waits for the card."""
 
     def head(x: Tensor, labels: Tensor) -> Tensor:
-        return cross_entropy(model.lm_head(model.model.norm(x)).float(), labels)
+        return cross_entropy(model.lm_head(model.model.norm(x)), labels)
 
     last = torch.compile(head, dynamic=False) if compiled else head
     if compiled:
@@ -52,13 +52,7 @@ def build_step(job: dict[str, Any], compiled: bool) -> Callable[[Tensor], Tensor
             attn_implementation="sdpa",
             experts_implementation="grouped_mm",
         ).train()
-    weights = list(model.parameters())
-    masters = [weight.data for weight in weights]
-    for weight, master in zip(weights, masters, strict=True):
-        weight.data = master.bfloat16()
-        master.grad = torch.empty_like(master)
-    gradients = [master.grad for master in masters]
-    optimizer = torch.optim.AdamW(masters, float(job["optimizer"]["lr"]), (0.9, 0.95), fused=True)
+    optimizer, update = build_update(model, float(job["optimizer"]["lr"]), bfloat16=True)
     warmup = job["lr_scheduler"]["warmup_steps"]
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min(1, (n + 1) / warmup))
     loss_of = build_loss(model, compiled)
@@ -66,15 +60,8 @@ def build_step(job: dict[str, Any], compiled: bool) -> Callable[[Tensor], Tensor
     def step(tokens: Tensor) -> Tensor:
         loss = loss_of(tokens)
         loss.backward()
-        with torch.no_grad():
-            rounded = [weight.grad for weight in weights]
-            torch._foreach_copy_(gradients, rounded)
-            # The fused update divides by this, which clips to 1 without another pass.
-            optimizer.grad_scale = nn.utils.get_total_norm(rounded).float().clamp(min=1)
-            optimizer.step()
-            torch._foreach_copy_(weights, masters)
+        update()
         schedule.step()
-        model.zero_grad()
         return loss.detach()
 
     return step

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 
-def parse_args() -> argparse.Namespace:
+def parse_args(words: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", type=Path, required=True, metavar="DIR")
     parser.add_argument("--text", type=Path, required=True, metavar="FILE")
@@ -31,7 +31,7 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--format", default="fake", choices=("fake", "auto_round"))
     parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
     parser.add_argument("--compile", action="store_true", help="use torch.compile")
-    args = parser.parse_args()
+    args = parser.parse_args(words)
     if not args.model.is_dir():  # Anything else would be looked up on the Hub.
         parser.error(f"--model {args.model} is not a directory")
     return args
@@ -59,8 +59,8 @@ def write_rounded_weights(model: torch.nn.Module, folder: Path) -> None:
         save_file(tensors, file, {"format": "pt"})
 
 
-def main() -> None:
-    args = parse_args()
+def quantize(args: argparse.Namespace) -> float:
+    """Return the seconds to load, tune and save."""
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     ids = tokenizer.encode(args.text.read_text(encoding="utf-8"), add_special_tokens=False)
     windows = calibration_windows(ids, args.nsamples, args.seqlen)
@@ -88,7 +88,11 @@ def main() -> None:
     seconds = time.perf_counter() - start
     if args.format == "fake":
         write_rounded_weights(quantizer.model, args.out)
+    return seconds
 
+
+def main() -> None:
+    seconds = quantize(parse_args())
     peak_rss_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024  # KiB on Linux
     print(json.dumps({"seconds": round(seconds, 2), "peak_rss_mb": round(peak_rss_mb)}))
 

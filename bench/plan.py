@@ -1,13 +1,17 @@
-"""Compare the memory that `switchyard plan` predicts with what the largest rank then takes."""
+"""Compare the memory that `switchyard plan` predicts with what the largest rank then takes.
+
+Both use the default dtype for this machine.
+"""
 
 import argparse
 import json
 import tempfile
 from pathlib import Path
 
+from commands import run
 from layouts import LARGE, train
 from shapes import SHAPES, small_job
-from train import run, write_job
+from train import write_job
 
 DEEP = "--model.config.num_hidden_layers=12"
 CASES = {

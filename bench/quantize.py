@@ -15,9 +15,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-import huggingface_hub
 import numpy as np
-from train import run
+from commands import run
+from shapes import model_folder
 
 PEER = "auto-round"
 
@@ -32,11 +32,7 @@ class Result:
 class Contest:
     def __init__(self, args: argparse.Namespace, folder: Path) -> None:
         self.args, self.out, self.text = args, folder / "out", folder / "calibration.txt"
-        self.model = args.model
-        if not Path(self.model).is_dir():
-            self.model = huggingface_hub.snapshot_download(
-                self.model, allow_patterns=["*.json", "*.safetensors"]
-            )
+        self.model = model_folder(args.model)
         text = args.text.read_text()
         cut = len(text) if args.held_out else len(text) * 9 // 10
         self.text.write_text(text[:cut])
@@ -46,7 +42,7 @@ class Contest:
         np.save(self.ids, np.load(self.ids)[: args.eval_tokens + 1])
 
     def call(self, *words: object) -> str:
-        return run([self.args.binary, *map(str, words)], {})
+        return run([self.args.binary, *words])
 
     def flags(self, bits: int, seed: int) -> list[str]:
         names = ("group_size", "iters", "nsamples", "seqlen", "batch_size")

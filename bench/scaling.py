@@ -1,4 +1,7 @@
-"""Measure how a step's time grows with skewed routing, experts, layers and the batch."""
+"""Measure how a step's time grows with skewed routing, experts, layers and the batch.
+
+It trains in float32, for which its estimate of memory traffic holds.
+"""
 
 import argparse
 import statistics
@@ -9,12 +12,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from commands import run
 from safetensors.numpy import load_file, save_file
-from shapes import SHAPES
+from shapes import SHAPES, WARMUP_STEPS
 from train import (
-    WARMUP_STEPS,
+    DTYPE_FLAG,
     Result,
-    run,
     run_switchyard,
     speed_ratios,
     spread,
@@ -48,7 +51,6 @@ def steered(binary: str, job: Path, folder: Path, factor: float) -> list[str]:
 
 
 def busiest_quarter(result: Result) -> float:
-    assert result.last_row
     loads = np.sort(result.last_row["expert_load"])
     return float(loads[:, -(loads.shape[1] // 4) :].sum() / loads.sum())
 
@@ -81,7 +83,10 @@ def main() -> None:
             "fine": [],
         }
         ours = partial(run_switchyard, args.binary, job, 1, args.threads)
-        results = take_turns({name: partial(ours, cases[name]) for name in cases}, args.rounds)
+        results = take_turns(
+            {name: partial(ours, [DTYPE_FLAG + "float32", *cases[name]]) for name in cases},
+            args.rounds,
+        )
     for name, runs in results.items():
         base = "even routing" if "routing" in name else "fine"
         print(
@@ -89,7 +94,7 @@ def main() -> None:
             f"per token against {base}: {spread(speed_ratios(results[base], runs))}; the busiest "
             f"quarter of the experts gets {busiest_quarter(runs[-1]):.0%}"
         )
-    seconds = statistics.median(r.last_row["step_seconds"] for r in results["fine"] if r.last_row)
+    seconds = statistics.median(r.last_row["step_seconds"] for r in results["fine"])
     print(f"memory traffic explains {allowance(seconds, args.threads):.2f} for the extra experts")
 
 

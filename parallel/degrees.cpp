@@ -140,7 +140,7 @@ void Degrees::declare(Options& options) {
   options
       .add("expert_parallel_chunks", expert_chunks,
            "Parts that a layer's tokens travel in, so that experts work on one while the next "
-           "moves; if unset, 2 where the back end works in the background, and 1 on MPI.")
+           "moves; if unset, 1 over MPI within one machine, and 2 otherwise.")
       .at_least(1)
       .at_most(64);
   options.add("pipeline_parallel_schedule", pipeline_schedule, kSchedules,

@@ -15,12 +15,14 @@ using at::Tensor;
 // Everything that MPI reads while a collective is in flight lives here until it is done.
 class MpiWork final : public c10d::Work {
  public:
-  MpiWork(const char* name, MpiBackend::Waiting waiting, std::vector<Tensor> tensors)
-      : waiting_(waiting), tensors_(std::move(tensors)) {
+  MpiWork(const char* name, const MpiBackend::Settings& settings, std::vector<Tensor> tensors)
+      : waiting_(settings.waiting), progress_(settings.progress), tensors_(std::move(tensors)) {
     for (const Tensor& tensor : tensors_) {
       TORCH_CHECK(tensor.is_cpu() && tensor.is_contiguous(), name, " needs contiguous CPU tensors");
     }
+    if (progress_) progress_->add_operation();
   }
+  ~MpiWork() override { leave_background(); }
 
   MPI_Request* new_request() { return &requests_.emplace_back(MPI_REQUEST_NULL); }
   const int* keep(std::vector<int> numbers) {
@@ -34,6 +36,7 @@ class MpiWork final : public c10d::Work {
   }
 
   bool wait(std::chrono::milliseconds) override {
+    leave_background();
     for (const log::Stopwatch watch; !isCompleted();) {
       if (aborted_) {
         for (MPI_Request& request : requests_) MPI_Cancel(&request);
@@ -53,7 +56,12 @@ class MpiWork final : public c10d::Work {
   void abort() override { aborted_ = true; }
 
  private:
+  void leave_background() {
+    if (progress_) std::exchange(progress_, nullptr)->remove_operation();
+  }
+
   MpiBackend::Waiting waiting_;
+  std::shared_ptr<MpiProgress> progress_;
   std::atomic<bool> aborted_ = false;
   std::vector<Tensor> tensors_;
   std::vector<MPI_Request> requests_;
@@ -109,15 +117,15 @@ int ask(int (*query)(MPI_Comm, int*), MPI_Comm communicator) {
 
 }  // namespace
 
-MpiBackend::MpiBackend(MPI_Comm communicator, Waiting waiting)
+MpiBackend::MpiBackend(MPI_Comm communicator, Settings settings)
     : Backend(ask(MPI_Comm_rank, communicator), ask(MPI_Comm_size, communicator)),
       communicator_(communicator),
-      waiting_(waiting) {}
+      settings_(std::move(settings)) {}
 
 MpiBackend::WorkPtr MpiBackend::allreduce(std::vector<Tensor>& tensors,
                                           const c10d::AllreduceOptions& options) {
   TORCH_CHECK(options.reduceOp == c10d::ReduceOp::SUM, "all-reduce over MPI only sums");
-  auto work = c10::make_intrusive<MpiWork>("all-reduce", waiting_, tensors);
+  auto work = c10::make_intrusive<MpiWork>("all-reduce", settings_, tensors);
   for (const Tensor& piece : tensors.at(0).detach().view(-1).split(1 << 28)) {
     MPI_Iallreduce(MPI_IN_PLACE, piece.data_ptr(), rows_of(piece), number_type(piece.scalar_type()),
                    MPI_SUM, communicator_, work->new_request());
@@ -127,7 +135,7 @@ MpiBackend::WorkPtr MpiBackend::allreduce(std::vector<Tensor>& tensors,
 
 MpiBackend::WorkPtr MpiBackend::broadcast(std::vector<Tensor>& tensors,
                                           const c10d::BroadcastOptions& options) {
-  auto work = c10::make_intrusive<MpiWork>("broadcast", waiting_, tensors);
+  auto work = c10::make_intrusive<MpiWork>("broadcast", settings_, tensors);
   const Tensor& tensor = tensors.at(0);
   MPI_Ibcast(tensor.data_ptr(), 1, Bytes(tensor).get(), to_count(options.rootRank), communicator_,
              work->new_request());
@@ -138,7 +146,7 @@ MpiBackend::WorkPtr MpiBackend::_allgather_base(Tensor& output, Tensor& input,
                                                 const c10d::AllgatherOptions&) {
   TORCH_CHECK(output.nbytes() == input.nbytes() * getSize(), "all-gather cannot put ", getSize(),
               " of ", input.sizes(), " into ", output.sizes());
-  auto work = c10::make_intrusive<MpiWork>("all-gather", waiting_, std::vector{output, input});
+  auto work = c10::make_intrusive<MpiWork>("all-gather", settings_, std::vector{output, input});
   const Bytes part(input);
   const void* mine = static_cast<char*>(output.data_ptr()) + getRank() * input.nbytes();
   MPI_Iallgather(input.const_data_ptr() == mine ? MPI_IN_PLACE : input.const_data_ptr(), 1,
@@ -152,7 +160,7 @@ MpiBackend::WorkPtr MpiBackend::alltoall_base(Tensor& output, Tensor& input,
                                               const c10d::AllToAllOptions&) {
   TORCH_CHECK(output.dtype() == input.dtype() && output.sizes().slice(1) == input.sizes().slice(1),
               "all-to-all cannot move rows of ", input.sizes(), " into ", output.sizes());
-  auto work = c10::make_intrusive<MpiWork>("all-to-all", waiting_, std::vector{output, input});
+  auto work = c10::make_intrusive<MpiWork>("all-to-all", settings_, std::vector{output, input});
   const auto counts_and_starts = [&](const Tensor& tensor, std::vector<int64_t> rows) {
     if (rows.empty()) rows.assign(getSize(), tensor.size(0) / getSize());
     TORCH_CHECK(std::ssize(rows) == getSize() && c10::sum_integers(rows) == rows_of(tensor),
@@ -171,7 +179,7 @@ MpiBackend::WorkPtr MpiBackend::alltoall_base(Tensor& output, Tensor& input,
 }
 
 MpiBackend::WorkPtr MpiBackend::send(std::vector<Tensor>& tensors, int to, int tag) {
-  auto work = c10::make_intrusive<MpiWork>("send", waiting_, tensors);
+  auto work = c10::make_intrusive<MpiWork>("send", settings_, tensors);
   const Tensor& tensor = tensors.at(0);
   MPI_Isend(tensor.const_data_ptr(), 1, Bytes(tensor).get(), to, tag, communicator_,
             work->new_request());
@@ -179,7 +187,7 @@ MpiBackend::WorkPtr MpiBackend::send(std::vector<Tensor>& tensors, int to, int t
 }
 
 MpiBackend::WorkPtr MpiBackend::recv(std::vector<Tensor>& tensors, int from, int tag) {
-  auto work = c10::make_intrusive<MpiWork>("receive", waiting_, tensors);
+  auto work = c10::make_intrusive<MpiWork>("receive", settings_, tensors);
   const Tensor& tensor = tensors.at(0);
   MPI_Irecv(tensor.data_ptr(), 1, Bytes(tensor).get(), from, tag, communicator_,
             work->new_request());

@@ -5,6 +5,8 @@
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "parallel/backends/mpi_progress.h"
+
 namespace switchyard::parallel {
 
 // Work::wait ignores its timeout. Work::abort, from any thread, makes a receive's wait return
@@ -16,11 +18,20 @@ class MpiBackend final : public c10d::Backend {
   // where waits are long and the core is better spent elsewhere.
   enum class Waiting : uint8_t { kBusy, kAsleep };
 
+  struct Settings {
+    Waiting waiting;
+    // If set, it advances an operation from its start until it is waited for.
+    std::shared_ptr<MpiProgress> progress;
+    bool one_node = true;  // Of the whole job.
+  };
+
   // Communicators are few and live as long as the job, so MPI_Finalize is left to free them.
-  MpiBackend(MPI_Comm communicator, Waiting waiting);
+  MpiBackend(MPI_Comm communicator, Settings settings);
 
   // NOLINTNEXTLINE(readability-const-return-type): the base class declares it so.
-  const std::string getBackendName() const override { return "mpi"; }
+  const std::string getBackendName() const override {
+    return settings_.one_node ? "mpi-one-node" : "mpi";
+  }
 
   WorkPtr allreduce(std::vector<at::Tensor>& tensors,
                     const c10d::AllreduceOptions& options) override;
@@ -36,7 +47,7 @@ class MpiBackend final : public c10d::Backend {
 
  private:
   MPI_Comm communicator_;
-  Waiting waiting_;
+  Settings settings_;
 };
 
 }  // namespace switchyard::parallel

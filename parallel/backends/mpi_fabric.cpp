@@ -50,19 +50,25 @@ void confine_mpi_listeners() {
 
 class MpiFabric final : public Fabric {
  public:
-  explicit MpiFabric(const Placement& place) : supervised_(place.supervised) {
+  explicit MpiFabric(const Placement& place)
+      : supervised_(place.supervised), one_node_(place.one_node) {
     if (place.one_node) prefer_shared_memory();
     avoid_a_full_dev_shm(place);
     int provided = 0;
     MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
     require(provided == MPI_THREAD_MULTIPLE, "this MPI lacks MPI_THREAD_MULTIPLE; use Open MPI");
     confine_mpi_listeners();
-    control_ = c10::make_intrusive<MpiBackend>(MPI_COMM_WORLD, MpiBackend::Waiting::kAsleep);
+    control_ = c10::make_intrusive<MpiBackend>(
+        MPI_COMM_WORLD, MpiBackend::Settings{MpiBackend::Waiting::kAsleep, nullptr, one_node_});
     // Open MPI falls back to jobs of one if it cannot reach the launcher.
     require(control_->getSize() >= place.size,
             "MPI cannot reach the launcher's PMIx server; under srun, add --mpi=none");
+    progress_ = std::make_shared<MpiProgress>();
   }
-  ~MpiFabric() override { MPI_Finalize(); }
+  ~MpiFabric() override {
+    progress_->stop();
+    MPI_Finalize();
+  }
 
   BackendPtr control() const override { return control_; }
   bool notices_deaths() const override { return false; }
@@ -72,7 +78,9 @@ class MpiFabric final : public Fabric {
     MPI_Comm part = MPI_COMM_NULL;
     MPI_Comm_split(MPI_COMM_WORLD, colour, control_->getRank(), &part);
     if (part == MPI_COMM_NULL) return {};
-    return c10::make_intrusive<MpiBackend>(part, MpiBackend::Waiting::kBusy);
+    return c10::make_intrusive<MpiBackend>(
+        part, MpiBackend::Settings{MpiBackend::Waiting::kBusy,
+                                   getenv("SY_OFF") ? nullptr : progress_, one_node_});
   }
 
   [[noreturn]] void abort(int status) const override {
@@ -82,6 +90,8 @@ class MpiFabric final : public Fabric {
 
  private:
   bool supervised_;
+  bool one_node_;
+  std::shared_ptr<MpiProgress> progress_;
   BackendPtr control_;
 };
 

@@ -26,8 +26,9 @@ std::shared_ptr<Channel> Channel::without_device() const {
 
 bool Channel::has_device() const { return device_ && !device_links_->is_closed(); }
 
+// Within a machine, MPI's transfers are copies by the same cores that compute, so none is hidden.
 bool Channel::works_in_background() const {
-  return has_device() || (size() > 1 && host_->getBackendName() != "mpi");
+  return has_device() || (size() > 1 && host_->getBackendName() != "mpi-one-node");
 }
 
 bool Channel::is_for_device(const Tensor& x) const {

@@ -156,6 +156,19 @@ TEST(Ranks, GroupsHaveManyOperationsInFlightAndEachRankWaitsInItsOwnOrder) {
   for (const auto& [tensor, want] : results) EXPECT_TRUE(tensor.eq(want).all().item<bool>());
 }
 
+TEST(Ranks, GroupsMoveDataBeforeAnyRankWaits) {
+  const Group& all = world().all();
+  constexpr int64_t kPart = 1 << 20;  // Far more than a back end sends as it starts.
+  const Tensor out = at::zeros({all.size(), kPart}, at::kLong);
+  const Pending wait = all.start_all_gather(out, at::ones({kPart}, at::kLong));
+  const auto has_arrived = [&] { return out.select(1, kPart - 1).all().item<bool>(); };
+  for (const log::Stopwatch watch; !has_arrived() && watch.seconds() < 60;)
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  EXPECT_TRUE(has_arrived());
+  wait();
+  EXPECT_TRUE(out.all().item<bool>());
+}
+
 TEST(Ranks, GroupsRefuseTensorsThatDoNotFit) {
   const Group& all = world().all();
   const Tensor x = at::ones({2, 3});
