@@ -4,9 +4,6 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
-#include <atomic>
-
-#include "base/log.h"
 #include "kernels/cost.h"
 #include "kernels/cpu/simd_dtypes.h"
 #include "kernels/gpu/on_gpu.h"
@@ -224,19 +221,6 @@ Tensor reference::grouped_outer(const Tensor& a_RM, const Tensor& b_RN, const Te
     c_EMN[e].copy_(at::mm(group(a_RM).t(), group(b_RN)));
   }
   return c_EMN;
-}
-
-double measure_peak_flops() {
-  const int64_t threads = at::get_num_threads();
-  double best = 0;
-  for (int attempt = 0; attempt < 8; ++attempt) {
-    std::atomic<double> flops = 0;
-    const log::Stopwatch watch;
-    at::parallel_for(0, threads, 1,
-                     [&](int64_t, int64_t) { flops += simd::burn_flops(2'000'000, false); });
-    best = std::max(best, flops / watch.seconds());
-  }
-  return best;
 }
 
 }  // namespace switchyard::kernels

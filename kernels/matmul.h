@@ -29,7 +29,4 @@ Tensor grouped_mm(const Tensor& x_RK, const Tensor& w_EKN, const Tensor& offsets
 Tensor grouped_outer(const Tensor& a_RM, const Tensor& b_RN, const Tensor& offsets_E);
 }  // namespace reference
 
-// The fp32 multiply-add rate of this process's threads, measured for a few milliseconds.
-double measure_peak_flops();
-
 }  // namespace switchyard::kernels

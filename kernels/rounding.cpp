@@ -2,7 +2,7 @@
 
 #include <ATen/Parallel.h>
 
-#include "kernels/cpu/float32.h"
+#include "kernels/cpu/simd_dtypes.h"
 #include "kernels/cpu/threads.h"
 
 namespace switchyard::kernels {

@@ -3,7 +3,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 
-#include "kernels/cpu/float32.h"
+#include "kernels/cpu/simd_dtypes.h"
 #include "kernels/cpu/simd.h"
 #include "kernels/cpu/simd_rows.h"
 

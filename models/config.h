@@ -122,7 +122,7 @@ struct ModelConfig {
 
   int64_t num_expert_layers() const;
   int64_t num_parameters() const;
-  // Forward and backward, as torchtitan counts: attention in full, not its causal half.
+  // Of a training step on whole sequences with nothing frozen, as FlopCounter counts.
   double flops_per_token(int64_t seq_len) const;
 };
 
