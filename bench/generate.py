@@ -12,7 +12,6 @@ import json
 import os
 import re
 import statistics
-import subprocess
 import tempfile
 import time
 from collections import defaultdict
@@ -20,10 +19,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import numpy as np
 import torch
 import transformers
+from commands import Finished, measure
+from shapes import model_folder
 
 SHORT_PROMPT = "1, 2, 3,"  # No model is in a hurry to end this.
 OURS = "switchyard"
@@ -31,21 +31,14 @@ OURS = "switchyard"
 Rates = Iterator[tuple[str, float]]  # A row of the table, and its tokens per second.
 
 
-def run(*command: object) -> subprocess.CompletedProcess[str]:
-    done = subprocess.run([str(word) for word in command], capture_output=True, text=True)
-    if done.returncode != 0:
-        raise SystemExit(f"{command[0]} failed:\n{done.stderr}")
-    return done
+def run(*command: object) -> Finished:
+    return measure(command)
 
 
 class Workload:
     def __init__(self, args: argparse.Namespace, folder: Path) -> None:
-        self.binary, self.folder, self.model = args.binary, folder, args.model
+        self.binary, self.folder, self.model = args.binary, folder, model_folder(args.model)
         self.new_tokens, self.seqlen = args.tokens, args.seqlen
-        if not Path(self.model).is_dir():
-            self.model = huggingface_hub.snapshot_download(
-                self.model, allow_patterns=["*.json", "*.safetensors"]
-            )
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.model)
         pages = sorted((Path(__file__).parents[1] / "docs").glob("*.md"))
         ids = self.tokenizer("".join(page.read_text() for page in pages)).input_ids
@@ -57,9 +50,8 @@ class Workload:
 
     def quantize(self, name: str, *flags: str) -> Path:
         if not (self.folder / name).exists():
-            data = ["--dataset", self.folder / "all.npy", "--nsamples=1", "--seqlen=32"]
             paths = ["--model", self.model, "--output_dir", self.folder / name]
-            run(self.binary, "quantize", "--recipe=rtn", *data, *paths, *flags)
+            run(self.binary, "quantize", "--recipe=rtn", *paths, *flags)
         return self.folder / name
 
 
@@ -70,7 +62,7 @@ class Switchyard:
 
     def generate(self, model: object, part: str, prompt: str, tokens: int) -> float:
         flags = ["--model", model, f"--prompt={prompt}", "--max-new-tokens", tokens]
-        log = run(self.work.binary, "generate", *flags, "--device=cpu", "--timings").stderr
+        log = run(self.work.binary, "generate", *flags, "--device=cpu", "--timings").log
         return float(re.findall(rf"{part}: .* ([\d.]+) tokens/s", log)[0])
 
     def eval_seconds(self, dataset: str) -> float:
@@ -84,6 +76,11 @@ class Switchyard:
             yield f"prompt, {name}", self.generate(model, "prompt", self.work.prompt, 1)
             rate = self.generate(model, "decoding", SHORT_PROMPT, self.work.new_tokens)
             yield f"decoding, {name}", rate
+
+    def first_loss(self) -> float:
+        flags = ["--model", self.work.model, "--dataset", self.work.folder / "first.npy", "--json"]
+        done = run(self.work.binary, "eval", *flags, "--seqlen", self.work.seqlen, "--device=cpu")
+        return float(json.loads(done.output)["loss"])
 
     def evaluation(self) -> Rates:
         seconds = self.eval_seconds("all.npy") - self.eval_seconds("first.npy")
@@ -105,7 +102,7 @@ class LlamaCpp:
         sizes = ["-p", self.work.prompt_tokens, "-n", self.work.new_tokens]
         settings = ["-t", len(os.sched_getaffinity(0)), "-fa", "0,1", "-r", 1, "-o", "json"]
         for name, file in self.files:
-            report = run(self.programs / "llama-bench", "-m", file, *sizes, *settings).stdout
+            report = run(self.programs / "llama-bench", "-m", file, *sizes, *settings).output
             for test in json.loads(report):
                 yield f"{'prompt' if test['n_prompt'] else 'decoding'}, {name}", test["avg_ts"]
 
@@ -150,6 +147,12 @@ class Transformers:
             yield "decoding, float", (len(times) - 1) / (times[-1] - times[0])
 
     @torch.inference_mode()
+    def first_loss(self) -> float:
+        window = torch.from_numpy(self.work.ids[: self.work.seqlen + 1]).long()
+        logits = self.models[0](window[None, :-1], use_cache=False).logits[0]
+        return float(torch.nn.functional.cross_entropy(logits, window[1:]))
+
+    @torch.inference_mode()
     def evaluation(self) -> Rates:
         seqlen = self.work.seqlen
         windows = torch.from_numpy(self.work.ids).long().unfold(0, seqlen + 1, seqlen)
@@ -164,11 +167,16 @@ class Transformers:
 
 def compare(args: argparse.Namespace, folder: Path) -> None:
     work = Workload(args, folder)
-    programs: dict[str, Switchyard | LlamaCpp | Transformers] = {OURS: Switchyard(work)}
+    ours = Switchyard(work)
+    programs: dict[str, Switchyard | LlamaCpp | Transformers] = {OURS: ours}
     if args.llama_cpp:
         programs["llama.cpp"] = LlamaCpp(work, args.llama_cpp)
     if not args.no_transformers:
-        programs["transformers"] = Transformers(work, args.compile)
+        programs["transformers"] = peer = Transformers(work, args.compile)
+        losses = ours.first_loss(), peer.first_loss()
+        print(f"The first window's loss: {losses[0]:.6f}, and {losses[1]:.6f} in transformers")
+        if abs(losses[0] - losses[1]) > 1e-3:
+            raise SystemExit("the losses differ")
     table: dict[str, dict[str, list[float]]] = defaultdict(dict)
     for turn in range(args.rounds):
         for part in args.parts:

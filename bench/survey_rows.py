@@ -192,8 +192,13 @@ def write_format(name: str, inputs: Inputs) -> float:
 
 
 def gguf(inputs: Inputs, kind: str, model: Path) -> tuple[float, Path]:
-    seconds, folder = quantize(inputs, model, "--recipe=rtn", f"--format=gguf:{kind}")
-    return seconds, folder / "model.gguf"
+    """Without data, like llama-quantize, which searches for a K-quant's scales and no others."""
+    out = inputs.new_folder()
+    flags = [f"--recipe={'opt_rtn' if '_k' in kind else 'rtn'}", f"--format=gguf:{kind}"]
+    done = inputs.switchyard(
+        "quantize", "--model", model, "--output_dir", out, "--device=cpu", *flags
+    )
+    return done.seconds, out / "model.gguf"
 
 
 def gguf_row(name: str, kind: str, model: Callable[[Inputs], Path]) -> Row:

@@ -24,7 +24,7 @@ void for_each_row(X logits_TV, const std::function<void(int64_t, float*)>& visit
   });
 }
 
-// On a CPU they are float32 whatever the operands are.
+// The SIMD loops give float32 logits from bfloat16 operands too.
 Tensor logits_of(X x_TD, X w_VD) {
   if (!suits_simd(x_TD)) return kernels::mm(x_TD, w_VD.t());
   Tensor logits_TV = x_TD.new_empty({x_TD.size(0), w_VD.size(0)}, at::kFloat);

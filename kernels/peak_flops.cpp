@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/log.h"
+#include "base/process.h"
 #include "kernels/cpu/simd.h"
 #include "kernels/cpu/simd_dtypes.h"
 
@@ -31,7 +32,8 @@ double measure_vector_units(c10::ScalarType dtype) {
     std::ranges::nth_element(rates, rates.begin() + kBursts / 2);
     total += rates[kBursts / 2];
   });
-  return total;
+  // Threads beyond the cores only take turns.
+  return total * std::min(1.0, static_cast<double>(available_cores()) / at::get_num_threads());
 }
 
 // Only LibTorch reaches the matrix units, so their peak is taken from its best large matmul.

@@ -3,8 +3,8 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 
-#include "kernels/cpu/simd_dtypes.h"
 #include "kernels/cpu/simd.h"
+#include "kernels/cpu/simd_dtypes.h"
 #include "kernels/cpu/simd_rows.h"
 
 namespace switchyard::kernels::unrecorded {

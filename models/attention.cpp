@@ -9,10 +9,12 @@ using Norm = AttentionConfig::Norm;
 
 namespace {
 
+// Where many heads share their keys, as in latent attention, the general kernel's tiles are faster.
 bool is_one_query_of_all(const Tensor& q_BSHd, const Tensor& k_BNGd, const Tensor& v_BNGe,
                          const Span& span) {
-  return q_BSHd.size(1) == 1 && !span.positions_BS.defined() && k_BNGd.stride(-1) == 1 &&
-         v_BNGe.stride(-1) == 1;
+  constexpr int64_t kMostHeadsPerGroup = 8;
+  return q_BSHd.size(1) == 1 && q_BSHd.size(2) <= kMostHeadsPerGroup * k_BNGd.size(2) &&
+         !span.positions_BS.defined() && k_BNGd.stride(-1) == 1 && v_BNGe.stride(-1) == 1;
 }
 
 }  // namespace

@@ -25,6 +25,7 @@ struct Loader {
                    bool packs_floats) const;
   void load_table(const FileTensor& tensor, nn::Parameter& slot) const;
   Tensor read_floats(const FileTensor& tensor) const;
+  Tensor read_narrow(const FileTensor& tensor) const;  // It leaves 16-bit floats as they are.
   PackedMatrix pack_floats(const FileTensor& tensor) const;
 
   const WeightFiles& files;
@@ -32,7 +33,7 @@ struct Loader {
   at::TensorOptions options;
   bool packs;
   std::optional<LoadedModel::ForInference> inference;  // Only on a CPU.
-  bool narrows_floats = false;                         // Those that it packs, to bfloat16.
+  bool narrows_floats = false;                         // Wide matrices become bfloat16.
   bool copies_head = false;  // The folder's is tied, and the model's is not.
   mutable bool has_warned = false;
 };
@@ -58,24 +59,22 @@ void require_finite(const Tensor& values, const std::string& folder, const FileT
           "{}: {} holds a NaN or an infinity", folder, tensor.name);
 }
 
-// As the file has it, unless that is neither 16 nor 32 bits wide.
-Tensor read_as_stored(const WeightFiles& files, const FileTensor& tensor) {
-  const Tensor values = files.read(tensor);
-  return values.element_size() == 2 && values.is_floating_point() ? values : values.to(at::kFloat);
+Tensor Loader::read_narrow(const FileTensor& tensor) const {
+  Tensor values = files.read(tensor);
+  if (values.element_size() != 2 || !values.is_floating_point())
+    values = values.to(narrows_floats ? at::kBFloat16 : at::kFloat);
+  require_finite(values, folder, tensor);
+  return values;
 }
 
 PackedMatrix Loader::pack_floats(const FileTensor& tensor) const {
-  const Tensor values =
-      narrows_floats ? files.read(tensor).to(at::kBFloat16) : read_as_stored(files, tensor);
-  require_finite(values, folder, tensor);
-  return {values, inference.value().may_round};
+  const Tensor values = read_narrow(tensor);
+  return {values, inference && inference->may_round && values.element_size() == 2};
 }
 
-// Only the rows that are looked up are widened.
+// The embedding gives float32 rows, but only those that are looked up are widened.
 void Loader::load_table(const FileTensor& tensor, nn::Parameter& slot) const {
-  const Tensor values = read_as_stored(files, tensor).clone(at::MemoryFormat::Contiguous);
-  require_finite(values, folder, tensor);
-  slot.bind(values);
+  slot.bind(read_narrow(tensor).clone(at::MemoryFormat::Contiguous));
   slot.keep_float32();
 }
 

@@ -21,7 +21,8 @@ struct LoadedModel {
 
   // The same, in the form that a CPU runs fastest, above all under c10::InferenceMode. The float
   // matrices of built-in layers are packed too, and so have no gradients. On a CPU, `dtype` applies
-  // only to those matrices, and all else is float32.
+  // only to those matrices and the embedding, all else is float32, and a tied head becomes a
+  // layer of its own, so that the model's config no longer says that it is tied.
   LoadedModel(const fs::path& folder, std::string_view key, at::Device device, at::ScalarType dtype,
               ForInference form);
 

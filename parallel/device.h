@@ -18,7 +18,8 @@ void prefer_expandable_segments();
 // that differ in kind, or share a card.
 at::Device open_device(DeviceChoice choice, World& world, std::string_view key = "job.device");
 
-// kAutoDtype becomes bfloat16 on a GPU that has units for it, and float32 elsewhere.
+// kAutoDtype becomes bfloat16 on a GPU that has units for it, and float32 elsewhere. Training asks
+// the CPU too, through the second form.
 at::ScalarType choose_dtype(at::ScalarType choice, at::Device device);
 at::ScalarType choose_dtype(at::ScalarType choice, bool has_bfloat16_units);
 

@@ -9,7 +9,6 @@
 #include "kernels/gpu/gpu.h"
 #include "parallel/comm/texts.h"
 #include "quantize/budget.h"
-#include "quantize/data_free.h"
 #include "quantize/preflight.h"
 #include "quantize/result.h"
 #include "quantize/tuning/tuning.h"
@@ -43,24 +42,6 @@ Json store_key(Json settings, const models::ModelConfig& config, uint64_t weight
   return settings;
 }
 
-// A result that is to be written, or one that a command had written just before it was killed.
-struct PendingOutput {
-  Output output;
-  std::optional<Json> report;
-};
-
-std::vector<PendingOutput> claim_outputs(const Plan& plan, const Destination& destination,
-                                         const Json& settings, bool was_interrupted) {
-  std::vector<PendingOutput> all;
-  for (const Output& output : Output::all_of(plan, destination)) {
-    StagedFolder::discard_unfinished(output.destination.folder);
-    const bool may_keep = was_interrupted && !destination.overwrites;
-    all.push_back({output, may_keep ? output.finished_report(settings) : std::nullopt});
-    if (!all.back().report) output.require_room(plan.prefix);
-  }
-  return all;
-}
-
 void spend_budget(Steps& steps, const Task* task, const Plan& plan, Layout& layout,
                   const std::optional<FloatModel>& float_model, const parallel::World& world) {
   std::optional<Json> choices = steps.find("options");
@@ -92,6 +73,12 @@ FloatModel FloatModel::from_folder(const fs::path& folder, std::string_view key)
   models::Carried carried(folder, config);
   return {std::move(config), models::TokenizerFiles(folder), read,
           files->dtype(),    files->fingerprint(),           std::move(carried)};
+}
+
+Json describe(uint64_t model_fingerprint, const Plan& plan) {
+  Json settings = plan.to_json();
+  settings["model_hash"] = fmt::format("{:016x}", model_fingerprint);
+  return settings;
 }
 
 Json describe(uint64_t model_fingerprint, const Plan& plan, const Calibration& calibration) {

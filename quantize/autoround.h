@@ -22,6 +22,7 @@ struct FloatModel {
 };
 
 // All that a result depends on: the `settings` of quantize.json.
+Json describe(uint64_t model_fingerprint, const Plan& plan);
 Json describe(uint64_t model_fingerprint, const Plan& plan, const Calibration& calibration);
 
 struct Destination {

@@ -1,7 +1,10 @@
 #include "quantize/data_free.h"
 
+#include <ATen/Parallel.h>
+
 #include "base/error.h"
 #include "base/log.h"
+#include "base/process.h"
 #include "base/storage/folder_lock.h"
 #include "quantize/preflight.h"
 #include "quantize/result.h"
@@ -23,12 +26,6 @@ void require_data_free(const Plan& plan, const Layout& layout) {
           plan.prefix);
 }
 
-Json describe(uint64_t model_fingerprint, const Plan& plan) {
-  Json settings = plan.to_json();
-  settings["model_hash"] = fmt::format("{:016x}", model_fingerprint);
-  return settings;
-}
-
 Json quantize_without_data(const FloatModel& float_model, const Plan& plan, const Layout& layout,
                            const Destination& destination, at::Device device) {
   const log::Stopwatch watch;
@@ -36,20 +33,18 @@ Json quantize_without_data(const FloatModel& float_model, const Plan& plan, cons
   const bool was_interrupted = fs::exists(unfinished);
   FolderLock lock(unfinished, destination.key);
   require_one_layout(plan, layout, float_model);
-  const std::vector<Output> outputs = Output::all_of(plan, destination);
-  for (const Output& output : outputs) {
-    StagedFolder::discard_unfinished(output.destination.folder);
-    output.require_room(plan.prefix);
-  }
-  check_weights(plan, layout, float_model);
   const bool searches = plan.searches && !layout.schemes.empty();
   Json report = {{"settings", describe(float_model.fingerprint, plan)},
                  {"kept", searches ? "opt_rtn" : "rtn"}};
+  std::vector<PendingOutput> outputs =
+      claim_outputs(plan, destination, report["settings"], was_interrupted);
+  check_weights(plan, layout, float_model);
   if (was_interrupted) {
     Store::prepare(unfinished, report["settings"], plan.prefix, destination.overwrites);
     Store::clear(unfinished);
     lock.adopt_folder();
   }
+  if (!environment("OMP_NUM_THREADS")) at::set_num_threads(available_cores());
 
   warn_of_layout(plan, layout);
   const Rounded model{layout,
@@ -58,14 +53,13 @@ Json quantize_without_data(const FloatModel& float_model, const Plan& plan, cons
                       float_model.floats,
                       rounded_without_data(plan, layout, float_model.floats, device),
                       float_model.carried};
-  std::vector<Json> reports;
-  for (const Output& output : outputs) {
+  for (auto& [output, own_report] : outputs) {
     report["seconds"] = watch.seconds();
-    reports.push_back(publish_unmeasured(model, output, plan.prefix, report));
+    if (!own_report) own_report = publish_unmeasured(model, output, plan.prefix, report);
     log::info("saved {} in {}: {} bytes", output.destination.folder.string(),
-              log::as_clock(watch.seconds()), log::with_commas(reports.back()["file_bytes"]));
+              log::as_clock(watch.seconds()), log::with_commas(own_report->at("file_bytes")));
   }
-  return reports[0];
+  return outputs[0].report.value_or(report);
 }
 
 }  // namespace switchyard::quantize

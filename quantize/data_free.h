@@ -8,9 +8,6 @@ namespace switchyard::quantize {
 // Rejects a plan that cannot be carried out without a dataset, and says why.
 void require_data_free(const Plan& plan, const Layout& layout);
 
-// The `settings` of quantize.json.
-Json describe(uint64_t model_fingerprint, const Plan& plan);
-
 // For one rank. Returns the quantize.json of the first format.
 Json quantize_without_data(const FloatModel& float_model, const Plan& plan, const Layout& layout,
                            const Destination& destination, at::Device device);

@@ -7,6 +7,18 @@
 
 namespace switchyard::quantize {
 
+std::vector<PendingOutput> claim_outputs(const Plan& plan, const Destination& destination,
+                                         const Json& settings, bool was_interrupted) {
+  std::vector<PendingOutput> all;
+  for (const Output& output : Output::all_of(plan, destination)) {
+    StagedFolder::discard_unfinished(output.destination.folder);
+    const bool may_keep = was_interrupted && !destination.overwrites;
+    all.push_back({output, may_keep ? output.finished_report(settings) : std::nullopt});
+    if (!all.back().report) output.require_room(plan.prefix);
+  }
+  return all;
+}
+
 uint64_t check_weights(const Plan& plan, const Layout& layout, const FloatModel& float_model) {
   uint64_t hash = 0;
   const Rounded model{layout, float_model.tokenizer_files, float_model.dtype};

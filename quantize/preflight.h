@@ -6,6 +6,16 @@
 
 namespace switchyard::quantize {
 
+// A result that is to be written, or one that a command had written just before it was killed.
+struct PendingOutput {
+  Output output;
+  std::optional<Json> report;
+};
+
+// Rejects an output folder that holds another result.
+std::vector<PendingOutput> claim_outputs(const Plan& plan, const Destination& destination,
+                                         const Json& settings, bool was_interrupted);
+
 // Rejects a weight that is not finite, or that a format cannot store. Since it reads the whole
 // model, it returns a hash of all of it.
 uint64_t check_weights(const Plan& plan, const Layout& layout, const FloatModel& float_model);

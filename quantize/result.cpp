@@ -89,7 +89,7 @@ Json choose_best(const Task& task, const Store& store, const FormatId& id, const
 }
 
 Json write_and_publish(const Format& format, const Rounded& model, const Output& output,
-                       Json report) {
+                       Json report, bool compares_values) {
   const log::Stopwatch watch;
   StagedFolder staged(output.destination.folder, output.destination.key);
   const fs::path last = format.write(model, staged.path());
@@ -98,7 +98,7 @@ Json write_and_publish(const Format& format, const Rounded& model, const Output&
   {
     // Opening the files checks their names and shapes.
     const WeightReader read_back = format.read_back(model.layout, staged.path());
-    if (report.contains("tuned")) verify_files(format, model, read_back);
+    if (compares_values) verify_files(format, model, read_back);
   }
   report.update(describe_files(output.format, format, model, staged.path()));
   write_json(staged.path() / kReportFile, report);
@@ -115,12 +115,14 @@ Json publish_best(const Task& task, const FloatModel& float_model, const Store& 
   Rounded model{task.layout, float_model.tokenizer_files, float_model.dtype, float_model.floats,
                 {},          float_model.carried};
   report.update(choose_best(task, store, output.format, *format, model));
-  return write_and_publish(*format, model, output, std::move(report));
+  return write_and_publish(*format, model, output, std::move(report), /*compares_values=*/true);
 }
 
 Json publish_unmeasured(const Rounded& model, const Output& output, const std::string& prefix,
                         Json report) {
-  return write_and_publish(*make_format(output.format, prefix), model, output, std::move(report));
+  // No rounded weight is kept, so comparing the files would round the whole model again.
+  return write_and_publish(*make_format(output.format, prefix), model, output, std::move(report),
+                           /*compares_values=*/false);
 }
 
 }  // namespace switchyard::quantize

@@ -123,9 +123,9 @@ std::vector<std::string> split_at_commas(const std::vector<std::string>& lists) 
 }
 
 void Settings::declare(Options& options) {
-  options.add(
-      "dataset", dataset,
-      "Files to calibrate on, of any kind that data.train takes. In a job, those if unset.");
+  options.add("dataset", dataset,
+              "Files to calibrate on, of any kind that data.train takes. In a job, those if unset. "
+              "rtn, opt_rtn and gguf:f16 need none, and are then not measured.");
   options.add("scheme", scheme,
               "W4A16 (groups of 128), W2A16G32, W8A8, FP8, MXFP4, NVFP4, GGUF:Q4_K_M and so on. If "
               "unset, the format's own, or W4A16.");

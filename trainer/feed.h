@@ -24,7 +24,7 @@ class Feed {
   Feed(const Feed&) = delete;
   Feed& operator=(const Feed&) = delete;
 
-  // A function of its argument alone. Positions stay on the host.
+  // The result depends on the argument alone, and is added to taken(). Positions stay on the host.
   Microbatches take(int64_t global_batch);
   int64_t end() const { return end_; }
   // Of all that has been taken. They are counted on the host, so no device is waited for.

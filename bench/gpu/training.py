@@ -21,7 +21,8 @@ REHEARSAL = [
     "--training={seq_len: 64, steps: 100, mixed_precision_param: bfloat16}",
     "--optimizer.lr=0.01",
 ]
-TARGET_MFU, TARGET_SPEEDUP = 0.5, 1.5
+# The usual count, which takes all of attention and not its causal half, makes this MFU 50%.
+TARGET_MFU, TARGET_SPEEDUP = 0.43, 1.5
 
 
 @dataclass(frozen=True)

@@ -42,10 +42,8 @@ constexpr const char* kCpu = R"cpp(
   }
 
   INLINE float load(BFloat16 x) { return bits<float>(u32(x) << 16); }
-  INLINE void store(BFloat16& to, float x) {
-    const u32 b = bits<u32>(x);
-    to = BFloat16(select(x != x, 0x7FC0u, (b + 0x7FFF + (b >> 16 & 1)) >> 16));
-  }
+  // Every statement has rounded its value already.
+  INLINE void store(BFloat16& to, float x) { to = BFloat16(bits<u32>(x) >> 16); }
 
   // Scaling by 2^112 moves between the two exponent biases, subnormals included.
   INLINE float load(Half x) {
@@ -66,6 +64,12 @@ constexpr const char* kCpu = R"cpp(
     INLINE float name(float x) { return __builtin_##builtin##f(x); } \
     INLINE double name(double x) { return __builtin_##builtin(x); }
   namespace kernels {
+  // It stays in 32 bits, since narrowing and widening a vector take shuffles.
+  INLINE float rounded(float x, BFloat16) {
+    const u32 b = bits<u32>(x);
+    return bits<float>(((b + 0x7FFF + (b >> 16 & 1)) | -u32(x != x)) & 0xFFFF0000);
+  }
+
   FROM_BUILTIN(abs, fabs)
   FROM_BUILTIN(rint, rint)
   FROM_BUILTIN(sqrt, sqrt)
@@ -172,10 +176,13 @@ constexpr const char* kShared = R"cpp(
     return select(c, T(0), x);
   }
   template <class T>
-  INLINE float round_to(float x) {
-    T stored;
+  INLINE float rounded(float x, T stored) {
     store(stored, x);
     return load(stored);
+  }
+  template <class T>
+  INLINE float round_to(float x) {
+    return rounded(x, T{});
   }
 
   // As in ATen, a NaN on either side wins.

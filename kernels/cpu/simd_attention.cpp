@@ -121,7 +121,7 @@ struct Lanes {
 
   int64_t count;
   int64_t padded;       // The lanes past `count` repeat the last.
-  int64_t first_block;  // The key at which it starts.
+  int64_t first_block;  // The first key of the first block of keys that any query sees.
   int64_t position[kQueries];
   int64_t head[kQueries];
   int32_t first_key[kQueries];

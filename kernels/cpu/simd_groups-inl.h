@@ -40,6 +40,10 @@ HWY_INLINE void prefetch_group(const Panels& w, int64_t index) {
   if (w.zeros != nullptr) __builtin_prefetch(w.zeros + index);
 }
 
+HWY_INLINE void add_to(float* total, PanelVector sum) {
+  hn::StoreU(hn::Add(sum, hn::LoadU(PanelTag(), total)), PanelTag(), total);
+}
+
 }  // namespace switchyard::kernels::simd::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

@@ -116,10 +116,6 @@ struct Store {
   int64_t stride;
 };
 
-HWY_INLINE void add_into(float* total, Vector sum) {
-  hn::StoreU(hn::Add(sum, hn::LoadU(Tag(), total)), Tag(), total);
-}
-
 template <int Bits, int64_t Rows>
 HWY_NOINLINE void multiply_panel(const float* x, const Panels& panel, float* y, int64_t y_stride) {
   float totals[Rows][kPanel] = {};
@@ -129,8 +125,8 @@ HWY_NOINLINE void multiply_panel(const float* x, const Panels& panel, float* y, 
       decode<Bits>(panel, lane, k, std::min(k + kSumDepth, panel.inputs), sums);
 #pragma GCC unroll 4
       for (int64_t i = 0; i < Rows; ++i) {
-        add_into(totals[i] + lane, sums.left[i]);
-        add_into(totals[i] + lane + kLanes, sums.right[i]);
+        add_to(totals[i] + lane, sums.left[i]);
+        add_to(totals[i] + lane + kLanes, sums.right[i]);
       }
     }
   }

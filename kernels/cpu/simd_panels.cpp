@@ -82,7 +82,7 @@ HWY_INLINE void unrolled(const F& f) {
     f(std::integral_constant<int64_t, Count - 1>());
   }
 }
-#define SWITCHYARD_STEP __attribute__((always_inline))
+#define SWITCHYARD_STEP HWY_ATTR __attribute__((always_inline))
 
 // A row or two use each weight once, which then should not push all else out of the caches.
 template <int64_t Rows>
@@ -93,10 +93,6 @@ HWY_INLINE void prefetch_words(const uint32_t* words) {
 
 HWY_INLINE Ints load_words(const uint32_t* words) {
   return hn::LoadU(IntTag(), reinterpret_cast<const int32_t*>(words));
-}
-
-HWY_INLINE void add_to(float* total, PanelVector sum) {
-  hn::StoreU(hn::Add(sum, hn::LoadU(PanelTag(), total)), PanelTag(), total);
 }
 
 // Float32 inputs by weights that are widened in registers.

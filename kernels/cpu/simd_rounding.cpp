@@ -10,7 +10,7 @@
 #include <hwy/aligned_allocator.h>
 #include <hwy/foreach_target.h>
 
-#include "kernels/cpu/simd_tile-inl.h"
+#include "kernels/cpu/simd_vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace switchyard::kernels::simd::HWY_NAMESPACE {
@@ -27,7 +27,8 @@ HWY_INLINE Vector nearest_within(Vector x, Vector least, Vector most) {
 
 // Adding 2^13 times a number's leading power of two leaves it the 11 bits of a float16.
 HWY_INLINE Vector rounded_to_half(Vector size, float smallest) {
-  const Vector x = hn::Min(hn::Max(size, all_lanes(smallest)), all_lanes(65504));
+  const Vector x =
+      hn::Min(hn::Max(size, all_lanes(smallest)), all_lanes(IntegerGrid::kLargestHalf));
   const Vector power = hn::Max(hn::And(x, all_lanes(INFINITY)), all_lanes(0x1p-14F));
   const Vector shift = hn::Mul(power, all_lanes(0x1p13F));
   return hn::Sub(hn::Add(x, shift), shift);
@@ -37,7 +38,8 @@ HWY_INLINE Vector rounded_to_half(Vector size, float smallest) {
 HWY_INLINE void round_to_units(PerGroup& sizes, int64_t groups, float least, float most) {
   Vector largest = sizes[0];
   for (int64_t j = 1; j < groups; ++j) largest = hn::Max(largest, sizes[j]);
-  const Vector unit = rounded_to_half(hn::Div(largest, all_lanes(most)), 0x1p-24F);
+  const Vector unit =
+      rounded_to_half(hn::Div(largest, all_lanes(most)), IntegerGrid::kSmallestHalf);
   for (int64_t j = 0; j < groups; ++j) {
     sizes[j] =
         hn::Mul(nearest_within(hn::Div(sizes[j], unit), all_lanes(least), all_lanes(most)), unit);
@@ -123,7 +125,7 @@ class RunsInLanes {
       steps[j] = zero == Zero::kMiddle ? hn::Div(hn::Max(depths[j], heights[j]), middle)
                                        : hn::Div(hn::Add(depths[j], heights[j]), top);
       if (has_units) continue;
-      steps[j] = rounded_to_half(steps[j], 1e-5F);
+      steps[j] = rounded_to_half(steps[j], IntegerGrid::kSmallestScale);
       if (zero == Zero::kFloor) depths[j] = rounded_to_half(depths[j], 0);
     }
     if (has_units) round_to_units(steps, count, 1, zero == Zero::kMiddle ? 127 : 63);
@@ -189,7 +191,8 @@ void find_ranges(const WeightGroups& groups, float* low, float* high) {
 
 void find_codes(const WeightGroups& groups, const CodeMap& map, uint8_t* codes) {
   const hn::Rebind<uint8_t, Tag> bytes;
-  const float* weights = groups.weights;  // Copies cannot alias the bytes that are stored.
+  // These are local copies, so that a store to `codes` does not force them to be loaded again.
+  const float* weights = groups.weights;
   const auto [offsets, steps, floors, zeros, top] = map;
   const int64_t size = groups.size;
   for (int64_t j = 0, count = groups.runs * groups.groups; j < count; ++j) {

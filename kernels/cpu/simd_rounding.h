@@ -14,6 +14,10 @@ struct IntegerGrid {
     kFloor,   // Code 0 stands for the group's own floor.
   };
 
+  static constexpr double kSmallestScale = 1e-5;
+  static constexpr double kSmallestHalf = 0x1p-24;
+  static constexpr double kLargestHalf = 65504;
+
   int64_t bits;
   Zero zero;
   // A run's steps and floors are whole numbers of float16 units, as in GGUF's K-quants.

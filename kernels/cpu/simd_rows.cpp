@@ -9,7 +9,7 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/simd_rows.cpp"
 #include <hwy/foreach_target.h>
 
-#include "kernels/cpu/simd_tile-inl.h"
+#include "kernels/cpu/simd_vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace switchyard::kernels::simd::HWY_NAMESPACE {

@@ -145,7 +145,7 @@ HWY_INLINE Vector load_pairs(const BFloat16* first, const BFloat16* second) {
                      second != nullptr ? hn::Or(low, hn::ShiftLeft<16>(load_bits(second))) : low);
 }
 
-// The same of two vectors, rounded to the nearest, and a tie away from zero.
+// The words that pair the lanes of two vectors. It rounds to the nearest, and a tie away from zero.
 HWY_INLINE Vector to_pairs(Vector first, Vector second) {
   const auto rounded = [](Vector v) HWY_ATTR {
     return hn::Add(hn::BitCast(Bits(), v), hn::Set(Bits(), 0x8000));

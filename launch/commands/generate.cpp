@@ -124,7 +124,7 @@ class Timings {
       log::info("{}: {} tokens in {:.3f} s, {:.1f} tokens/s", part, tokens, seconds,
                 static_cast<double>(tokens) / seconds);
     };
-    if (tokens_ > 0) line("prompt", prompt_tokens, first_);
+    line("prompt", prompt_tokens, tokens_ > 0 ? first_ : watch_.seconds());
     if (tokens_ > 1) line("decoding", tokens_ - 1, last_ - first_);
   }
 

@@ -25,8 +25,9 @@ inline void add_device(Options& options, parallel::DeviceChoice& device) {
 inline void add_dtype(Options& options, at::ScalarType& dtype) {
   options.add(
       "dtype", dtype, parallel::kComputeDtypes,
-      "The type to compute in. auto is bfloat16 on a GPU, unless a KL is measured; on a CPU "
-      "it is float32, with 16-bit integer matmuls for weights of up to 16 bits.");
+      "The precision. auto is float32 if a KL is measured, and otherwise bfloat16 on a GPU. A CPU "
+      "keeps activations in float32, and multiplies weights of up to 16 bits as integers unless "
+      "this is float32.");
 }
 
 template <typename Flags>
@@ -60,15 +61,16 @@ inline fs::path find_loadable_model(const std::string& name, std::string_view fl
 }
 
 // `dtype` is that of --dtype. Rounding to bfloat16 can move a model as far as quantising it does,
-// so auto leaves that out if a KL is measured.
+// so auto rounds nothing if a KL is measured.
 inline models::LoadedModel load_for_inference(const std::string& name, std::string_view flag,
                                               at::Device device, at::ScalarType dtype,
                                               bool measures_kl = false) {
   const bool is_auto = dtype == parallel::kAutoDtype;
-  return {find_loadable_model(name, flag), flag, device,
-          is_auto && (measures_kl || device.is_cpu()) ? at::kFloat
-                                                      : parallel::choose_dtype(dtype, device),
-          models::LoadedModel::ForInference{.may_round = dtype != at::kFloat}};
+  return {
+      find_loadable_model(name, flag), flag, device,
+      is_auto && (measures_kl || device.is_cpu()) ? at::kFloat
+                                                  : parallel::choose_dtype(dtype, device),
+      models::LoadedModel::ForInference{.may_round = is_auto ? !measures_kl : dtype != at::kFloat}};
 }
 
 }  // namespace switchyard::launch

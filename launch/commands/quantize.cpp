@@ -59,10 +59,6 @@ struct Inputs {
     require_writable_folder(flags.output_dir, "--output_dir");
     for (const quantize::Output& output : quantize::Output::all_of(plan, flags.destination()))
       check_output_folder(output.destination.folder, folder);
-    warn_beyond_context(plan.seqlen, float_model.config, "--model");
-    require(trainer::can_quantize_on(device, float_model.config),
-            "a block of --model {} is too large to quantize on this GPU; use --device cpu",
-            flags.model);
     plan = quantize::fit_to_model(plan, flags.settings, float_model.config,
                                   float_model.tokenizer_files);
     layout = quantize::choose_layout(plan, float_model.config, float_model.tokenizer_files);
@@ -71,6 +67,10 @@ struct Inputs {
       quantize::require_data_free(plan, layout);
       return;
     }
+    warn_beyond_context(plan.seqlen, float_model.config, "--model");
+    require(trainer::can_quantize_on(device, float_model.config),
+            "a block of --model {} is too large to quantize on this GPU; use --device cpu",
+            flags.model);
     calibration = std::make_unique<quantize::Calibration>(
         plan, data::Corpus(list_datasets(flags.settings.dataset),
                            float_model.tokenizer_files.vocabulary(float_model.config), plan.seqlen,

@@ -1,4 +1,4 @@
-// A layer's weight, at the size that it has in its file.
+// A layer's weight, in the form that kernels::multiply_packed reads.
 #pragma once
 
 #include <variant>

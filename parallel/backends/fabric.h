@@ -8,6 +8,9 @@
 
 namespace switchyard::parallel {
 
+// The name of an MPI back end whose job has one machine.
+inline constexpr const char* kMpiOnOneNode = "mpi-one-node";
+
 using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 

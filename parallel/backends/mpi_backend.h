@@ -5,6 +5,7 @@
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "parallel/backends/fabric.h"
 #include "parallel/backends/mpi_progress.h"
 
 namespace switchyard::parallel {
@@ -30,7 +31,7 @@ class MpiBackend final : public c10d::Backend {
 
   // NOLINTNEXTLINE(readability-const-return-type): the base class declares it so.
   const std::string getBackendName() const override {
-    return settings_.one_node ? "mpi-one-node" : "mpi";
+    return settings_.one_node ? kMpiOnOneNode : "mpi";
   }
 
   WorkPtr allreduce(std::vector<at::Tensor>& tensors,

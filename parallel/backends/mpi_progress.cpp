@@ -8,7 +8,7 @@
 namespace switchyard::parallel {
 namespace {
 
-// A socket's buffers hold about this much of a 10 Gbit/s link's traffic.
+// A 10 Gbit/s link takes about this long to fill a socket's buffers.
 constexpr std::chrono::milliseconds kPollInterval{1};
 // MPI does not say whether a call moved data, but one that finds none takes a few microseconds.
 constexpr std::chrono::microseconds kLongestEmptyPoll{10};
@@ -73,7 +73,7 @@ void MpiProgress::run() {
     is_idle_ = true;
     changed_.wait(lock, [&] { return is_stopped_ || operations_ > 0; });
     is_idle_ = false;
-    // Many operations are waited for at once, and need no help.
+    // Many operations are waited for as soon as they start, and need no help.
     changed_.wait_for(lock, kPollInterval, [&] { return is_stopped_; });
     bool is_moving = true;
     for (int polls = 0; is_moving && operations_ > 0 && polls < kMostPollsInARow; ++polls) {

@@ -28,7 +28,7 @@ bool Channel::has_device() const { return device_ && !device_links_->is_closed()
 
 // Within a machine, MPI's transfers are copies by the same cores that compute, so none is hidden.
 bool Channel::works_in_background() const {
-  return has_device() || (size() > 1 && host_->getBackendName() != "mpi-one-node");
+  return has_device() || (size() > 1 && host_->getBackendName() != kMpiOnOneNode);
 }
 
 bool Channel::is_for_device(const Tensor& x) const {

@@ -43,7 +43,8 @@ class BlockTuner {
     Tensors snapshot;
   };
 
-  // Otherwise the student is the untuned model, and only the teacher needs the tuning windows.
+  // Without tuning, the student is the untuned model, and only the teacher needs the tuning
+  // windows.
   bool tunes() const { return task_.plan.iters > 0; }
 
   // Runs the part on the windows' activations, in place. Returns the experts' load, if it has any.

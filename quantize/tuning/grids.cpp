@@ -1,13 +1,15 @@
 #include "quantize/tuning/grids.h"
 
+#include "kernels/cpu/simd_rounding.h"
+
 namespace switchyard::quantize {
 namespace {
 
 using namespace formats;
 
-constexpr double kSmallestScale = 1e-5;
-constexpr double kSmallestHalf = 0x1p-24;
-constexpr double kLargestHalf = 65504;
+constexpr double kSmallestScale = kernels::simd::IntegerGrid::kSmallestScale;
+constexpr double kSmallestHalf = kernels::simd::IntegerGrid::kSmallestHalf;
+constexpr double kLargestHalf = kernels::simd::IntegerGrid::kLargestHalf;
 constexpr double kTiny = 1e-30;
 
 // Exactly `value`, with the gradient of `x`.

@@ -5,9 +5,17 @@ namespace {
 
 Tensor squares_by_input(const Tensor& x_RK) { return x_RK.to(at::kFloat).square().sum(0); }
 
-// One expert at a time, so that the squares stay in the cache.
+// A CPU takes one expert at a time, so that the squares stay in its cache. A GPU takes all at once,
+// so that the host need not wait for the offsets.
 Tensor squares_by_expert(const Tensor& x_RK, const Tensor& offsets_L) {
-  const Tensor ends_L = offsets_L.to(at::kCPU, at::kLong).contiguous();
+  if (!x_RK.is_cpu()) {
+    const Tensor expert_R =
+        at::searchsorted(offsets_L, at::arange(x_RK.size(0), offsets_L.options()),
+                         /*out_int32=*/false, /*right=*/true);
+    return x_RK.new_zeros({offsets_L.size(0), x_RK.size(1)}, at::kFloat)
+        .index_add_(0, expert_R, x_RK.to(at::kFloat).square());
+  }
+  const Tensor ends_L = offsets_L.to(at::kLong).contiguous();
   Tensors sums;
   int64_t start = 0;
   for (const int64_t end : std::span(ends_L.const_data_ptr<int64_t>(), ends_L.numel()))

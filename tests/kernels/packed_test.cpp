@@ -27,6 +27,7 @@ struct Sample {
                                    : at::full({outputs, groups}, 1 << (bits - 1), at::kByte);
     const Tensor group = at::arange(inputs).floor_divide(group_size);
     floats = (codes.to(at::kFloat) - zeros.index_select(1, group)) * scales.index_select(1, group);
+    zero_points = (zeros.to(at::kFloat) * scales).index_select(1, group);
     packed = std::make_unique<PackedMatrix>(PackedMatrix::Rows{formats::pack_bits(codes, bits),
                                                                scales, has_zeros ? zeros : Tensor(),
                                                                bits, group_size, inputs});
@@ -44,6 +45,7 @@ struct Sample {
 
   std::unique_ptr<PackedMatrix> packed;
   Tensor floats;
+  Tensor zero_points;  // Times the scales, for each weight. Undefined for floats.
 };
 
 void on_each_packed_target(const std::function<void()>& check) {
@@ -66,7 +68,8 @@ Tensor span_norms(const Tensor& x_MK, int64_t span) {
   const Tensor moved = span_norms(x, span) / 65534 + x.abs() * 0x1p-20;
   const Tensor expanded = plain::expand_packed(*w.packed);
   const Tensor expected = x.to(at::kDouble).mm(expanded.to(at::kDouble).t());
-  const Tensor excess = (w.multiply(x) - expected).abs() - moved.mm(expanded.abs().t());
+  Tensor excess = (w.multiply(x) - expected).abs() - moved.mm(expanded.abs().t());
+  if (w.zero_points.defined()) excess -= x.abs().mm(w.zero_points.abs().t()) * 0x1p-22;
   if ((excess <= 0).all().item<bool>()) return ::testing::AssertionSuccess();
   return ::testing::AssertionFailure() << "off by " << excess.max().item() << " too much";
 }
@@ -182,6 +185,13 @@ TEST(PackedMatmul, IntegerSumsNeitherOverflowNorHideANan) {
       }
     }
   });
+}
+
+TEST(PackedMatmul, AnOutlierCostsOnlyItsOwnSpanAnyPrecision) {
+  const Sample w(at::randn({40, 512}, at::kBFloat16), /*may_round=*/true);
+  const Tensor x = at::randn({9, 512});
+  x.select(1, 70).fill_(3000);
+  on_each_packed_target([&] { EXPECT_TRUE(is_within_rounding(w, x, w.packed->group_size)); });
 }
 
 TEST(PackedMatmul, ThreadsChangeNoIntegerOrFloatSum) {

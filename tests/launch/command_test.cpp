@@ -214,10 +214,10 @@ TEST_F(Command, LearnsTextThenQuantizesEvaluatesAndContinuesIt) {
   EXPECT_EQ(compared["tokens"], text.size() / 16 * 16);
   EXPECT_GT(compared["kl"], 0);
   EXPECT_LT(compared["kl"], 1e-3);
-  EXPECT_EQ(
-      switchyard({"generate", "--model", small, "--prompt", "the q", "--max-new-tokens", "10"})
-          .output,
-      "uick brown\n");
+  const Words generate{"generate", "--model", small, "--prompt", "the q", "--max-new-tokens", "10"};
+  EXPECT_EQ(switchyard(generate).output, "uick brown\n");
+  EXPECT_THAT(switchyard(generate + Words{"--timings"}).output,
+              AllOf(HasSubstr("prompt: 5 tokens"), HasSubstr("decoding: 9 tokens")));
 }
 
 TEST_F(Command, QuantizingOnSeveralRanksGivesWhatOneRankGets) {

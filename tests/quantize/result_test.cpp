@@ -181,6 +181,9 @@ TEST_F(QuantizedResult, RoundingToNearestWritesTheSameFilesWithoutData) {
   for (const Words& scheme : std::vector<Words>{{"--bits=3", "--asym"},
                                                 {"--scheme=NVFP4A16", "--group_size=16"},
                                                 {"--scheme=W8A8"},
+                                                {"--format=gguf:f16"},
+                                                {"--format=gguf:q8_0"},
+                                                {"--format=gguf:q4_k_m"},
                                                 {"--format=gguf:q4_0"}}) {
     const Words flags = scheme + Words{"--recipe=rtn", "--overwrite"};
     const Json measured = quantize("with", flags);
@@ -228,6 +231,15 @@ TEST_F(QuantizedResult, WithoutDataItRefusesWhatNeedsSomeAndReplacesNothing) {
   EXPECT_THAT(names_in(scratch / "q"),
               ElementsAre("config.json", "model.safetensors", "quantize.json"));
   expect_refusal({}, "holds another result");
+}
+
+TEST_F(QuantizedResult, WithoutDataAKilledCommandKeepsTheFormatsThatItFinished) {
+  const Words flags{"--recipe=rtn", "--format=auto_round,fake"};
+  const Json report = quantize_without_data("q", flags);
+  fs::remove_all(scratch / "q/fake");
+  fs::create_directory(quantize::Store::within(scratch / "q"));
+  EXPECT_EQ(quantize_without_data("q", flags), report);
+  EXPECT_THAT(names_in(scratch / "q"), ElementsAre("auto-round", "fake"));
 }
 
 TEST_F(QuantizedResult, SeveralFormatsShareOneTuningOrAreRefused) {

@@ -2,6 +2,7 @@
 
 #include "parallel/comm/texts.h"
 #include "trainer/job/job_changes.h"
+#include "trainer/plan/memory_check.h"
 
 namespace switchyard::trainer {
 namespace {
@@ -21,20 +22,23 @@ std::string load(Trainer& trainer, const Inputs& inputs, const fs::path& path) {
 }  // namespace
 
 void settle_compute_dtype(Inputs& inputs, const parallel::World& world) {
-  constexpr const char* kSetting = "training.mixed_precision_param";
   if (inputs.job.training.mixed_precision_param != parallel::kAutoDtype) return;
-  const bool may_change = forbidden({{.key = kSetting}}, inputs.job).empty();
   nlohmann::json stored;
   world.together([&] {
-    if (world.rank() == 0 && !may_change)
-      stored = recorded_value(RunFolder::peek(inputs), kSetting);
+    if (world.rank() == 0)
+      stored = recorded_value(RunFolder::peek(inputs), "training.mixed_precision_param");
   });
-  const Tensor votes =
-      world.all().all_sum(at::tensor({int64_t{stored == "bfloat16"}, int64_t{stored == "float32"},
-                                      int64_t{inputs.compute_dtype == at::kFloat}},
-                                     at::kLong));
-  const bool in_bfloat16 = votes[0].item<bool>() || !votes.any().item<bool>();
-  inputs.compute_dtype = in_bfloat16 ? at::kBFloat16 : at::kFloat;
+  const auto on_any_rank = [&](bool holds) {
+    return world.all().all_sum(at::tensor({int64_t{holds}}, at::kLong)).item<bool>();
+  };
+  const bool began_in_bfloat16 = on_any_rank(stored == "bfloat16");
+  const bool needs_float32 = on_any_rank(stored == "float32" || inputs.compute_dtype == at::kFloat);
+  const at::ScalarType settled = needs_float32 && !began_in_bfloat16 ? at::kFloat : at::kBFloat16;
+  const bool widens = settled == at::kFloat && inputs.compute_dtype != at::kFloat;
+  inputs.compute_dtype = settled;
+  world.together([&] {
+    if (widens) check_memory(inputs, world.size(), world.local_size());
+  });
 }
 
 void count_steps_from_start_point(Inputs& inputs, const parallel::World& world) {

@@ -81,8 +81,12 @@ RunFolder::RunFolder(const Inputs& inputs)
 nlohmann::json RunFolder::peek(const Inputs& inputs) {
   const fs::path root = inputs.job.job.dump_folder;
   try {
-    if (!CheckpointDirectory(root).steps().empty()) {
-      if (const auto manifest = StartPoint::peek(inputs)) return manifest->job;
+    const CheckpointDirectory checkpoints(root);
+    for (auto steps = checkpoints.steps(); !steps.empty(); steps.pop_back()) {
+      try {
+        return CheckpointReader(checkpoints.path(steps.back())).manifest().job;
+      } catch (const Damaged&) {  // NOLINT(bugprone-empty-catch): an earlier one will do.
+      }
     }
     if (models::holds_model(root / "model"))
       return read_json_object(root / kRecordFile).value("job", nlohmann::json());

@@ -13,8 +13,8 @@ class RunFolder {
   // of another, or go on from another's checkpoint.
   explicit RunFolder(const Inputs& inputs);
 
-  // The job of the run in that folder, as its checkpoint or else its results record it. Null if
-  // there is neither, or if the record cannot be read, which the constructor then reports.
+  // The job of the run in that folder, as its newest checkpoint or else its results record it.
+  // Null if there is neither, or if the record cannot be read, which the constructor then reports.
   static nlohmann::json peek(const Inputs& inputs);
 
   const std::string& token() const { return lock_.token(); }

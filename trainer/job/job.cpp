@@ -67,7 +67,7 @@ void declare_training(Job& job, Options& options) {
   options.add(
       "mixed_precision_param", job.training.mixed_precision_param, parallel::kComputeDtypes,
       "The dtype to compute in. auto is that of the run being resumed, or else bfloat16 where "
-      "every rank's GPU or CPU has instructions for it, and float32 elsewhere. Master "
+      "it is the faster one on every rank's GPU or CPU, and float32 elsewhere. Master "
       "weights, sums between ranks, routers and the loss stay float32.");
   declare_objective_choice(options, job.training.objective, job.objectives);
   for (const auto& [name, objective] : job.objectives) {

@@ -1,5 +1,6 @@
 #include "trainer/plan/estimate.h"
 
+#include "kernels/cpu/simd_dtypes.h"
 #include "kernels/loss.h"
 #include "models/language_model.h"
 #include "parallel/communicators.h"
@@ -99,7 +100,8 @@ void Estimator::count_activations(Part& part, const models::Block& block,
   part.own.others += 2 * c.num_experts;
   add_mlp(part.routed, c.top_k * c.expert_size);
   // Only the compiler keeps tokens from being copied for each of their experts.
-  if (on_gpus_ || is_eager) part.routed.others += c.top_k * c.hidden_size;
+  if (on_gpus_ || is_eager || (bytes_ < 4 && !kernels::suits_simd(at::kBFloat16)))
+    part.routed.others += c.top_k * c.hidden_size;
 }
 
 double Estimator::tokens_per_pass(const Arrangement& arrangement) const {

@@ -202,7 +202,20 @@ TEST_F(Checkpoints, AutoFollowsTheProcessorButARunGoesOnInItsOwnDtype) {
     fs::remove_all(scratch / (dtype + "-done/checkpoint"));
     EXPECT_THAT(run(automatic + Words{"--training.steps=4"}, dtype + "-done"),
                 HasSubstr("holds this run, finished"));
-    EXPECT_THAT(run(automatic + Words{"--checkpoint.allow_changes=training"}, dtype), said(usual));
+    EXPECT_THAT(run(automatic + Words{"--checkpoint.allow_changes=training"}, dtype), said(dtype));
+  }
+}
+
+TEST_F(Checkpoints, ARunThatHasRolledBackKeepsItsDtypeOnceThatStepIsGone) {
+  for (const std::string dtype : {"float32", "bfloat16"}) {
+    const Words named{"--training.mixed_precision_param", dtype, "--checkpoint.interval=1"};
+    const Words back{"--checkpoint={load_step: 1, keep_latest_k: 2}"};
+    run(named + Words{"--training.steps=2"}, dtype);
+    run(named + back + Words{"--training.steps=4"}, dtype);
+    ASSERT_FALSE(fs::exists(scratch / dtype / "checkpoint/step-1"));
+    EXPECT_THAT(
+        run(back + Words{"--training={steps: 5, mixed_precision_param: auto}"}, dtype),
+        AllOf(HasSubstr("  " + dtype + "  "), HasSubstr("has rolled back to step 1 already")));
   }
 }
 
