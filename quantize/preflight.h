@@ -2,6 +2,7 @@
 #pragma once
 
 #include "quantize/autoround.h"
+#include "quantize/export/output.h"
 #include "quantize/task.h"
 
 namespace switchyard::quantize {

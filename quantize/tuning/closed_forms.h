@@ -11,7 +11,7 @@ QuantizedReader rounded_to_nearest(const Task& task, const Store& store);
 // What iters = 0 gives: each part has searched scales, unless rounding to nearest did better there.
 QuantizedReader rounded_without_tuning(const Task& task, const Store& store);
 
-// With no store: scales are searched if the plan says so, and all inputs then count alike.
+// With no store: scales are searched if the plan says so, from the weights alone.
 // `layout` must outlive it.
 QuantizedReader rounded_without_data(const Plan& plan, const Layout& layout, WeightReader floats,
                                      at::Device device);

@@ -131,9 +131,12 @@ Tensor Quantizer::fake_quantize(const Rounding& rounding) {
 }
 
 void Quantizer::search(Rounding& rounding, const Tensor& importance_EK) {
+  search_by_weight(rounding,
+                   rounding.group(importance_EK.unsqueeze(1).expand({-1, rounding.rows_, -1})));
+}
+
+void Quantizer::search_by_weight(Rounding& rounding, const Tensor& importance_CJG) {
   const at::NoGradGuard no_grad;
-  const Tensor importance_CJG =
-      rounding.group(importance_EK.unsqueeze(1).expand({-1, rounding.rows_, -1}));
   const auto grid = integer_grid(encoding_);
   if (options_.uses_kernels && grid && kernels::can_search_ranges(rounding.weight_CJG_)) {
     kernels::search_ranges(*grid, rounding.weight_CJG_, importance_CJG, trial_factors(encoding_),
@@ -205,7 +208,8 @@ formats::QuantizedWeight Quantizer::round(const Tensor& weight_NK,
   const int64_t inputs = weight_NK.size(1);
   const auto round_rows = [&](const Tensor& rows_NK) {
     Rounding rounding(rows_NK.unsqueeze(0), encoding, largest_1);
-    if (searches) search(rounding, at::ones({1, inputs}, rows_NK.device()));
+    // Plain squared error clips large weights, and leaves a real model worse off than no search.
+    if (searches) search_by_weight(rounding, rounding.weight_CJG_.abs());
     return quantize(rounding);
   };
   // Threads can share the kernels, but not a region.

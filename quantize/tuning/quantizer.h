@@ -78,7 +78,8 @@ class Quantizer final : public nn::Module, public nn::BuiltIn {
   // the inputs (SignRoundV2, arXiv:2512.04746). `rounding` must not have learned anything yet.
   void search(Rounding& rounding, const Tensor& importance_EK);
   formats::QuantizedWeight quantize(const Rounding& rounding) const;
-  // One matrix, as a stack of one, with nothing learned. A search weighs all inputs alike.
+  // One matrix, as a stack of one, with nothing learned. A search weighs each error by its weight's
+  // size.
   formats::QuantizedWeight round(const Tensor& weight_NK, const formats::Encoding& encoding,
                                  bool searches, const Tensor& largest_1 = {});
   std::vector<compile::RegionReport> reports() const;
@@ -86,6 +87,7 @@ class Quantizer final : public nn::Module, public nn::BuiltIn {
  private:
   Scales scales_of(const Tensors& inputs) const;
   Tensor codes_of(const Rounding& rounding, const Scales& scales) const;
+  void search_by_weight(Rounding& rounding, const Tensor& importance_CJG);
   void search_in_region(Rounding& rounding, const Tensor& importance_CJG);
   Tensors forward(const Tensors& inputs) const;
   Tensors error(const Tensors& inputs_and_importance) const;

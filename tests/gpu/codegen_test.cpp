@@ -131,6 +131,9 @@ class CompileOnly final : public kernels::Gpu {
   CompileOnly() : Gpu({"none", "0", 90, 0}) {
     kernels::set_gpu(at::kMeta, this);
     missing_.impl("flip", [](const Tensor& x, at::IntArrayRef) { return at::empty_like(x); });
+    missing_.impl("addmm.dtype_out",
+                  [](const Tensor&, const Tensor&, const Tensor&, at::ScalarType, const at::Scalar&,
+                     const at::Scalar&, Tensor& out) -> Tensor& { return out; });
   }
   ~CompileOnly() override { kernels::set_gpu(at::kMeta, nullptr); }
 

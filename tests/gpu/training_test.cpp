@@ -94,8 +94,10 @@ TEST_P(GpuTraining, AJobWaitsOnlyToLogAndItsModelIsQuantizedScoredAndSampledTher
   const Scratch scratch;
   const auto syncs_of_a_job = [&](const Flags& flags) {
     fs::remove_all(scratch / "out");
-    const trainer::Inputs inputs(tiny_job(scratch, Flags{"--metrics.log_freq=100"} + flags), 1, 1,
-                                 gpu());
+    const trainer::Inputs inputs(
+        tiny_job(scratch,
+                 Flags{"--metrics.log_freq=100", "--training.mixed_precision_param=auto"} + flags),
+        1, 1, gpu());
     return count_syncs(gpu(), [&] { trainer::run_job(inputs, world()); });
   };
   if (gpu().is_cuda()) syncs_of_a_job({"--training.steps=2"});  // LibTorch may wait on first use.

@@ -181,9 +181,9 @@ TEST_F(QuantizedResult, RoundingToNearestWritesTheSameFilesWithoutData) {
   for (const Words& scheme : std::vector<Words>{{"--bits=3", "--asym"},
                                                 {"--scheme=NVFP4A16", "--group_size=16"},
                                                 {"--scheme=W8A8"},
-                                                {"--format=gguf:f16"},
+                                                {"--format=gguf:f16", "--group_size=null"},
                                                 {"--format=gguf:q8_0"},
-                                                {"--format=gguf:q4_k_m"},
+                                                {"--format=gguf:q4_k_m", "--group_size=null"},
                                                 {"--format=gguf:q4_0"}}) {
     const Words flags = scheme + Words{"--recipe=rtn", "--overwrite"};
     const Json measured = quantize("with", flags);
@@ -210,9 +210,11 @@ TEST_F(QuantizedResult, SearchingWithoutDataBringsEveryMatrixCloser) {
   const auto searched = read("searched");
   for (const auto& [name, value] : read("out/model")) {
     if (!name.ends_with("_proj.weight")) continue;
-    EXPECT_LT(searched.at(name).dist(value).item<double>(),
-              nearest.at(name).dist(value).item<double>())
-        << name;
+    const Tensor weight = value;
+    const auto error = [&](const Tensor& rounded) {
+      return ((rounded - weight).square() * weight.abs()).sum().item<double>();
+    };
+    EXPECT_LT(error(searched.at(name)), error(nearest.at(name))) << name;
   }
 }
 

@@ -169,9 +169,10 @@ TEST_F(PackedModel, EachFamilyGivesTheLogitsOfItsExpandedWeightsAndHoldsNoneOfTh
 
 // The same folder without those forms, and outside InferenceMode, is the layers' plain ATen code.
 TEST_F(PackedModel, EachFamilyGivesThePlainLogitsInItsFormForInference) {
-  const auto experts_only = [](const std::string& name) {
-    return name.find("experts.") == std::string::npos ? std::nullopt
-                                                      : std::optional(scheme_named("W4A16G32"));
+  const auto some_layers = [](const std::string& name) {
+    const bool rounds =
+        name.find("experts.") != std::string::npos || name.ends_with("o_proj.weight");
+    return rounds ? std::optional(scheme_named("W4A16G32")) : std::nullopt;
   };
   for (const std::string name : kFamilies) {
     for (const at::ScalarType stored : {at::kFloat, at::kBFloat16}) {
@@ -180,7 +181,7 @@ TEST_F(PackedModel, EachFamilyGivesThePlainLogitsInItsFormForInference) {
       config["tie_word_embeddings"] = name.starts_with('g') || name == "llama";
       stored_dtype = stored;
       at::manual_seed(1);  // No token is then close to a tie between experts.
-      write(config, "auto_round", scheme_named("W4A16G32"), experts_only);
+      write(config, "auto_round", scheme_named("W4A16G32"), some_layers);
       ids.random_(96);
       const Tensor expected = at_once(*load(kExpanded).model);
       const LoadedModel exact = load_for_inference(/*may_round=*/false);
@@ -205,6 +206,8 @@ TEST_F(PackedModel, ForInferenceBfloat16RoundsOnlyTheMatrices) {
   for (const auto& [name, layer] : models::linear_layers(*plain.model)) {
     if (!layer->weight->is_meta()) layer->weight->copy_(layer->weight->to(at::kBFloat16));
   }
+  const Tensor table = parameters(*plain.model).at("model.embed_tokens.weight");
+  table.copy_(table.to(at::kBFloat16));
   EXPECT_TRUE(close(at_once(*load_for_inference(/*may_round=*/false, at::kBFloat16).model),
                     at_once(*plain.model), 1e-5));
 }

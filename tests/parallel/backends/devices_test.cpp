@@ -316,9 +316,13 @@ TEST(Deferred, TheHostWaitsOnceForEachLayerOfSplitExpertsAndForNothingElse) {
   const DeferredDevice deferred;
   for (const char* words :
        {"expert=2 chunks=1", "expert=2 chunks=3 --moe.capacity_factor=1",
-        "expert=2 --activation_checkpoint.mode=full", "expert=2 --moe.max_rows_per_round=12"}) {
+        "expert=2 --activation_checkpoint.mode=full", "expert=2 --moe.max_rows_per_round=9999"}) {
     EXPECT_EQ(syncs_in_a_step(Training::kOnAllRanks, words, deferred.device), 2) << words;
   }
+  // Only a layer over the cap also waits for each token's rows, and then for its rounds' sizes.
+  EXPECT_EQ(syncs_in_a_step(Training::kOnAllRanks, "expert=2 --moe.max_rows_per_round=12",
+                            deferred.device),
+            6);
   for (const char* words : {"shard=2", "replicate=2", "tensor=2 --moe.capacity_factor=1",
                             "context=2 --moe.capacity_factor=1", "pipeline=2 microbatch=2"}) {
     EXPECT_EQ(syncs_in_a_step(Training::kOnAllRanks, words, deferred.device), 0) << words;

@@ -162,11 +162,11 @@ TEST(Quantizer, RoundingInBandsOfRowsEqualsRoundingTheWholeMatrix) {
   for (const Encoding& encoding : kIntegerGrids) {
     const bool searches = encoding.grid == kQ6K;
     Quantizer quantizer = eager(encoding);
-    Rounding whole(w.unsqueeze(0), encoding);
-    if (searches) quantizer.search(whole, at::ones({1, 512}));
+    Rounding whole(w.unsqueeze(1), encoding);  // Each row then has an importance of its own.
+    if (searches) quantizer.search(whole, w.abs());
     EXPECT_TRUE(quantizer.round(w, encoding, searches)
                     .dequantize()
-                    .equal(quantizer.quantize(whole).dequantize()))
+                    .equal(quantizer.quantize(whole).dequantize().transpose(0, 1)))
         << formats::Scheme{encoding}.name();
   }
 }

@@ -17,7 +17,7 @@ std::pair<double, double> work_in(const nlohmann::json& row) {
 
 TEST(Throughput, LeavesOutPaddingAndFrozenWeightsOnAnyLayout) {
   const Scratch scratch;
-  // Each sequence of 16 has room for one record, of 10 inputs and 4 labels.
+  // Each sequence of 16 has room for one record, of 11 tokens and 4 labels.
   std::string records;
   for (int i = 0; i < 32; ++i)
     records += R"({"input_ids": [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11],)"
@@ -32,7 +32,7 @@ TEST(Throughput, LeavesOutPaddingAndFrozenWeightsOnAnyLayout) {
     return name.starts_with("model.embed_tokens") || name.starts_with("model.layers.0");
   };
   const double flops = models::FlopCounter(models::parse_model_config(tiny_config()), freezes)
-                           .count({at::full({10}, 4, at::kDouble), 4 * 4});
+                           .count({at::full({11}, 4, at::kDouble), 4 * 4});
   for (const char* axis : {"expert", "pipeline"}) {
     const auto [status, output] = run_process(
         Words{program(), "launch", "--nproc-per-node=2", "train", write_tiny_job(scratch),
@@ -41,7 +41,7 @@ TEST(Throughput, LeavesOutPaddingAndFrozenWeightsOnAnyLayout) {
         flags);
     ASSERT_EQ(status, 0) << output;
     for (const nlohmann::json& row : read_json_lines(scratch / axis / "metrics.jsonl")) {
-      EXPECT_NEAR(work_in(row).first, 4 * 10, 1e-6) << axis;
+      EXPECT_NEAR(work_in(row).first, 4 * 11, 1e-6) << axis;
       EXPECT_NEAR(work_in(row).second, flops, 1) << axis;
       EXPECT_LT(row["mfu"], 1);
     }
