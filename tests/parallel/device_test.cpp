@@ -68,7 +68,8 @@ TEST(Device, CardsThatCannotBeUsedDrawAWarningOrAnError) {
 
 TEST(Memory, AModelIsHeldToTheCardsSize) {
   const Scratch scratch;
-  const trainer::Job job = tiny_job(scratch, {"--model.config.vocab_size=32000000"});
+  const trainer::Job job =
+      tiny_job(scratch, {"--model.config={vocab_size: 16000000, hidden_size: 64}"});
   EXPECT_THAT(rejection([&] { trainer::Inputs(job, 1, 1, simulated_gpu()); }),
               HasSubstr("30.5 GiB per rank, but the simulated GPU has 16.0"));
   EXPECT_EQ(rejection([&] { trainer::Inputs(job, 2, 2, simulated_gpu()); }), "(accepted)");
@@ -80,8 +81,8 @@ TEST(Memory, AModelTooLargeToQuantizeOnACardIsLeftToTheCpu) {
     const trainer::Job job = tiny_job(scratch, {size, "--quantize={enable: true, group_size: 32}"});
     return trainer::Inputs(job, 2, 2, simulated_gpu()).quantization->plan.amp;
   };
-  EXPECT_TRUE(tunes_in_bfloat16("--model.config.vocab_size=16000000"));
-  EXPECT_FALSE(tunes_in_bfloat16("--model.config.vocab_size=32000000"));
+  EXPECT_TRUE(tunes_in_bfloat16("--model.config={vocab_size: 8000000, hidden_size: 64}"));
+  EXPECT_FALSE(tunes_in_bfloat16("--model.config={vocab_size: 16000000, hidden_size: 64}"));
 }
 
 TEST(Memory, NcclsOwnWordsReachTheUser) {
