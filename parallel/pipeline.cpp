@@ -66,7 +66,6 @@ std::vector<int64_t> PipelineSchedule::stages_of(int64_t rank) const {
 
 LayerRange PipelineSchedule::layers_of(int64_t stage, int64_t num_layers) const {
   const auto first = [&](int64_t of) {
-    if (getenv("SY_CUT") && of == 1) return int64_t(atoi(getenv("SY_CUT")));
     return of * (num_layers / num_stages()) + std::min(of, num_layers % num_stages());
   };
   return {first(stage), first(stage + 1)};
@@ -74,7 +73,6 @@ LayerRange PipelineSchedule::layers_of(int64_t stage, int64_t num_layers) const 
 
 int64_t PipelineSchedule::depth(int64_t rank) const {
   if (flush_ > 0) return flush_;
-  if (getenv("SY_DEPTH") && rank == 0) return atoi(getenv("SY_DEPTH"));
   const int64_t later = ranks_ - 1 - rank;
   return 1 + (stages_per_rank_ == 1 ? later : 2 * later + (stages_per_rank_ - 1) * ranks_);
 }

@@ -79,8 +79,7 @@ class MpiFabric final : public Fabric {
     MPI_Comm_split(MPI_COMM_WORLD, colour, control_->getRank(), &part);
     if (part == MPI_COMM_NULL) return {};
     return c10::make_intrusive<MpiBackend>(
-        part, MpiBackend::Settings{MpiBackend::Waiting::kBusy,
-                                   getenv("SY_OFF") ? nullptr : progress_, one_node_});
+        part, MpiBackend::Settings{MpiBackend::Waiting::kBusy, progress_, one_node_});
   }
 
   [[noreturn]] void abort(int status) const override {
