@@ -155,11 +155,14 @@ void grouped_outer(State& state, const Shape& s, decltype(kernels::grouped_outer
   count_flops(state, x.numel() * s.hidden);
 }
 
-void gather_and_sum(State& state, const Shape& s, decltype(kernels::gather_rows)* gather,
-                    decltype(kernels::sum_rows)* sum) {
+void gather_and_sum(State& state, const Shape& s, bool is_fast) {
+  namespace plain = kernels::reference;
   const Tensor x = s.random({s.tokens, s.width});
   const Tensor index = at::randperm(s.rows(), s.options.dtype(at::kLong)) % s.tokens;
-  repeat(state, [&] { sum(gather(x, index), index, s.tokens); });
+  repeat(state, [&] {
+    is_fast ? kernels::sum_rows(kernels::gather_rows(x, index), index, s.tokens)
+            : plain::sum_rows(plain::gather_rows(x, index), index, s.tokens);
+  });
 }
 
 // From the tokens to the experts and back, and a weight's gradient.
@@ -395,8 +398,8 @@ void add_all() {
   }
   add("grouped_outer/fast", grouped_outer, &kernels::grouped_outer);
   add("grouped_outer/reference", grouped_outer, &plain::grouped_outer);
-  add("gather_and_sum/fast", gather_and_sum, &kernels::gather_rows, &kernels::sum_rows);
-  add("gather_and_sum/reference", gather_and_sum, &plain::gather_rows, &plain::sum_rows);
+  add("gather_and_sum/fast", gather_and_sum, true);
+  add("gather_and_sum/reference", gather_and_sum, false);
   add("routed_products/fast", routed_products, true);
   add("routed_products/reference", routed_products, false);
   add("attention/fast", whole_attention, true);

@@ -108,6 +108,9 @@ class Inputs:
 
     def shape(self, family: str = "qwen3_moe") -> Shape:
         config = small_job(family).config
+        config.pop("router_aux_loss_coef", None)  # Neither side trains with a balancing loss.
+        if config.pop("mlp_only_layers", None):  # GGUF has no place for such a dense layer.
+            del config["intermediate_size"]
         wider = {key: config[key] * self.size.widening for key in WIDTH_KEYS if key in config}
         config |= {**wider, "vocab_size": self.size.vocab, "max_position_embeddings": 4096}
         return Shape(config, self.size.seq, self.size.batch)
@@ -144,7 +147,8 @@ class Inputs:
     @cached_property
     def tokenizer(self) -> Path:
         lines = self.text[:MB].splitlines(keepends=True)
-        trained = tokenizer_families.train("qwen", lines, self.size.vocab)
+        spare = 16  # Rows of the embedding, for the special tokens that transformers adds.
+        trained = tokenizer_families.train("qwen", lines, self.size.vocab - spare)
         folder = self.write("tokenizer.json", trained.to_str()).parent
         settings = {"eos_token": tokenizer_families.END, "tokenizer_class": "Qwen2Tokenizer"}
         (folder / "tokenizer_config.json").write_text(json.dumps(settings))

@@ -277,7 +277,7 @@ CHECKPOINTING = once(
 TORCH_SAVE = once("torch.save", save_in_torch)
 FLOAT_EVAL = once("transformers, floats", evaluate_in_transformers)
 OWN_MIXER = "--model.config.model_type=conv_moe"
-SMALL, LARGE = ["small"], ["large"]
+SMALL, LARGE, BOTH = ["small"], ["large"], list(SIZES)
 
 ROWS = [
     Row("start/version", "s", partial(start_up, ["--version"], 0), sizes=SMALL),
@@ -326,7 +326,16 @@ ROWS = [
         )
         for name in RECIPES
     ),
-    *(Row(f"format/{name}", "s", partial(write_format, name)) for name in FORMATS),
+    *(
+        # The small model's matrices are smaller than FP8's blocks.
+        Row(
+            f"format/{name}",
+            "s",
+            partial(write_format, name),
+            sizes=LARGE if name == "fp8" else BOTH,
+        )
+        for name in FORMATS
+    ),
     *(gguf_row(f"gguf/{kind}", kind, lambda i: i.model) for kind in GGUF_TYPES),
     *(
         replace(gguf_row(f"gguf/pretrained-{kind}", kind, lambda i: i.pretrained), sizes=LARGE)

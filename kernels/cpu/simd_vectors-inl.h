@@ -105,7 +105,7 @@ HWY_INLINE void store_first(Vector v, BFloat16* to, int64_t count) {
 // two bfloat16 numbers that follow each other in a sum, the earlier in its low half. So the same
 // tiles and transposes serve both dtypes, and the template parameter `Element` says which it is.
 template <typename Element>
-inline constexpr int64_t kPerWord = sizeof(float) / sizeof(Element);
+inline constexpr int64_t kPerWord = std::is_same_v<Element, float> ? 1 : 2;
 
 #if HWY_NATIVE_DOT_BF16
 inline constexpr bool kHasBFloat16Instructions = true;

@@ -192,6 +192,8 @@ std::vector<Variables> Server::add_job(int64_t size) {
     // know.
     variables["OMPI_MCA_btl_vader_backing_directory"] = folder;
     variables["OMPI_MCA_schizo"] = "ompi";
+    // Ranks of one machine need no RDMA, whose hooks take UCX 0.4 s to install.
+    variables["UCX_MEM_EVENTS"] = environment("UCX_MEM_EVENTS").value_or("no");
     if (size > available_cores()) variables["OMPI_MCA_mpi_yield_when_idle"] = "1";
   }
   return all;

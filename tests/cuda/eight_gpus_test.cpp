@@ -108,13 +108,15 @@ void check_a_step_at_full_width() {
 void check_a_whole_run(const fs::path& folder) {
   route_evenly(4, 512, 8);
   const Journal run = journal_of([&] {
-    launch::train(Words{"configs/qwen3_30b_a3b.yaml", "--job.device=cuda",
-                        "--job.dump_folder=" + folder.string(),
-                        "--model.config={num_hidden_layers: 1, vocab_size: 512, hidden_size: 256, "
-                        "num_attention_heads: 4, moe_intermediate_size: 128, num_experts: 16}",
-                        "--training={steps: 2, seq_len: 256, global_batch_size: 16}",
-                        "--lr_scheduler.warmup_steps=1", "--checkpoint.interval=1"},
-                  world());
+    launch::train(
+        Words{
+            "configs/qwen3_30b_a3b.yaml", "--job.device=cuda",
+            "--job.dump_folder=" + folder.string(),
+            "--model.config={num_hidden_layers: 1, vocab_size: 512, hidden_size: 256}",
+            "--model.config={num_attention_heads: 4, moe_intermediate_size: 128, num_experts: 16}",
+            "--training={steps: 2, seq_len: 256, global_batch_size: 16}",
+            "--lr_scheduler.warmup_steps=1", "--checkpoint.interval=1"},
+        world());
   });
   const std::vector<Launch> grouped = launches_of(run, kGroupedMatmul);
   EXPECT_FALSE(grouped.empty());

@@ -43,15 +43,13 @@ void Muon::update(double lr, const Tensor& gradient_scale) {
     if (decays_[i] > 0) weights_[i].mul_(1 - rate * decays_[i]);
   }
 
-  // LibTorch's 16-bit products are many times slower than float32's on most CPUs.
   const at::TensorOptions floats = gradient_scale.options();
-  const at::ScalarType dtype = gradient_scale.is_cpu() ? at::kFloat : compute_dtype_;
   for (const parallel::MatrixRound& round : *rounds_) {
     Tensor direction = round.pack(momenta_, floats);
     if (settings_.nesterov)
       direction =
           round.pack(gradients_, floats).mul_(gradient_scale).lerp_(direction, settings_.momentum);
-    const Tensor direction_BMN = round.assemble(std::exchange(direction, {}).to(dtype));
+    const Tensor direction_BMN = round.assemble(std::exchange(direction, {}).to(compute_dtype_));
     const Tensor step_BMN = kernels::orthogonalize(direction_BMN, settings_.ns_steps);
     const double scale =
         kAdamWRootMeanSquare * std::sqrt(std::max(step_BMN.size(1), step_BMN.size(2)));
