@@ -15,6 +15,7 @@ int64_t work_of(const simd::Product& p) {
 
 // Cuts off about the first `share` of a product. Never along k: that would reorder the sums.
 std::optional<simd::Product> cut_off(simd::Product& p, double share) {
+  if (work_of(p) == 0) return std::nullopt;  // A share of nothing is not a number.
   const bool by_rows = p.m >= p.n;
   const int64_t side = by_rows ? p.m : p.n;
   const int64_t unit = by_rows ? 6 : 64;  // Whole tiles.

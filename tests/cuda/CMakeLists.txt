@@ -8,6 +8,9 @@ set_target_properties(switchyard_stand_in PROPERTIES OUTPUT_NAME cuda SOVERSION 
 target_link_libraries(switchyard_stand_in PRIVATE switchyard_options ${CMAKE_DL_LIBS})
 switchyard_warnings(switchyard_stand_in)
 switchyard_batch_sources(switchyard_stand_in)
+if(SWITCHYARD_SANITIZE) # Its callers declare NVIDIA's enums and handles as plain C types.
+  target_compile_options(switchyard_stand_in PRIVATE -fno-sanitize=function)
+endif()
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(switchyard_stand_in_tests EXCLUDE_FROM_ALL ${sources} ../support.cpp

@@ -135,7 +135,8 @@ TEST(EightH100s, AStepOverlapsItsCollectivesAndWaitsOnlyForEachLayersSizes) {
   const Scratch scratch;
   Job ranks(Launcher::kSrun, stand_in::kGpus,
             Words{fmt::format("{}={}", kFolder, (scratch / "out").string())} + this_test());
-  ranks.wait();  // Ranks that must first compile their kernels may outlast one wait.
+  // Sanitized ranks that must first compile their kernels may outlast several waits.
+  for (int waits = 0; waits < 5; ++waits) ranks.wait();
   EXPECT_THAT(ranks.wait(), ::testing::Each(0)) << ranks.output();
   EXPECT_TRUE(fs::exists(scratch / "out/model/model.safetensors"));
 }
