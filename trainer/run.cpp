@@ -64,13 +64,19 @@ void introduce(const Inputs& inputs, int64_t steps_taken, const parallel::World&
 
 // Throws on every rank if any has been signalled. All work must be saved.
 void stop_if_signalled(const parallel::World& world, int64_t step) {
-  world.together([&] {
-    if (StopSignals::received() == 0) return;
-    throw JobError(
-        fmt::format("saved step {} and stopped; the same command resumes. The signal was {}", step,
-                    signal_name(StopSignals::received())),
-        kSavedStatus);
-  });
+  try {
+    world.together([&] {
+      if (StopSignals::received() == 0) return;
+      throw JobError(
+          fmt::format("saved step {} and stopped; the same command resumes. The signal was {}",
+                      step, signal_name(StopSignals::received())),
+          kSavedStatus);
+    });
+  } catch (const JobError& error) {
+    // This rank's signal may still be on its way. It must then count as an echo, and not kill it.
+    if (error.status() == kSavedStatus && StopSignals::received() == 0) std::raise(SIGTERM);
+    throw;
+  }
 }
 
 // Throws on every rank if any that `looks` finds so. Unlike together(), the vote has a time limit.

@@ -8,6 +8,7 @@
 #include "parallel/bootstrap/tcp_store.h"
 #include "tests/launch/jobs.h"
 #include "tests/launch/launchers.h"
+#include "trainer/run.h"
 
 namespace switchyard::test {
 namespace {
@@ -120,6 +121,21 @@ TEST_F(Launchers, ASignalStopsEveryNodeEvenASuspendedRankAndIsNotRestarted) {
   EXPECT_THAT(run.output(1), HasSubstr("stopping the job on SIGTERM\n"));
   EXPECT_THAT(run.output(), Not(HasSubstr("restarting")));
   EXPECT_TRUE(run.leaves_nothing());
+}
+
+TEST_F(Launchers, ASignalThatReachesARankOnlyAfterItHasSavedDoesNotKillIt) {
+  if (const auto job = environment("SWITCHYARD_TEST_JOB_FILE")) {
+    const Words flags{"--training.steps=100000", "--compile.enable=false"};
+    const trainer::Inputs inputs(trainer::read_job(*job, flags), 2, 2, at::kCPU);
+    EXPECT_THROW(trainer::run_job(inputs, world()), JobError);
+    if (world().rank() == 0) std::raise(SIGTERM);
+    return;
+  }
+  Job run(Launcher::kSrun, 2,
+          Words{"SWITCHYARD_TEST_JOB_FILE=" + write_tiny_job(scratch).string()} + this_test());
+  ASSERT_TRUE(run.prints(kFirstStep));
+  kill(run.rank(1), SIGTERM);
+  EXPECT_THAT(run.wait(), Each(0)) << run.output();
 }
 
 TEST_F(Launchers, AKilledLauncherLeavesNoProcessAndNoSharedMemory) {
