@@ -15,98 +15,80 @@ HWY_BEFORE_NAMESPACE();
 namespace switchyard::kernels::simd::HWY_NAMESPACE {
 namespace {
 
-// Calls step(i, lanes) for each vector's worth. All but the last get a constant.
-template <typename Step>
-HWY_INLINE void by_vectors(int64_t count, const Step& step) {
-  int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) step(i, kLanes);
-  if (i < count) step(i, count - i);
-}
-
-HWY_INLINE Vector load_lanes(const float* from, int64_t lanes) {
-  return lanes == kLanes ? hn::LoadU(Tag(), from) : load_first(from, lanes);
-}
-
-HWY_INLINE void store_lanes(Vector v, float* to, int64_t lanes) {
-  lanes == kLanes ? hn::StoreU(v, Tag(), to) : store_first(v, to, lanes);
-}
-
 template <int64_t Count>
 HWY_INLINE void dot_some_rows(const StridedRows& rows, int64_t first, const float* x, float scale,
                               float* y) {
   Vector sums[Count];
   for (int64_t r = 0; r < Count; ++r) sums[r] = hn::Zero(Tag());
   const float* row = rows.data + first * rows.stride;
-  by_vectors(rows.width, [&](int64_t i, int64_t lanes) HWY_ATTR {
-    const Vector factor = load_lanes(x + i, lanes);
+  for_each_vector(rows.width, [&](auto load, auto /*store*/) HWY_ATTR {
+    const Vector factor = load(x);
     for (int64_t r = 0; r < Count; ++r)
-      sums[r] = hn::MulAdd(factor, load_lanes(row + r * rows.stride + i, lanes), sums[r]);
+      sums[r] = hn::MulAdd(factor, load(row + r * rows.stride), sums[r]);
   });
   for (int64_t r = 0; r < Count; ++r) y[first + r] = scale * sum_of_lanes(sums[r]);
 }
 
-// Count vectors from column `first` on, each with so many lanes.
-template <int64_t Count>
-HWY_INLINE void mix_some_columns(const StridedRows& rows, int64_t first, int64_t lanes,
-                                 const float* weights, float* y) {
+// Count vectors from column `first` on, each of which `load` reads and `store` writes.
+template <int64_t Count, typename Load, typename Store>
+HWY_INLINE void mix_some_columns(const StridedRows& rows, int64_t first, const float* weights,
+                                 float* y, const Load& load, const Store& store) {
   Vector sums[Count];
   for (int64_t v = 0; v < Count; ++v) sums[v] = hn::Zero(Tag());
   const float* row = rows.data + first;
   for (int64_t r = 0; r < rows.count; ++r, row += rows.stride) {
     const Vector weight = hn::Set(Tag(), weights[r]);
     for (int64_t v = 0; v < Count; ++v)
-      sums[v] = hn::MulAdd(weight, load_lanes(row + v * kLanes, lanes), sums[v]);
+      sums[v] = hn::MulAdd(weight, load(row + v * kLanes), sums[v]);
   }
-  for (int64_t v = 0; v < Count; ++v) store_lanes(sums[v], y + first + v * kLanes, lanes);
+  for (int64_t v = 0; v < Count; ++v) store(sums[v], y + first + v * kLanes);
 }
 
 }  // namespace
 
 void rms_norm(const float* x, const float* gain, float eps, float* y, int64_t width) {
   Vector squares = hn::Zero(Tag());
-  by_vectors(width, [&](int64_t i, int64_t lanes) HWY_ATTR {
-    const Vector value = load_lanes(x + i, lanes);
+  for_each_vector(width, [&](auto load, auto /*store*/) HWY_ATTR {
+    const Vector value = load(x);
     squares = hn::MulAdd(value, value, squares);
   });
   const float mean_square = sum_of_lanes(squares) / static_cast<float>(width);
   const Vector factor = hn::Set(Tag(), 1 / std::sqrt(mean_square + eps));
-  by_vectors(width, [&](int64_t i, int64_t lanes) HWY_ATTR {
-    const Vector normed = hn::Mul(load_lanes(x + i, lanes), factor);
-    store_lanes(hn::Mul(load_lanes(gain + i, lanes), normed), y + i, lanes);
+  for_each_vector(width, [&](auto load, auto store) HWY_ATTR {
+    const Vector normed = hn::Mul(load(x), factor);
+    store(hn::Mul(load(gain), normed), y);
   });
 }
 
 void rotate(const float* x, const float* cos, const float* sin, float* y, int64_t heads,
             int64_t half) {
   for (int64_t head = 0; head < heads; ++head, x += 2 * half, y += 2 * half) {
-    by_vectors(half, [&](int64_t i, int64_t lanes) HWY_ATTR {
-      const Vector a = load_lanes(x + i, lanes);
-      const Vector b = load_lanes(x + half + i, lanes);
-      const Vector c = load_lanes(cos + i, lanes);
-      store_lanes(hn::MulAdd(a, c, hn::Mul(b, load_lanes(sin + i, lanes))), y + i, lanes);
-      store_lanes(hn::MulAdd(b, c, hn::Mul(a, load_lanes(sin + half + i, lanes))), y + half + i,
-                  lanes);
+    for_each_vector(half, [&](auto load, auto store) HWY_ATTR {
+      const Vector a = load(x);
+      const Vector b = load(x + half);
+      const Vector c = load(cos);
+      store(hn::MulAdd(a, c, hn::Mul(b, load(sin))), y);
+      store(hn::MulAdd(b, c, hn::Mul(a, load(sin + half))), y + half);
     });
   }
 }
 
 // With e = exp(-|g|), which cannot overflow, sigmoid(g) is 1 / (1 + e), or e / (1 + e) below 0.
 void swiglu(const float* gate, const float* up, float* y, int64_t count) {
-  by_vectors(count, [&](int64_t i, int64_t lanes) HWY_ATTR {
+  for_each_vector(count, [&](auto load, auto store) HWY_ATTR {
     const Tag tag;
-    const Vector g = load_lanes(gate + i, lanes);
+    const Vector g = load(gate);
     const Vector e = exp2(hn::Mul(hn::Abs(g), hn::Set(tag, -kLog2E)));
     const Vector above = hn::IfThenElse(hn::Lt(g, hn::Zero(tag)), hn::Mul(g, e), g);
     const Vector silu = hn::Div(above, hn::Add(e, hn::Set(tag, 1)));
-    store_lanes(hn::Mul(silu, load_lanes(up + i, lanes)), y + i, lanes);
+    store(hn::Mul(silu, load(up)), y);
   });
 }
 
 void add_scaled(const float* a, const float* b, float scale, float* y, int64_t count) {
-  by_vectors(count, [&](int64_t i, int64_t lanes) HWY_ATTR {
-    const Vector sum =
-        hn::MulAdd(load_lanes(b + i, lanes), hn::Set(Tag(), scale), load_lanes(a + i, lanes));
-    store_lanes(sum, y + i, lanes);
+  for_each_vector(count, [&](auto load, auto store) HWY_ATTR {
+    const Vector sum = hn::MulAdd(load(b), hn::Set(Tag(), scale), load(a));
+    store(sum, y);
   });
 }
 
@@ -140,10 +122,14 @@ void dot_rows(const StridedRows& rows, const float* x, float scale, float* y) {
 
 void mix_rows(const StridedRows& rows, const float* weights, float* y) {
   int64_t i = 0;
-  for (; i + 4 * kLanes <= rows.width; i += 4 * kLanes)
-    mix_some_columns<4>(rows, i, kLanes, weights, y);
-  for (; i < rows.width; i += kLanes)
-    mix_some_columns<1>(rows, i, std::min(kLanes, rows.width - i), weights, y);
+  for (; i + 4 * kLanes <= rows.width; i += 4 * kLanes) {
+    mix_some_columns<4>(
+        rows, i, weights, y, [](const float* from) HWY_ATTR { return load_floats(from); },
+        [](Vector v, float* to) HWY_ATTR { store_floats(v, to); });
+  }
+  for_each_vector(rows.width - i, [&](auto load, auto store) HWY_ATTR {
+    mix_some_columns<1>(rows, i, weights, y, load, store);
+  });
 }
 
 }  // namespace switchyard::kernels::simd::HWY_NAMESPACE

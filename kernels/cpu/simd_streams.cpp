@@ -15,19 +15,6 @@ HWY_BEFORE_NAMESPACE();
 namespace switchyard::kernels::simd::HWY_NAMESPACE {
 namespace {
 
-// Calls body(load, store) once per vector. The tail goes through the same arithmetic.
-template <typename Body>
-HWY_INLINE void for_each_vector(int64_t count, const Body& body) {
-  int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) {
-    body([&](const auto* from) HWY_ATTR { return load_floats(from + i); },
-         [&](Vector v, auto* to) HWY_ATTR { store_floats(v, to + i); });
-  }
-  if (i == count) return;
-  body([&](const auto* from) HWY_ATTR { return load_first(from + i, count - i); },
-       [&](Vector v, auto* to) HWY_ATTR { store_first(v, to + i, count - i); });
-}
-
 template <typename Element>
 HWY_INLINE void add_elements(float* sum, const Element* values, int64_t count) {
   for_each_vector(

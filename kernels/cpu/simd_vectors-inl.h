@@ -101,6 +101,19 @@ HWY_INLINE void store_first(Vector v, BFloat16* to, int64_t count) {
   std::copy_n(lanes, count, to);
 }
 
+// Calls body(load, store) once per vector. The tail goes through the same arithmetic.
+template <typename Body>
+HWY_INLINE void for_each_vector(int64_t count, const Body& body) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    body([&](const auto* from) HWY_ATTR { return load_floats(from + i); },
+         [&](Vector v, auto* to) HWY_ATTR { store_floats(v, to + i); });
+  }
+  if (i == count) return;
+  body([&](const auto* from) HWY_ATTR { return load_first(from + i, count - i); },
+       [&](Vector v, auto* to) HWY_ATTR { store_first(v, to + i, count - i); });
+}
+
 // Matmuls move their operands as words of 32 bits, in vectors of floats. A word is one float, or
 // two bfloat16 numbers that follow each other in a sum, the earlier in its low half. So the same
 // tiles and transposes serve both dtypes, and the template parameter `Element` says which it is.
