@@ -14,7 +14,10 @@ namespace {
 constexpr const char* kTrainFlags[] = {"train", "training", "loss"};
 constexpr const char* kTrainDetails[] = {"train_detail", "training_detail",
                                          "reasoning_training_detail"};
-constexpr const char* kMediaKeys[] = {"image", "images", "audio", "audios", "video", "videos"};
+// The keys that hold media in a turn or in a part of its content, and the types of such parts.
+constexpr const char* kMediaKeys[] = {"image", "images", "image_url", "input_image",
+                                      "audio", "audios", "audio_url", "input_audio",
+                                      "video", "videos", "video_url", "input_video"};
 constexpr std::string_view kPartlyScored =
     "only a part of it is to be scored, but a turn is scored whole; write the record as 'segments'";
 
@@ -61,16 +64,37 @@ std::optional<bool> train_flag(const Json& object) {
   return std::nullopt;
 }
 
-// As against an item of a tool's own result, which may have a `type` and a `text` too.
-bool is_content_part(const Json& item) {
-  constexpr const char* kPartTypes[] = {"text",      "input_text",  "output_text", "image",
-                                        "image_url", "input_image", "input_audio"};
-  if (!item.is_object()) return false;
-  const auto filled =
-      std::ranges::count_if(item, [](const Json& value) { return !value.is_null(); });
-  return filled <= 2 && std::ranges::any_of(kPartTypes, [&](const char* type) {
-           return item.value("type", Json()) == type;
+size_t count_filled(const Json& object) {
+  return std::ranges::count_if(object, [](const Json& value) { return !value.is_null(); });
+}
+
+bool is_text_type(const Json& type) {
+  return type == "text" || type == "input_text" || type == "output_text";
+}
+
+// An item of a tool's own result may have a `type` too, but has other fields beside it.
+bool is_text_part(const Json& item) {
+  return item.is_object() && count_filled(item) <= 2 && is_text_type(item.value("type", Json()));
+}
+
+bool is_media_part(const Json& item) {
+  return item.is_object() && std::ranges::any_of(kMediaKeys, [&](const char* type) {
+           return item.value("type", Json()) == type &&
+                  (count_filled(item) <= 2 || item.contains(type) || item.contains("data"));
          });
+}
+
+void require_no_media(const Json& object, std::string_view subject) {
+  for (const char* key : kMediaKeys) {
+    require(object.value(key, Json()).empty(), "{} has '{}', but only text can be trained on",
+            subject, key);
+  }
+}
+
+void require_text_type(const Json& part) {
+  const Json type = part.value("type", Json("text"));
+  require(is_text_type(type), "its content has a part of type {}, but only text can be trained on",
+          type.dump());
 }
 
 struct JoinedParts {
@@ -86,9 +110,8 @@ JoinedParts join_parts(Json parts) {
     if (part.is_string()) part = {{"text", part}};
     require(part.is_object(), "its content holds {}, which is not text", excerpt(part.dump()));
     erase_nulls(part);
-    const Json type = part.value("type", Json("text"));
-    require(type == "text" || type == "input_text" || type == "output_text",
-            "its content has a part of type {}, but only text can be trained on", type.dump());
+    require_text_type(part);
+    require_no_media(part, "a part of its content");
     const Json text = take_key(part, kTextKeys);
     if (!text.is_string()) reject("its content has a part with no text: {}", excerpt(part.dump()));
     joined.text += text.get_ref<const std::string&>();
@@ -104,12 +127,15 @@ bool flatten_content(Json& content, bool is_tool_result) {
   if (content.is_string() || content.is_null()) return true;
   if (content.is_object() && !is_tool_result) content = Json::array({content});
   if (content.is_array() &&
-      (!is_tool_result || (!content.empty() && std::ranges::all_of(content, is_content_part)))) {
+      (!is_tool_result || (!content.empty() && std::ranges::all_of(content, is_text_part)))) {
     JoinedParts joined = join_parts(std::move(content));
     content = std::move(joined.text);
     return joined.is_scored;
   }
   require(is_tool_result, "its content must be text, not {}", excerpt(content.dump()));
+  for (const Json& item : content.is_array() ? content : Json::array({content})) {
+    if (is_media_part(item)) require_text_type(item);
+  }
   content = python_json(content);
   return true;
 }
@@ -198,8 +224,7 @@ Json read_message(Json turn, const FieldNames& names) {
         "fields.assistant or fields.other_roles",
         excerpt(spelling.dump()));
   }
-  for (const char* key : kMediaKeys)
-    require(turn.value(key, Json()).empty(), "it has '{}', but only text can be trained on", key);
+  require_no_media(turn, "it");
 
   Json message = {{"role", role}, {"content", take_key(turn, names.content_keys())}};
   for (const auto& [key, value] : turn.items()) message.emplace(key, std::move(value));
