@@ -69,6 +69,8 @@ class StyleProbe {
     const Rendering plain = learn_plain_form();
     if (const auto begin = program_.special_token("bos_token"); plain.text.starts_with(begin))
       style_.begin_token = begin;
+    style_.thinks_inline =
+        plain.text.find(std::string(kEndThink) + "Probe answer") != std::string::npos;
     learn_end_markers(plain);
     learn_header(plain);
     learn_call_form();

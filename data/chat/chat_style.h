@@ -32,6 +32,8 @@ struct ChatStyle {
   std::string call_marker;   // Ends an answer that calls tools.
   // As in GLM's, the end marker is not in the answer's turn, but is the token that follows it.
   bool ends_with_next_token = false;
+  // As in Kimi's, no line breaks set the reasoning off from its tags.
+  bool thinks_inline = false;
   // As GPT-OSS's <|end|>, which also closes its reasoning.
   bool inner_marker_continues = false;
 };

@@ -10,7 +10,7 @@ namespace switchyard::data {
 namespace {
 
 // Raise it when the same template and record come to give other text or answers.
-constexpr uint64_t kRenderingVersion = 4;
+constexpr uint64_t kRenderingVersion = 5;
 
 }  // namespace
 
@@ -150,8 +150,10 @@ class ChatTemplate::Format {
   // What a model that reasons would generate after `prompt`.
   std::string answer_after(std::string_view prompt, const Json& message) const {
     std::string answer = message["content"];
-    if (const std::string reasoning = message.value(kReasoning, ""); !reasoning.empty())
-      answer = fmt::format("{}\n{}\n{}\n\n{}", kThink, reasoning, kEndThink, answer);
+    if (const std::string reasoning = message.value(kReasoning, ""); !reasoning.empty()) {
+      const std::string_view gap = style_.thinks_inline ? "" : "\n";
+      answer = fmt::format("{1}{0}{2}{0}{3}{0}{0}{4}", gap, kThink, reasoning, kEndThink, answer);
+    }
     const std::string_view cue = jinja::strip(prompt, false, true);
     require(
         !cue.ends_with(kEndThink),

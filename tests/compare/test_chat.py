@@ -1,5 +1,6 @@
 """Published chat templates against transformers and TRL, and a tuned base model that stops."""
 
+import itertools
 import json
 import re
 from pathlib import Path
@@ -15,6 +16,7 @@ from test_tokenizers import trained
 
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"
 USUAL = ["qwen3", "qwen3_5_think", "gptoss", "llama3_1", "glm4moe", "deepseekv4_1_flash", "gemma4"]
+USUAL += ["qwen2", "glm4_7", "glm5", "mistral_nemo"]
 PARAMETERS = {"type": "object", "properties": {"to": {"type": "string", "description": "Where."}}}
 TOOL = {"name": "move", "description": "Moves a wagon.", "parameters": PARAMETERS}
 
@@ -101,6 +103,16 @@ def test_each_template_gives_transformers_tokens(prepare, name):
         [each for each, is_scored in zip(ids, mask, strict=True) if is_scored]
     )
     assert re.findall(r"Which|Nine\.|Why|Free\.", scored) == ["Nine.", "Free."]
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_think", "gemma4"])
+def test_tools_and_calls_give_transformers_tokens(prepare, name):
+    tokenizer = tokenizer_for(name)
+    ids = render(tokenizer, with_call(ARGUMENTS)).input_ids
+    text, mask = prepare(tokenizer, [with_call(json.dumps(ARGUMENTS))])
+    assert (text, len(mask)) == (tokenizer.decode(ids), len(ids))
+    scored = tokenizer.decode(list(itertools.compress(ids, mask)))
+    assert re.findall(r"Move|north|Done", scored) == ["north", "Done"]
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "gptoss", "llama3_1", "glm4moe"])

@@ -107,6 +107,11 @@ TEST(ChatTemplate, ReasoningThatNoAnswerKeepsFollowsThePrompt) {
   EXPECT_EQ(shown(turns(strips), messages), "<u>1<|end|><a>[<think>\nx</think>2<|end|>]");
   EXPECT_EQ(shown(turns(strips, "<think>\n"), messages),
             "<u>1<|end|><a><think>\n[x</think>2<|end|>]");
+  const Json reasoned = {user("1"), thought("x", "2")};
+  EXPECT_EQ(shown(turns(strips), reasoned), "<u>1<|end|><a>[<think>\nx\n</think>\n\n2<|end|>]");
+  EXPECT_EQ(
+      shown(turns("{{ '<think></think>' if m.role == 'assistant' }}{{ m.content }}"), reasoned),
+      "<u>1<|end|><a>[<think>x</think>2<|end|>]");
   EXPECT_THAT(rejection([&] { shown(turns(strips, "</think>"), messages); }),
               HasSubstr("turns thinking off"));
 }
