@@ -1,6 +1,8 @@
 """Tokenisers with the pipeline of each supported family, trained here by `tokenizers`."""
 
+import itertools
 import json
+import unicodedata
 from collections.abc import Iterable
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, processors, trainers
@@ -14,20 +16,45 @@ LEAD = r"[^\r\n\p{L}\p{N}]?"
 UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 SIGNS = r" ?[^\s\p{L}\p{N}]+"
 SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+NO_HAN = r"&&[^\p{Han}]]"
+
+
+def cased_letters() -> str:
+    """The ranges of a character class, as DeepSeek-V2 lists them."""
+    runs = itertools.groupby(
+        map(chr, range(0x1F000)), lambda c: unicodedata.category(c) in ("Lu", "Ll", "Lt")
+    )
+    ranges = ["".join(run) for is_cased, run in runs if is_cased]
+    return "".join(run if len(run) < 3 else f"{run[0]}-{run[-1]}" for run in ranges)
+
+
+def cased_words(suffix: str, upper: str = UPPER, lower: str = LOWER) -> str:
+    return f"{LEAD}{upper}*{lower}+{suffix}|{LEAD}{upper}+{lower}*{suffix}"
+
+
+O200K = rf"{cased_words(CONTRACTION + '?')}|\p{{N}}{{1,3}}|{SIGNS}[\r\n/]*|{SPACES}"
 SPLITS = {
     "qwen": [rf"{CONTRACTION}|{LEAD}\p{{L}}+|\p{{N}}|{SIGNS}[\r\n]*|{SPACES}"],
+    "qwen3_5": [
+        rf"{CONTRACTION}|{LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}"
+        rf"| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{SPACES}"
+    ],
+    # Also GLM's.
     "llama3": [rf"{CONTRACTION}|{LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{SIGNS}[\r\n]*|{SPACES}"],
-    "gpt_oss": [
-        rf"{LEAD}{UPPER}*{LOWER}+{CONTRACTION}?|{LEAD}{UPPER}+{LOWER}*{CONTRACTION}?"
-        rf"|\p{{N}}{{1,3}}|{SIGNS}[\r\n/]*|{SPACES}"
+    "gpt_oss": [O200K],
+    "minimax": [O200K],
+    "tekken": [rf"{cased_words('')}|\p{{N}}|{SIGNS}[\r\n/]*|{SPACES}"],
+    "kimi": [
+        r"[\p{Han}]+|"
+        + cased_words(CONTRACTION + "?", UPPER[:-1] + NO_HAN, LOWER[:-1] + NO_HAN)
+        + rf"|\p{{N}}{{1,3}}|{SIGNS}[\r\n]*|{SPACES}"
     ],
     "deepseek_v2": [
         "[\r\n]",
-        "\\s?[A-Za-z\u00c0-\u00d6\u00d8-\u00f6\u0400-\u0481]+",
+        rf"\s?[{cased_letters()}]+",
         "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
         r"\s+$",
         "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+",
-        r"\p{N}",
     ],
     "deepseek_v3": [
         r"\p{N}{1,3}",
@@ -36,17 +63,21 @@ SPLITS = {
         r"|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + SPACES,
     ],
 }
-FAMILIES = ["gpt2", "smollm2", *SPLITS, "mixtral", "mixtral_legacy"]
+FAMILIES = ["gpt2", "smollm2", *SPLITS, "mixtral", "mixtral_legacy", "gemma"]
 
 
 def byte_level(family: str, texts: Iterable[str], size: int) -> Tokenizer:
-    tokenizer = Tokenizer(models.BPE(ignore_merges=family in ("llama3", "gpt_oss")))
+    tokenizer = Tokenizer(
+        models.BPE(ignore_merges=family in ("llama3", "gpt_oss", "tekken", "kimi"))
+    )
     steps = [pre.Split(Regex(pattern), "isolated") for pattern in SPLITS.get(family, [])]
-    if family == "smollm2":
+    if family == "minimax":
+        steps = [pre.Split(Regex(O200K), "removed", invert=True)]
+    if family in ("smollm2", "deepseek_v2"):
         steps.append(pre.Digits(individual_digits=True))
     steps.append(pre.ByteLevel(add_prefix_space=False, use_regex=family not in SPLITS))
     tokenizer.pre_tokenizer = pre.Sequence(steps)
-    if family == "qwen":
+    if family in ("qwen", "qwen3_5", "minimax"):
         tokenizer.normalizer = normalizers.NFC()
     tokenizer.decoder = decoders.ByteLevel()
     # SmolLM2 has no token for the bytes that its training text lacked.
@@ -61,7 +92,8 @@ def byte_level(family: str, texts: Iterable[str], size: int) -> Tokenizer:
 def byte_fallback(family: str, texts: Iterable[str], size: int) -> Tokenizer:
     """Trained on words, as SentencePiece trains, but applied to a whole text at once."""
     tokenizer = Tokenizer(models.BPE(unk_token="<unk>", byte_fallback=True, fuse_unk=True))
-    words = pre.Split(Regex("▁*[^▁\n]+"), "removed", invert=True)
+    pattern = "▁*[^▁\n]+" + "|\n+" * (family == "gemma")
+    words = pre.Split(Regex(pattern), "removed", invert=True)
     tokenizer.pre_tokenizer = pre.Sequence([pre.Metaspace(split=False), words])
     trainer = trainers.BpeTrainer(
         vocab_size=size,
@@ -79,6 +111,9 @@ def byte_fallback(family: str, texts: Iterable[str], size: int) -> Tokenizer:
             decoders.Strip(" ", 1),
         ]
     )
+    if family == "gemma":
+        tokenizer.normalizer = normalizers.Replace(" ", "▁")
+        tokenizer.pre_tokenizer = pre.Split(" ", "merged_with_previous")
     file = json.loads(tokenizer.to_str())
     del file["added_tokens"][len(SPECIAL) :]
     if family == "mixtral_legacy":
@@ -94,8 +129,9 @@ def byte_fallback(family: str, texts: Iterable[str], size: int) -> Tokenizer:
 
 
 def train(family: str, texts: Iterable[str], size: int) -> Tokenizer:
-    tokenizer = (byte_fallback if family.startswith("mixtral") else byte_level)(family, texts, size)
-    if family.startswith(("llama", "mixtral", "deepseek")):
+    build = byte_fallback if family.startswith(("mixtral", "gemma")) else byte_level
+    tokenizer = build(family, texts, size)
+    if family.startswith(("llama", "mixtral", "deepseek", "tekken", "gemma")):
         tokenizer.post_processor = processors.TemplateProcessing(
             single=f"{BEGIN} $A", special_tokens=[(BEGIN, tokenizer.token_to_id(BEGIN))]
         )

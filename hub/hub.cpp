@@ -19,22 +19,17 @@ constexpr const char* kIndex = "model.safetensors.index.json";
 // config.json makes a snapshot usable, so it comes last.
 std::vector<const char*> description_files() {
   std::vector<const char*> names{"generation_config.json"};
+  std::ranges::copy(kProcessorFiles, std::back_inserter(names));
   std::ranges::copy(kTokenizerFiles, std::back_inserter(names));
   names.push_back(kConfig);
   return names;
 }
 
-// What config.json's auto_map may name. It is copied into outputs, and never run.
-bool is_model_code(const std::string& name) {
-  return (name.starts_with("configuration_") || name.starts_with("modeling_")) &&
-         name.ends_with(".py");
-}
-
-// One of those whose names only a listing can tell.
+// One of those whose names only a listing can tell. Any Python module may be named by an auto_map
+// or imported by one that is; those are copied into outputs, and never run.
 bool is_further_tokenizer_file(const std::string& name) {
   const std::string templates = std::string(kMoreChatTemplates) + "/";
-  if (!name.starts_with(templates))
-    return (is_tokenizer_code(name) || is_model_code(name)) && is_file_name(name);
+  if (!name.starts_with(templates)) return name.ends_with(".py") && is_file_name(name);
   return name.ends_with(".jinja") && is_file_name(name.substr(templates.size()));
 }
 

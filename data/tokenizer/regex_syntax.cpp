@@ -11,9 +11,9 @@ namespace switchyard::data {
 namespace {
 
 constexpr int kMaxGroupDepth = 16;
-// PCRE2's own \s also has U+180E.
+// PCRE2's own \s also has U+180E. Within an intersection it would skip a plain space.
 constexpr std::string_view kSpaces =
-    R"(\t-\r \x{85}\x{A0}\x{1680}\x{2000}-\x{200A}\x{2028}\x{2029}\x{202F}\x{205F}\x{3000})";
+    R"(\t-\r\x{20}\x{85}\x{A0}\x{1680}\x{2000}-\x{200A}\x{2028}\x{2029}\x{202F}\x{205F}\x{3000})";
 
 bool is_ascii(char byte) { return static_cast<uint8_t>(byte) < 0x80; }
 bool is_alphanumeric(char byte) { return is_ascii(byte) && std::isalnum(byte) != 0; }
@@ -158,12 +158,24 @@ class Parser {
     return inner;
   }
 
+  // A class, or the intersection of two as in [a-z&&[^x]].
   std::string character_class() {
+    const std::string first = simple_class();
+    if (take("]")) return first;
+    support(!ignores_case_ && !first.starts_with("[^") && take("&&["), "this use of && in a class");
+    const std::string second = simple_class();
+    support(take("]]"), "this use of && in a class");
+    return "(?[" + first + "&" + second + "])";
+  }
+
+  // Stops before the ] or the && that ends it.
+  std::string simple_class() {
     std::string text = take("^") ? "[^" : "[";
     support(!ignores_case_ || text == "[", "a negated class within (?i:)");
-    support(!rest_.starts_with(']'), "a class that starts with ]");
-    while (!take("]")) {
-      support(!rest_.starts_with('[') && !rest_.starts_with("&&"), "a class within a class");
+    support(!rest_.starts_with(']') && !rest_.starts_with("&&"),
+            "a class that starts with ] or &&");
+    while (!rest_.starts_with(']') && !rest_.starts_with("&&")) {
+      support(!rest_.starts_with('['), "a class within a class");
       const bool is_set = rest_.starts_with("\\s");
       text += take("\\") ? escape() : take("-") ? "-" : literal();
       support(!is_set || !rest_.starts_with('-') || rest_.starts_with("-]"), "a range from \\s");

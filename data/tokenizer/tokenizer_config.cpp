@@ -1,9 +1,9 @@
 #include "data/tokenizer/tokenizer_config.h"
 
 #include <charconv>
-#include <map>
 
 #include "base/error.h"
+#include "data/tokenizer/tokenizer_pipeline.h"
 
 namespace switchyard::data {
 namespace {
@@ -15,23 +15,12 @@ constexpr const char* kListed = "added_tokens_decoder";
 // A token that both files list takes these from the settings.
 constexpr const char* kMatchingFlags[] = {"single_word", "lstrip", "rstrip"};
 
-std::map<int32_t, json> listed_tokens(const json& settings, const std::string& source) {
-  const json listed = settings.value(kListed, json());
-  std::map<int32_t, json> tokens;
-  for (const auto& [key, token] : listed.items()) {
-    int32_t id = -1;
-    const char* end = key.data() + key.size();
-    require(std::from_chars(key.data(), end, id).ptr == end && id >= 0 &&
-                token.contains("content") && token["content"].is_string(),
-            "{}: the entry {:?} of added_tokens_decoder must be an id with a content", source, key);
-    for (const char* flag : {"single_word", "lstrip", "rstrip", "normalized", "special"}) {
-      require(token.value(flag, json(false)).is_boolean(),
-              "{}: {} must be true or false in the entry {} of added_tokens_decoder", source, flag,
-              id);
-    }
-    if (!token["content"].get_ref<const std::string&>().empty()) tokens[id] = token;
-  }
-  return tokens;
+// Qwen3.5's pattern differs from Qwen2's only in that combining marks count as letters.
+std::string qwen_pattern(bool with_marks) {
+  return fmt::format(R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?{}+|\p{{N}})"
+                     R"(| ?[^\s{}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)",
+                     with_marks ? R"([\p{L}\p{M}])" : R"(\p{L})",
+                     with_marks ? R"(\p{L}\p{M})" : R"(\p{L})");
 }
 
 // Spares building the vocabulary and the merges a second time.
@@ -62,8 +51,36 @@ json merged(json added, const std::map<int32_t, json>& listed) {
 
 }  // namespace
 
-Tokenizer configured_tokenizer(std::string_view text, const std::string& source,
+std::map<int32_t, json> listed_tokens(const json& settings, const std::string& source) {
+  const json listed = settings.value(kListed, json());
+  std::map<int32_t, json> tokens;
+  for (const auto& [key, token] : listed.items()) {
+    int32_t id = -1;
+    const char* end = key.data() + key.size();
+    require(std::from_chars(key.data(), end, id).ptr == end && id >= 0 &&
+                token.contains("content") && token["content"].is_string(),
+            "{}: the entry {:?} of added_tokens_decoder must be an id with a content", source, key);
+    for (const char* flag : {"single_word", "lstrip", "rstrip", "normalized", "special"}) {
+      require(token.value(flag, json(false)).is_boolean(),
+              "{}: {} must be true or false in the entry {} of added_tokens_decoder", source, flag,
+              id);
+    }
+    if (!token["content"].get_ref<const std::string&>().empty()) tokens[id] = token;
+  }
+  return tokens;
+}
+
+std::string with_configured_pattern(std::string_view text, const json& settings) {
+  const std::string pattern = qwen_pattern(/*with_marks=*/true);
+  if (member(settings, "tokenizer_class") != "Qwen3_5Tokenizer" &&
+      member(settings, "pretokenize_regex") != pattern)
+    return std::string(text);
+  return Replace{json(qwen_pattern(/*with_marks=*/false)).dump(), json(pattern).dump()}(text);
+}
+
+Tokenizer configured_tokenizer(std::string_view given, const std::string& source,
                                const json& settings, const std::string& settings_source) {
+  const std::string text = with_configured_pattern(given, settings);
   Tokenizer tokenizer(text, source);  // From here on, `text` is known to be sound.
   const std::map<int32_t, json> listed = listed_tokens(settings, settings_source);
   if (listed.empty()) return tokenizer;

@@ -23,17 +23,6 @@ constexpr size_t kMaxGrowth = 256;
 constexpr const char* kGpt2Pattern =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
-// The file spells each byte as a visible character: itself where that is one, else U+0100 on.
-std::array<std::string, 256> byte_spellings() {
-  std::array<std::string, 256> spellings;
-  char32_t spare = 256;
-  for (char32_t byte = 0; byte < 256; ++byte) {
-    const bool visible = (byte > 0x20 && byte < 0x7F) || (byte > 0xA0 && byte != 0xAD);
-    append_utf8(spellings[byte], visible ? byte : spare++);
-  }
-  return spellings;
-}
-
 // Nothing if the spelling is not byte-level, as with a special token listed in the vocabulary.
 std::optional<std::string> spelt_bytes(std::string_view spelling) {
   static const auto kBytes = [] {
@@ -352,6 +341,16 @@ class Reader {
 };
 
 }  // namespace
+
+std::array<std::string, 256> byte_spellings() {
+  std::array<std::string, 256> spellings;
+  char32_t spare = 256;
+  for (char32_t byte = 0; byte < 256; ++byte) {
+    const bool visible = (byte > 0x20 && byte < 0x7F) || (byte > 0xA0 && byte != 0xAD);
+    append_utf8(spellings[byte], visible ? byte : spare++);
+  }
+  return spellings;
+}
 
 std::shared_ptr<const Pipeline> read_pipeline(std::string_view text, const std::string& source) {
   require(text.size() <= kMaxFileBytes, "{} is larger than {} MB", source, kMaxFileBytes >> 20);

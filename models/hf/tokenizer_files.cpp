@@ -3,17 +3,21 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "data/tokenizer/tiktoken.h"
 #include "data/tokenizer/tokenizer_config.h"
 #include "hub/hub.h"
 #include "hub/tokenizer_file_names.h"
 #include "models/hf/folder_files.h"
+#include "models/hf/model_code.h"
 
 namespace switchyard::models {
 namespace {
 
 using hub::is_tokenizer_code;
 using hub::kMoreChatTemplates;
+using hub::kProcessorFiles;
 using hub::kSpecialTokens;
+using hub::kTiktokenRanks;
 using hub::kTokenizer;
 using hub::kTokenizerFiles;
 using hub::kTokenizerSettings;
@@ -49,6 +53,16 @@ std::vector<fs::path> more_chat_templates(const fs::path& folder) {
   return names;
 }
 
+// The processor's settings and the modules that they name, by file name.
+std::map<std::string, std::string> read_processor(const FileReader& read) {
+  std::map<std::string, std::string> files;
+  for (const char* name : kProcessorFiles) {
+    if (std::optional<std::string> bytes = read(name)) files[name] = std::move(*bytes);
+    files.merge(read_code_named_in(name, read));
+  }
+  return files;
+}
+
 // Such a token holds a place for one that fine-tuning brings, so it has no meaning to lose.
 bool is_placeholder(const std::string& token) {
   return std::ranges::any_of(
@@ -61,6 +75,7 @@ bool is_placeholder(const std::string& token) {
 TokenizerFiles::TokenizerFiles(const fs::path& folder) : origin_(folder / kTokenizer) {
   read_tokenizer_files(folder);
   read(folder, kGenerationFiles);
+  files_.merge(read_processor(reader_of(folder)));
 }
 
 void TokenizerFiles::read(const fs::path& folder, std::span<const char* const> names) {
@@ -82,11 +97,26 @@ void TokenizerFiles::read_tokenizer_files(const fs::path& folder) {
   }
   for (const fs::path& name : more_chat_templates(folder))
     files_[name] = read_text(file_within(file_within(folder, kMoreChatTemplates), name.filename()));
+  files_.merge(read_code_named_in(kTokenizerSettings, reader_of(folder)));
+
+  // A tiktoken.model does not say how text is cut into words. Only the module beside it does.
+  const auto is_kimis_module = [](const auto& file) {
+    return file.first.ends_with(".py") && data::has_kimi_pattern(file.second);
+  };
+  if (!has_tokenizer() && files_.contains(kTiktokenRanks) &&
+      std::ranges::any_of(files_, is_kimis_module)) {
+    files_[kTokenizer] =
+        data::kimi_tokenizer_json(files_.at(kTiktokenRanks), (folder / kTiktokenRanks).string(),
+                                  tokenizer_settings(), (folder / kTokenizerSettings).string());
+  }
 }
 
 void TokenizerFiles::forget_tokenizer() {
-  std::erase_if(files_, [](const auto& file) {
-    return file.first.starts_with(kMoreChatTemplates) || is_tokenizer_code(file.first);
+  // The processor belongs to the model, whatever its tokeniser.
+  const auto processor = read_processor([&](const std::string& name) { return file(name); });
+  std::erase_if(files_, [&](const auto& file) {
+    return file.first.starts_with(kMoreChatTemplates) ||
+           (file.first.ends_with(".py") && !processor.contains(file.first));
   });
   for (const char* name : kTokenizerFiles) files_.erase(name);
   tokenizer_.reset();
@@ -98,7 +128,8 @@ void TokenizerFiles::use_tokenizer(const fs::path& file_or_folder) {
   forget_tokenizer();
   const bool is_folder = fs::is_directory(file_or_folder);
   origin_ = is_folder ? file_within(file_or_folder, kTokenizer) : file_or_folder;
-  files_[kTokenizer] = read_text(origin_);
+  if (!is_folder || !fs::exists(file_or_folder / kTiktokenRanks))
+    files_[kTokenizer] = read_text(origin_);
   if (origin_.filename() == kTokenizer) read_tokenizer_files(origin_.parent_path());
   files_.try_emplace(kTokenizerSettings, plain_settings(tokenizer()));
 }
@@ -194,6 +225,10 @@ void TokenizerFiles::require_fit_with_weights(const TokenizerFiles& own,
 bool TokenizerFiles::has_tokenizer() const { return files_.contains(kTokenizer); }
 
 const data::Tokenizer& TokenizerFiles::tokenizer() const {
+  require(has_tokenizer() || !files_.contains(kTiktokenRanks),
+          "there is no {}, and the {} there can be read only beside Kimi's tokenization_*.py; "
+          "make that file with convert_tiktoken_to_fast in transformers.integrations.tiktoken",
+          origin_.string(), kTiktokenRanks);
   require(has_tokenizer(), "text needs a tokeniser, but there is no {}", origin_.string());
   if (!tokenizer_) {
     tokenizer_ =
@@ -252,9 +287,17 @@ void TokenizerFiles::write(const fs::path& folder) const {
 std::vector<fs::path> TokenizerFiles::files_in(const fs::path& folder) {
   std::vector<fs::path> names;
   if (!fs::is_symlink(folder / kMoreChatTemplates)) names = more_chat_templates(folder);
+  // Nothing that is read here is copied, so a link may lead anywhere.
+  const FileReader read = [&](const std::string& name) {
+    return fs::is_regular_file(folder / name)
+               ? std::optional<std::string>(MappedFile(folder / name).bytes())
+               : std::nullopt;
+  };
+  std::map<std::string, std::string> named = read_processor(read);
+  named.merge(read_code_named_in(kTokenizerSettings, read));
   for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
     const std::string name = entry.path().filename();
-    const bool is_known = is_tokenizer_code(name) || name == kGeneration ||
+    const bool is_known = is_tokenizer_code(name) || name == kGeneration || named.contains(name) ||
                           std::ranges::count(kTokenizerFiles, name) > 0;
     if (is_known && !entry.is_directory()) names.emplace_back(name);
   }

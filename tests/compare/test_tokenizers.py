@@ -1,5 +1,6 @@
 """Token ids against the `tokenizers` library, and chat against transformers."""
 
+import base64
 import json
 import random
 import re
@@ -11,10 +12,12 @@ from pathlib import Path
 import huggingface_hub
 import numpy as np
 import pytest
+import tiktoken
 import tokenizer_families as families
 import transformers
 from tokenizers import AddedToken, Regex, Tokenizer, normalizers
 from tokenizers import pre_tokenizers as pre
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 PARTS = [
     *"aaeestTSL  \n\r\t'.,!/-_0129éß你好，。の한🙂²٣▁Ġ",  # noqa: RUF001
@@ -84,6 +87,94 @@ def check_well(check_ids, tokenizer):
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_each_familys_pipeline(check_ids, family):
     check_well(check_ids, trained(family))
+
+
+def ids_from_folder(switchyard, folder, text):
+    (folder / "text.txt").write_bytes(text.encode())
+    flags = ["--tokenizer", folder, "--output", folder / "ids.npy", "--no-special-tokens"]
+    switchyard("tokenize", *flags, folder / "text.txt")
+    return np.load(folder / "ids.npy").tolist()
+
+
+def save_qwen3_5_with_the_older_pattern(folder):
+    """As many tuned models have it."""
+    new, old = (json.dumps(families.SPLITS[name][0]) for name in ["qwen3_5", "qwen"])
+    assert new in trained_json("qwen3_5")
+    (folder / "tokenizer.json").write_text(trained_json("qwen3_5").replace(new, old))
+
+
+QWEN3_5 = {"tokenizer_class": "Qwen2Tokenizer", "pretokenize_regex": families.SPLITS["qwen3_5"][0]}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "family", "settings"),
+    [
+        ("qwen2", "qwen", {"tokenizer_class": "LlamaTokenizerFast"}),
+        ("qwen3_next", "qwen", {"tokenizer_class": "Qwen2Tokenizer"}),
+        ("qwen3_5", "qwen3_5", QWEN3_5),
+        ("qwen3_5_moe", "older pattern", QWEN3_5),
+        ("qwen3_5_text", "older pattern", {"tokenizer_class": "Qwen3_5Tokenizer"}),
+        ("gemma4", "gemma", {"tokenizer_class": "GemmaTokenizer"}),
+        ("glm4_moe", "llama3", {"tokenizer_class": "PreTrainedTokenizer"}),
+        ("minimax_m2", "minimax", {"tokenizer_class": "GPT2Tokenizer"}),
+        ("deepseek_v2", "deepseek_v2", {"tokenizer_class": "LlamaTokenizerFast"}),
+        ("deepseek_v32", "deepseek_v3", {"tokenizer_class": "LlamaTokenizerFast"}),
+        ("mistral", "mixtral_legacy", {"tokenizer_class": "LlamaTokenizer", "legacy": False}),
+        ("mistral", "tekken", {"tokenizer_class": "PreTrainedTokenizerFast"}),
+    ],
+)
+def test_the_class_that_transformers_picks(switchyard, tmp_path, model_type, family, settings):
+    """Some of its classes build their own pipeline, whatever tokenizer.json says."""
+    if family == "older pattern":
+        save_qwen3_5_with_the_older_pattern(tmp_path)
+    else:
+        (tmp_path / "tokenizer.json").write_text(trained_json(family))
+    named = {f"{name}_token": "<unk>" for name in ["unk", "pad", "mask", "bos", "eos"]}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({**named, **settings}))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    text = " " + "".join(awkward(100, 3))
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    same = ids_from_folder(switchyard, tmp_path, text) == theirs.encode(
+        text, add_special_tokens=False
+    )
+    assert same
+
+
+def save_as_kimi(folder, tokenizer):
+    """Writes a vocabulary as Kimi publishes its own, and returns tiktoken's reading of it."""
+    byte_of = {letter: byte for byte, letter in bytes_to_unicode().items()}
+    vocabulary = tokenizer.get_vocab()
+    words = sorted(vocabulary, key=vocabulary.get)[len(families.SPECIAL) :]
+    ranks = {bytes(map(byte_of.get, word)): rank for rank, word in enumerate(words)}
+    lines = [f"{base64.b64encode(token).decode()} {rank}\n" for token, rank in ranks.items()]
+    (folder / "tiktoken.model").write_text("".join(lines))
+    (pattern,) = families.SPLITS["kimi"]
+    (folder / "tokenization_kimi.py").write_text(f'pattern = r"{pattern}"\n')
+    size = len(ranks)
+    listed = {size: {"content": "<s>", "special": True}, size + 2: {"content": "<|open|>"}}
+    (folder / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": listed}))
+    special = {"<s>": size, f"<|reserved_token_{size + 1}|>": size + 1, "<|open|>": size + 2}
+    return tiktoken.Encoding("kimi", pat_str=pattern, mergeable_ranks=ranks, special_tokens=special)
+
+
+def test_kimis_folder_gives_tiktokens_ids_and_outputs_give_them_in_transformers(
+    switchyard, case, tmp_path
+):
+    encoding = save_as_kimi(tmp_path, trained("kimi"))
+    text = PROSE[:20_000] + "".join([*awkward(300, 4), *encoding.special_tokens_set])
+    ids = encoding.encode(text, allowed_special="all")
+    same = ids_from_folder(switchyard, tmp_path, text) == ids
+    assert same
+    switchyard(
+        *["train", case / "job.yaml", "--model.init=random", "--training.steps=1"],
+        *["--data.tokenizer", tmp_path, "--job.dump_folder", tmp_path / "run"],
+        "--compile.enable=false",
+    )
+    output = tmp_path / "run/model"
+    same = transformers.TokenizersBackend.from_pretrained(output).encode(text) == ids
+    assert same
+    for name in ["tiktoken.model", "tokenization_kimi.py", "tokenizer_config.json"]:
+        assert (output / name).read_bytes() == (tmp_path / name).read_bytes()
 
 
 @pytest.mark.parametrize("model", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])

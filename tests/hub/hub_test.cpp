@@ -44,14 +44,18 @@ TEST_F(Hub, FetchesWeightsOnlyWhenTheyAreWantedAndNothingTwice) {
   EXPECT_THAT(server.take_requests(), IsEmpty());
 }
 
-TEST_F(Hub, FetchesTheCodeOfTheTokeniserAndTheModelAndNoOther) {
+TEST_F(Hub, FetchesTheProcessorAndTheModulesThatOutputsMayNeed) {
   files["tokenization_own.py"] = "class Own: ...";
   files["modeling_own.py"] = "class Model: ...";
-  files["convert.py"] = "print()";
+  files["media_utils.py"] = "def resize(): ...";
+  files["video_preprocessor_config.json"] = "{}";
+  files["inference/convert.py"] = "print()";
   const fs::path snapshot = resolve(Wanted::kDescription);
   EXPECT_EQ(content(snapshot / "tokenization_own.py"), "class Own: ...");
   EXPECT_EQ(content(snapshot / "modeling_own.py"), "class Model: ...");
-  EXPECT_FALSE(fs::exists(snapshot / "convert.py"));
+  EXPECT_EQ(content(snapshot / "media_utils.py"), "def resize(): ...");
+  EXPECT_EQ(content(snapshot / "video_preprocessor_config.json"), "{}");
+  EXPECT_FALSE(fs::exists(snapshot / "inference"));
 }
 
 TEST_F(Hub, ATokeniserNeedsNoConfig) {

@@ -176,12 +176,15 @@ TEST(Tokenizer, RefusesByNameWhatItDoesNotDo) {
 
 TEST(Tokenizer, RefusesAPatternThatPcre2WouldReadDifferently) {
   const std::pair<const char*, const char*> cases[] = {
-      {R"(\w+)", R"(\w)"},  {"[a&&b]", "within a class"},
-      {"a*", "empty text"}, {"(?i:ss)", "(?i:ss)"},
-      {"(?m:.)", "(?m"},    {"a{2}?", "repeats nothing"},
-      {"(a", "unmatched"},  {R"((a)\1)", R"(\1)"}};
+      {R"(\w+)", R"(\w)"},          {"[a[b]]", "within a class"},
+      {"[a&&b]", "use of &&"},      {"[^a&&[b]]", "use of &&"},
+      {"[a&&[b]c]", "use of &&"},   {"a*", "empty text"},
+      {"(?i:ss)", "(?i:ss)"},       {"(?m:.)", "(?m"},
+      {"a{2}?", "repeats nothing"}, {"(a", "unmatched"},
+      {R"((a)\1)", R"(\1)"}};
   for (const auto& [pattern, message] : cases)
     EXPECT_THAT(rejection([&] { data::Regex{pattern}; }), HasSubstr(message));
+  EXPECT_EQ(data::Regex(R"([\p{L}\s&&[^\p{Han}b]]+)").find("a é你b")->end, 4);
   EXPECT_EQ(data::Regex("1{1,3}+").find("11111")->end, 5);
   EXPECT_FALSE(data::Regex(R"(\s)").find("\u180E"));
   EXPECT_THAT(rejection([] { data::Regex("(a|a)+b$").find(std::string(64, 'a') + "bb"); }),
