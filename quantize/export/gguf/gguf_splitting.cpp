@@ -1,6 +1,7 @@
 #include "quantize/export/gguf/gguf_splitting.h"
 
 #include "base/error.h"
+#include "data/tokenizer/tiktoken.h"
 #include "data/tokenizer/tokenizer_pipeline.h"
 
 namespace switchyard::quantize::gguf {
@@ -14,11 +15,17 @@ constexpr const char* kDigit = R"(\p{N})";
 constexpr const char* kGpt2 =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
+// DeepSeek-V2 lists the cased letters of Unicode in some 80 ranges. Its two ends identify the list.
+constexpr std::string_view kCasedLettersStart = R"(\s?[A-Za-zµÀ-ÖØ-öø-ƺ)";
+constexpr std::string_view kCasedLettersEnd = "\U0001E900-\U0001E943]+";
+constexpr const char* kCasedLetters = R"(\s?[cased letters]+)";
+
 struct Known {
   std::string_view name;
   Patterns patterns;
   bool takes_whole_words = false;
   const char* caveat = nullptr;
+  bool is_approximate = false;
 };
 
 // The patterns are as the published tokenisers spell them.
@@ -33,23 +40,39 @@ std::vector<Known> known_splittings() {
   const auto words_and = [&](const std::string& number) {
     return ending + "|" + lead + R"(\p{L}+|)" + number + signs + R"([\r\n]*)" + spaces;
   };
-  return {{"gpt-2", {kGpt2}},
-          {"smollm", {kDigit, kGpt2}},
-          {"qwen2", {words_and(kDigit)}},
-          {"llama-bpe", {words_and(digits)}, true},
-          {"dbrx", {words_and(digits)}},
-          {"gpt-4o",
-           {lead + upper + "*" + lower + "+" + ending + "?|" + lead + upper + "+" + lower + "*" +
-            ending + "?|" + digits + signs + R"([\r\n/]*)" + spaces},
-           false,
-           "it may cut words differently at combining marks and at capitals outside ASCII"},
-          {"deepseek-v3",
-           {digits, "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
-            R"([!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+)"
-            R"(|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*)" +
-                spaces},
-           false,
-           "it does not count ~ as a symbol"}};
+  const auto cased_words_and = [&](const std::string& suffix, const std::string& number) {
+    return lead + upper + "*" + lower + "+" + suffix + "|" + lead + upper + "+" + lower + "*" +
+           suffix + "|" + number + signs + R"([\r\n/]*)" + spaces;
+  };
+  const char* at_capitals =
+      "it may cut words differently at combining marks and at capitals outside ASCII";
+  return {
+      {"gpt-2", {kGpt2}},
+      {"smollm", {kDigit, kGpt2}},
+      {"qwen2", {words_and(kDigit)}},
+      {"qwen35",
+       {ending + "|" + lead + R"([\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*)" + spaces}},
+      // Also GLM's. llama.cpp's glm4 has this pattern, but not every build takes whole words.
+      {"llama-bpe", {words_and(digits)}, true},
+      {"dbrx", {words_and(digits)}},
+      {"gpt-4o", {cased_words_and(ending + "?", digits)}, false, at_capitals},
+      {"tekken", {cased_words_and("", kDigit)}, true, at_capitals},
+      {"kimi-k2",
+       {data::kimi_pattern()},
+       false,
+       "it does not start a word at a capital, and ends one at a combining mark",
+       true},
+      {"deepseek-llm",
+       {R"([\r\n])", kCasedLetters,
+        "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+", R"(\s+$)",
+        "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", kDigit}},
+      {"deepseek-v3",
+       {digits, "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+        R"([!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+)"
+        R"(|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*)" +
+            spaces},
+       false,
+       "it does not count ~ as a symbol"}};
 }
 
 std::vector<json> steps_of(const json& step, const char* list) {
@@ -75,11 +98,17 @@ Patterns patterns_of(const std::vector<json>& steps) {
     } else if (step.at("type") == "Digits") {
       patterns.emplace_back(step.at("individual_digits") == true ? kDigit : R"(\p{N}+)");
     } else {
-      support(step.at("type") == "Split" && step.at("behavior") == "Isolated" &&
+      // Each known pattern that stands alone matches all of a text, so nothing would be removed.
+      const bool keeps_matches = member(step, "behavior") == "Removed" &&
+                                 member(step, "invert") == true && steps.size() == 2 &&
+                                 member(steps[1], "use_regex") == false;
+      support(step.at("type") == "Split" && (step.at("behavior") == "Isolated" || keeps_matches) &&
                   step.at("pattern").contains("Regex"),
               "pre_tokenizer", step);
       const auto& pattern = step.at("pattern").at("Regex").get_ref<const std::string&>();
       patterns.push_back(data::Replace{"\r", "\\r"}(data::Replace{"\n", "\\n"}(pattern)));
+      if (pattern.starts_with(kCasedLettersStart) && pattern.ends_with(kCasedLettersEnd))
+        patterns.back() = kCasedLetters;
     }
   }
   return patterns;
@@ -87,7 +116,7 @@ Patterns patterns_of(const std::vector<json>& steps) {
 
 Splitting byte_level(const json& model, const std::vector<json>& normalizers,
                      const std::vector<json>& steps) {
-  Splitting splitting;
+  Splitting splitting{.model = Splitting::Model::kByteLevel};
   for (const json& step : normalizers) {
     support(step.at("type") == "NFC", "normalizer", step);
     splitting.caveats = {"it does not normalise text to NFC"};
@@ -106,7 +135,9 @@ Splitting byte_level(const json& model, const std::vector<json>& normalizers,
       best = &known;
   }
   support(best != nullptr, "pre_tokenizer with the patterns", patterns);
-  splitting.name = best->name;
+  // MiniMax's tokeniser is GPT-OSS's with NFC. llama.cpp treats the two names alike.
+  splitting.name = best->name == "gpt-4o" && !normalizers.empty() ? "minimax-m2" : best->name;
+  splitting.is_approximate = best->is_approximate;
   splitting.takes_whole_words = best->takes_whole_words;
   if (best->caveat) splitting.caveats.emplace_back(best->caveat);
   return splitting;
@@ -124,6 +155,11 @@ Splitting byte_fallback(const std::vector<json>& normalizers, const std::vector<
     return {.adds_space = adds_space};
   }
   const json& step = steps[0];
+  // Gemma splits at spaces, of which its normaliser has left none.
+  if (steps.size() == 1 && normalizers.size() == 1 && normalizers[0] == replace &&
+      step.at("type") == "Split" && step.at("pattern") == replace["pattern"] &&
+      step.at("behavior") == "MergedWithPrevious")
+    return {.model = Splitting::Model::kGemma4, .name = "gemma4"};
   support(normalizers.empty(), "normalizer", normalizers);
   support(steps.size() == 1 && step.at("type") == "Metaspace" &&
               step.at("replacement") == kSpaceMark && step.value("split", json()) == false,

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "data/tokenizer/bpe.h"
+#include "data/tokenizer/tokenizer_config.h"
 #include "quantize/export/gguf/gguf_splitting.h"
 
 namespace switchyard::quantize::gguf {
@@ -12,6 +13,10 @@ using nlohmann::json;
 enum TokenType : uint8_t { kNormal = 1, kUnknown, kControl, kUserDefined, kUnused, kByte };
 
 constexpr const char* kEndKeys[] = {"eos_token_id", "eot_token_id", "eom_token_id"};
+// llama.cpp prints no control token, but its parser of Gemma's reasoning and calls must see these.
+constexpr std::string_view kPrintedGemmaTokens[] = {
+    "<|channel>",       "<channel|>",       "<|tool_call>", "<tool_call|>",
+    "<|tool_response>", "<tool_response|>", "<|\"|>"};
 
 class Describer {
  public:
@@ -19,8 +24,10 @@ class Describer {
       : tokenizer_files_(tokenizer_files),
         config_(config),
         tokenizer_(tokenizer_files.vocabulary(config).tokenizer()),
-        file_(parse_json_object(*tokenizer_files.file("tokenizer.json"), "tokenizer.json")),
         settings_(tokenizer_files.tokenizer_settings()),
+        file_(parse_json_object(
+            data::with_configured_pattern(*tokenizer_files.file("tokenizer.json"), settings_),
+            "tokenizer.json")),
         splitting_(find_splitting(file_)),
         texts_(config.vocab_size),
         types_(config.vocab_size, kUnused) {}
@@ -30,11 +37,14 @@ class Describer {
     read_merges();
     for (const json& token : file_.value("added_tokens", json())) read_added(token);
     for (const json& token : settings_.value("added_tokens_decoder", json())) read_added(token);
-    if (is_byte_level()) {
-      describe_merges();
-    } else {
+    if (!is_byte_level()) describe_fallback();
+    if (is_scored()) {
       describe_scores();
+    } else {
+      describe_merges();
     }
+    add("pre", std::string(splitting_.name));
+    if (is_gemma4()) check_lines();
     check_merging();
     name_unused();
     describe_ends();
@@ -52,7 +62,9 @@ class Describer {
   }
 
  private:
-  bool is_byte_level() const { return !splitting_.name.empty(); }
+  bool is_byte_level() const { return splitting_.model == Splitting::Model::kByteLevel; }
+  bool is_scored() const { return splitting_.model == Splitting::Model::kScored; }
+  bool is_gemma4() const { return splitting_.model == Splitting::Model::kGemma4; }
   json option(const char* key) const { return file_.at("model").value(key, json()); }
 
   void add(const std::string& key, formats::GgufValue value) {
@@ -110,7 +122,8 @@ class Describer {
     if (splitting_.adds_space && splitting_.caveats.empty() &&
         token.value("normalized", !is_special))
       splitting_.caveats.push_back(fmt::format("it keeps the space before {:?}", text));
-    define(*tokenizer_.find_added(text), text, is_special ? kControl : kUserDefined);
+    const bool is_printed = is_gemma4() && std::ranges::count(kPrintedGemmaTokens, text) > 0;
+    define(*tokenizer_.find_added(text), text, is_special && !is_printed ? kControl : kUserDefined);
   }
 
   void describe_merges() {
@@ -118,13 +131,11 @@ class Describer {
     merges.reserve(bpe_.rules.size());
     for (const data::Bpe::Rule& rule : bpe_.rules)
       merges.push_back(texts_[rule.left] + " " + texts_[rule.right]);
-    add("model", std::string("gpt2"));
-    add("pre", std::string(splitting_.name));
+    add("model", std::string(is_gemma4() ? "gemma4" : "gpt2"));
     add("merges", std::move(merges));
   }
 
-  // Here llama.cpp joins whichever two neighbours make the token of the highest score.
-  void describe_scores() {
+  void describe_fallback() {
     for (int byte = 0; byte < 256; ++byte) {
       const std::string text = fmt::format("<0x{:02X}>", byte);
       require(bpe_.ids.contains(text), "llama.cpp needs every byte, but {} is no token", text);
@@ -133,22 +144,34 @@ class Describer {
     const std::optional<int64_t> unknown = find(option("unk_token"));
     if (unknown) types_[*unknown] = kUnknown;
     add_id("unknown_token_id", unknown);
+    add("add_space_prefix", splitting_.adds_space);
+  }
 
+  // Here llama.cpp joins whichever two neighbours make the token of the highest score.
+  void describe_scores() {
     const int64_t count = std::ssize(bpe_.rules);
     std::vector<float> scores(texts_.size(), static_cast<float>(-count));
     for (int64_t rank = count - 1; rank >= 0; --rank)
       scores[bpe_.rules[rank].result] = static_cast<float>(-rank);
     add("model", std::string("llama"));
-    add("pre", std::string("default"));
     add("scores", std::move(scores));
-    add("add_space_prefix", splitting_.adds_space);
+  }
+
+  // For Gemma, llama.cpp merges each line and each run of line breaks on its own.
+  void check_lines() const {
+    for (const data::Bpe::Rule& rule : bpe_.rules) {
+      if (texts_[rule.left].ends_with('\n') != texts_[rule.right].starts_with('\n')) {
+        reject("llama.cpp would not make the token {:?}, since it cuts text at line breaks",
+               texts_[rule.result]);
+      }
+    }
   }
 
   // Taking whole words, and joining by score, give the ids that the merges give unless there is a
   // token that the merges do not make of its own text.
   void check_merging() const {
     const bool differs_on_words = splitting_.takes_whole_words != (option("ignore_merges") == true);
-    if (is_byte_level() && !differs_on_words) return;
+    if (splitting_.is_approximate || (!is_scored() && !differs_on_words)) return;
     const data::Bpe bpe(bpe_);
     data::WordEncoder encoder(bpe);
     std::vector<int32_t> ids;
@@ -201,6 +224,8 @@ class Describer {
                                ? find(settings_.value("bos_token", json())).value_or(ends[0])
                                : frame.begin[0]);
     add_id("padding_token_id", find(settings_.value("pad_token", json())));
+    if (is_gemma4() && frame.begin.empty())
+      splitting_.caveats.emplace_back("it always starts a text with the begin token");
     add("add_bos_token", !frame.begin.empty());
     add("add_eos_token", !frame.end.empty());
   }
@@ -208,8 +233,8 @@ class Describer {
   const models::TokenizerFiles& tokenizer_files_;
   const models::ModelConfig& config_;
   data::Tokenizer tokenizer_;  // Having read the files, it vouches for their form.
-  json file_;
   json settings_;
+  json file_;
   Splitting splitting_;
   data::Bpe::Definition bpe_;  // Over the characters that the file spells tokens with.
   std::vector<std::string> texts_;
