@@ -160,7 +160,7 @@ class Parser {
 
   // A class, or the intersection of two as in [a-z&&[^x]].
   std::string character_class() {
-    const std::string first = simple_class();
+    std::string first = simple_class();
     if (take("]")) return first;
     support(!ignores_case_ && !first.starts_with("[^") && take("&&["), "this use of && in a class");
     const std::string second = simple_class();
