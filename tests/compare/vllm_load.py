@@ -105,10 +105,12 @@ def load(folder: Path, sentinel: int, scratch: str, is_draft: bool) -> torch.nn.
     ).create_engine_config()
     wanted = config.speculative_config.draft_model_config if is_draft else config.model_config
     with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
-        if not distributed.model_parallel_is_initialized():
+        if not torch.distributed.is_initialized():
             distributed.init_distributed_environment(1, 0, f"file://{scratch}/store", 0, "gloo")
-            distributed.initialize_model_parallel()
-            distributed.get_tp_group().device = torch.device("cpu")  # Some loaders repack there.
+        # The groups depend on the model: a dense one has none for experts.
+        distributed.destroy_model_parallel()
+        distributed.initialize_model_parallel()
+        distributed.get_tp_group().device = torch.device("cpu")  # Some loaders repack there.
         loader = get_model_loader(config.load_config)
         model = loader.create_model(config, wanted)
         for parameter in model.parameters():
