@@ -39,9 +39,9 @@ switchyard_layer(kernels USES base LINKS hwy::hwy external::nvrtc)
 switchyard_layer(formats USES base)
 switchyard_layer(hub NO_TORCH USES base LINKS external::curl external::crypto)
 
-set_source_files_properties(kernels/cpu/simd_attention.cpp kernels/cpu/simd_gemm.cpp
-  kernels/cpu/simd_packed.cpp kernels/cpu/simd_panels.cpp kernels/cpu/simd_rounding.cpp
-  kernels/cpu/simd_rows.cpp kernels/cpu/simd_streams.cpp
+set_source_files_properties(kernels/cpu/simd_attention.cpp kernels/cpu/simd_conv.cpp
+  kernels/cpu/simd_gemm.cpp kernels/cpu/simd_packed.cpp kernels/cpu/simd_panels.cpp
+  kernels/cpu/simd_rounding.cpp kernels/cpu/simd_rows.cpp kernels/cpu/simd_streams.cpp
   PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -O3)
 if(SWITCHYARD_NVRTC)
   set_source_files_properties(kernels/gpu/nvrtc.cpp PROPERTIES

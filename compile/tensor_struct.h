@@ -37,10 +37,13 @@ Tensors to_tensors(const Struct& value) {
   } else if constexpr (kCount == 5) {
     const auto& [a, b, c, d, e] = value;
     all = {a, b, c, d, e};
-  } else {
-    static_assert(kCount == 6, "a struct of more than six tensors must cross as Tensors");
+  } else if constexpr (kCount == 6) {
     const auto& [a, b, c, d, e, f] = value;
     all = {a, b, c, d, e, f};
+  } else {
+    static_assert(kCount == 7, "a struct of more than seven tensors must cross as Tensors");
+    const auto& [a, b, c, d, e, f, g] = value;
+    all = {a, b, c, d, e, f, g};
   }
   while (!all.empty() && !all.back().defined()) all.pop_back();
   return all;

@@ -30,7 +30,7 @@ inline constexpr GgufType kGgufTypes[] = {kGgufF32, kGgufF16, kGgufQ40, kGgufQ41
                                           kGgufQ80, kGgufQ4K, kGgufQ6K};
 
 using GgufValue = std::variant<uint32_t, float, bool, std::string, std::vector<int32_t>,
-                               std::vector<float>, std::vector<std::string>>;
+                               std::vector<float>, std::vector<std::string>, std::vector<bool>>;
 using GgufMetadata = std::vector<std::pair<std::string, GgufValue>>;
 
 struct GgufEntry {

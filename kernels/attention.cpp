@@ -8,8 +8,18 @@
 #include "kernels/cost.h"
 #include "kernels/gpu/gpu.h"
 #include "kernels/registry.h"
+#include "kernels/sparse_attention.h"
 
 namespace switchyard::kernels {
+
+void attention::check_shapes(X q, X k, X v) {
+  TORCH_CHECK(q.dim() == 4 && k.dim() == 4 && v.dim() == 4 &&
+                  k.sym_sizes().slice(0, 3) == v.sym_sizes().slice(0, 3) &&
+                  q.sym_size(0) == k.sym_size(0) && q.sym_size(3) == k.sym_size(3) &&
+                  q.dtype() == k.dtype() && q.dtype() == v.dtype(),
+              "attention cannot pair queries of ", q.dtype(), q.sym_sizes(), " with keys of ",
+              k.dtype(), k.sym_sizes(), " and values of ", v.dtype(), v.sym_sizes());
+}
 
 Tensor attention::empty_heads(X like_BHSd, const std::optional<c10::SymInt>& width) {
   const c10::SymIntArrayRef sizes = like_BHSd.sym_sizes();
@@ -42,12 +52,7 @@ using Optional = const std::optional<Tensor>&;
 using Scale = std::optional<double>;
 
 void check_arguments(X q, X k, X v, Optional sinks, int64_t window) {
-  TORCH_CHECK(q.dim() == 4 && k.dim() == 4 && v.dim() == 4 &&
-                  k.sym_sizes().slice(0, 3) == v.sym_sizes().slice(0, 3) &&
-                  q.sym_size(0) == k.sym_size(0) && q.sym_size(3) == k.sym_size(3) &&
-                  q.dtype() == k.dtype() && q.dtype() == v.dtype(),
-              "attention cannot pair queries of ", q.dtype(), q.sym_sizes(), " with keys of ",
-              k.dtype(), k.sym_sizes(), " and values of ", v.dtype(), v.sym_sizes());
+  attention::check_shapes(q, k, v);
   TORCH_CHECK(!sinks || sinks->sym_sizes() == q.sym_sizes().slice(1, 1),
               "attention needs a sink for each head of the queries ", q.sym_sizes(), ", not ",
               sinks->sym_sizes());
@@ -203,6 +208,8 @@ TORCH_LIBRARY_FRAGMENT(switchyard, library) {
 
 Tensor causal_attention(const Tensor& q_BHSd, const Tensor& k_BGNd, const Tensor& v_BGNe,
                         const AttentionOptions& options) {
+  if (options.keys_BSK.defined())
+    return sparse_attention(q_BHSd, k_BGNd, v_BGNe, options.keys_BSK, options.scale.value());
   static const auto op =
       find_operator<decltype(attend_differentiably)>("switchyard::causal_attention");
   return op.call(q_BHSd, k_BGNd, v_BGNe, if_defined(options.positions_BN),

@@ -13,6 +13,8 @@ struct AttentionOptions {
   std::optional<double> scale;  // Of the scores. By default, 1 / sqrt(d).
   int64_t window = 0;           // A query sees this many keys at most, its own included. 0: all.
   Tensor sinks_H;  // For each head, the learnt logit of one more key, whose value is zero.
+  // With these, it is sparse_attention(), which needs a scale and heeds no other option.
+  Tensor keys_BSK;
 };
 
 // Causal grouped-query attention for the last S of N positions: query i sees the keys up to

@@ -27,6 +27,8 @@ struct Scoring {
   int64_t window;  // 0 if there is none.
 };
 
+void check_shapes(X q, X k, X v);
+
 // Positions lie outside heads in memory, as they do in the layers around.
 Tensor empty_heads(X like_BHSd, const std::optional<c10::SymInt>& width = {});
 Tensor empty_log_sums(X q);
@@ -34,6 +36,11 @@ Tensor empty_log_sums(X q);
 Tensor packed(X x);
 // Which keys each query sees, as [S, N].
 Tensor is_seen(X q, X k, int64_t window);
+
+// For any dtype, device and sizes of heads. They form all the scores, in at least float32. `seen`
+// broadcasts to [B, H, S, N].
+Attended attend_to_seen(X q, X k, X v, X seen, double scale);
+Gradients differentiate_seen(X grad, X q, X k, X v, X y, X log_sum, X seen, double scale);
 
 bool has_simd_kernel(X q, X k, X v);
 Attended attend_with_simd(X q, X k, X v, const Documents& documents, const Scoring& scoring);

@@ -11,11 +11,10 @@ constexpr double kDropout = 0;
 
 Tensor widened(X x) { return x.to(at::toOpMathType(x.scalar_type())); }
 
-// For any type and device. It forms all the scores of a tile, in at least float32.
 struct Scores {
-  Scores(X q, X k, const Scoring& scoring) : heads(q.size(1)), groups(k.size(1)) {
-    values = by_group(q).matmul(widened(k).mT()).mul_(scoring.scale);
-    by_head(values).masked_fill_(~is_seen(q, k, scoring.window), -INFINITY);
+  Scores(X q, X k, X seen, double scale) : heads(q.size(1)), groups(k.size(1)) {
+    values = by_group(q).matmul(widened(k).mT()).mul_(scale);
+    by_head(values).masked_fill_(~seen, -INFINITY);
   }
 
   // [B, H, S, ...] to [B, G, H / G * S, ...], and back.
@@ -33,21 +32,12 @@ struct Scores {
 };
 
 Attended attend_plainly(X q, X k, X v, const Scoring& scoring) {
-  const Scores s(q, k, scoring);
-  const Tensor log_sum = s.by_head(s.values.logsumexp(-1));
-  return {empty_heads(q).copy_(s.by_head(s.weights(log_sum).matmul(widened(v)))), log_sum};
+  return attend_to_seen(q, k, v, is_seen(q, k, scoring.window), scoring.scale);
 }
 
 Gradients differentiate_plainly(X grad, X q, X k, X v, X y, X log_sum, const Scoring& scoring) {
-  const Scores s(q, k, scoring);
-  const Tensor weights = s.weights(log_sum);
-  const Tensor g = s.by_group(grad);
-  const Tensor of_scores = (g.matmul(widened(v).mT()) - (g * s.by_group(y)).sum(-1, true))
-                               .mul_(weights)
-                               .mul_(scoring.scale);
-  return {empty_heads(q).copy_(s.by_head(of_scores.matmul(widened(k)))),
-          empty_heads(k).copy_(of_scores.mT().matmul(s.by_group(q))),
-          empty_heads(v).copy_(weights.mT().matmul(g))};
+  return differentiate_seen(grad, q, k, v, y, log_sum, is_seen(q, k, scoring.window),
+                            scoring.scale);
 }
 
 // The positions before the queries', which all of them see, or else the queries' own.
@@ -134,6 +124,24 @@ std::vector<Tile> cut_into_tiles(X q, X k, const Documents& documents, int64_t w
 }
 
 }  // namespace
+
+Attended attend_to_seen(X q, X k, X v, X seen, double scale) {
+  const Scores s(q, k, seen, scale);
+  const Tensor log_sum = s.by_head(s.values.logsumexp(-1));
+  return {empty_heads(q, v.size(3)).copy_(s.by_head(s.weights(log_sum).matmul(widened(v)))),
+          log_sum};
+}
+
+Gradients differentiate_seen(X grad, X q, X k, X v, X y, X log_sum, X seen, double scale) {
+  const Scores s(q, k, seen, scale);
+  const Tensor weights = s.weights(log_sum);
+  const Tensor g = s.by_group(grad);
+  const Tensor of_scores =
+      (g.matmul(widened(v).mT()) - (g * s.by_group(y)).sum(-1, true)).mul_(weights).mul_(scale);
+  return {empty_heads(q).copy_(s.by_head(of_scores.matmul(widened(k)))),
+          empty_heads(k).copy_(of_scores.mT().matmul(s.by_group(q))),
+          empty_heads(v).copy_(weights.mT().matmul(g))};
+}
 
 Attended attend_in_tiles(X q, X k, X v, const Documents& documents, const Scoring& scoring) {
   const auto attend = q.is_cpu() ? attend_cpu : attend_plainly;

@@ -25,11 +25,24 @@ void for_each_row(X logits_TV, const std::function<void(int64_t, float*)>& visit
 }
 
 // The SIMD loops give float32 logits from bfloat16 operands too.
-Tensor logits_of(X x_TD, X w_VD) {
-  if (!suits_simd(x_TD)) return kernels::mm(x_TD, w_VD.t());
-  Tensor logits_TV = x_TD.new_empty({x_TD.size(0), w_VD.size(0)}, at::kFloat);
-  mm_into(logits_TV, false, x_TD, w_VD.t());
-  return logits_TV;
+Tensor logits_of(X x_TD, X w_VD, double cap) {
+  Tensor logits_TV;
+  if (suits_simd(x_TD)) {
+    logits_TV = x_TD.new_empty({x_TD.size(0), w_VD.size(0)}, at::kFloat);
+    mm_into(logits_TV, false, x_TD, w_VD.t());
+  } else {
+    logits_TV = kernels::mm(x_TD, w_VD.t());
+  }
+  return cap == 0 ? logits_TV : logits_TV.div_(cap).tanh_().mul_(cap);
+}
+
+// What tanh gave for each of the capped logits, which the gradient will overwrite.
+Tensor keep_tanh(X logits_TV, double cap) { return cap == 0 ? Tensor() : logits_TV / cap; }
+
+// In place: from the gradient of the capped logits to that of the plain ones.
+Tensor through_cap(Tensor gradient_TV, X tanh_TV) {
+  if (tanh_TV.defined()) at::tanh_backward_out(gradient_TV, gradient_TV, tanh_TV);
+  return gradient_TV;
 }
 
 // The gradient that `logits_TV` has become, in the dtype of `w` and in the same memory.
@@ -117,17 +130,17 @@ void check_shapes(X x, X w) {
       w.dtype(), w.sym_sizes());
 }
 
-Tensor log_sums_meta(X x, X w) {
+Tensor log_sums_meta(X x, X w, double /*cap*/ = 0) {
   check_shapes(x, w);
   return at::empty_symint({x.sym_size(0)}, x.options().dtype(at::kFloat));
 }
 
-Tensor log_sums_kernel(X x_TD, X w_VD) {
+Tensor log_sums_kernel(X x_TD, X w_VD, double cap) {
   Tensor out_T = log_sums_meta(x_TD, w_VD);
   const int64_t chunk = head_chunk(w_VD.size(0), x_TD.is_cpu());
   for (int64_t start = 0; start < x_TD.size(0); start += chunk) {
     out_T.slice(0, start, start + chunk)
-        .copy_(log_sums_of(logits_of(x_TD.slice(0, start, start + chunk), w_VD)));
+        .copy_(log_sums_of(logits_of(x_TD.slice(0, start, start + chunk), w_VD, cap)));
   }
   return out_T;
 }
@@ -136,16 +149,17 @@ Tensor log_sums_kernel(X x_TD, X w_VD) {
 using Results = std::tuple<Tensor, Tensor, Tensor>;
 
 Results loss_meta(X x, X w, X labels, const std::optional<Tensor>&, int64_t, int64_t, int64_t,
-                  int64_t, bool wants_x, bool wants_w) {
+                  int64_t, double, bool wants_x, bool wants_w) {
   check_labels(x, labels);
   const auto [dx, dw] = empty_gradients(x, w, wants_x, wants_w);
   return {log_sums_meta(x, w), dx, dw};
 }
 
 Results loss_kernel(X x_TD, X w_VD, X labels_T, const std::optional<Tensor>& given_log_sums_T,
-                    int64_t ignored, int64_t first_id, int64_t parts, int64_t chunk, bool wants_x,
-                    bool wants_w) {
-  auto [loss_T, dx_TD, dw_VD] = loss_meta(x_TD, w_VD, labels_T, {}, 0, 0, 0, 0, wants_x, wants_w);
+                    int64_t ignored, int64_t first_id, int64_t parts, int64_t chunk, double cap,
+                    bool wants_x, bool wants_w) {
+  auto [loss_T, dx_TD, dw_VD] =
+      loss_meta(x_TD, w_VD, labels_T, {}, 0, 0, 0, 0, cap, wants_x, wants_w);
   if (chunk == 0) chunk = head_chunk(w_VD.size(0), x_TD.is_cpu());
   const Tensor is_scored_T = labels_T != ignored;
   const Tensor targets_T = labels_T - first_id;
@@ -155,14 +169,15 @@ Results loss_kernel(X x_TD, X w_VD, X labels_T, const std::optional<Tensor>& giv
   if (x_TD.size(0) == 0) dw_VD.zero_();
   for (int64_t start = 0; start < x_TD.size(0); start += chunk) {
     const auto own = [&](X all) { return all.slice(0, start, start + chunk); };
-    const Tensor logits = logits_of(own(x_TD), w_VD);
+    const Tensor logits = logits_of(own(x_TD), w_VD, cap);
+    const Tensor tanh_TV = keep_tanh(logits, cap);
     const Tensor right = logits.gather(1, own(index_T).unsqueeze(1)).squeeze(1);
     const Tensor log_sums =
         given_log_sums_T ? own(*given_log_sums_T).contiguous() : log_sums_of(logits);
     own(loss_T).copy_(log_sums / parts - at::where(own(index_T) == own(targets_T), right, 0));
     if (!wants_x && !wants_w) continue;
     to_gradient(logits, !given_log_sums_T, log_sums, own(targets_T), own(is_scored_T));
-    const Tensor gradient = narrowed(logits, w_VD);
+    const Tensor gradient = narrowed(through_cap(logits, tanh_TV), w_VD);
     if (wants_x) mm_into(own(dx_TD), false, gradient, w_VD);
     if (wants_w) mm_into(dw_VD, start > 0, gradient.t(), own(x_TD));
   }
@@ -173,12 +188,12 @@ struct HeadLoss : torch::autograd::Function<HeadLoss> {
   static Tensor forward(AutogradContext* context, X x, X w, X labels, const HeadOptions& options,
                         bool with_gradients) {
     static const auto op = find_operator<decltype(loss_meta)>("switchyard::head_loss");
-    const auto& [ignored, first_id, log_sums, parts, chunk] = options;
+    const auto& [ignored, first_id, log_sums, parts, chunk, cap] = options;
     const bool wants_x = with_gradients && x.requires_grad();
     const bool wants_w = with_gradients && w.requires_grad();
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const auto [loss_T, dx, dw] = op.call(x, w, labels, if_defined(log_sums), ignored, first_id,
-                                          parts, chunk, wants_x, wants_w);
+                                          parts, chunk, cap, wants_x, wants_w);
     context->save_for_backward({wants_x ? dx : Tensor(), wants_w ? dw : Tensor()});
     return loss_T.sum();
   }
@@ -195,64 +210,67 @@ struct HeadLoss : torch::autograd::Function<HeadLoss> {
 };
 
 Tensor summed_head_loss(X x, X w, X labels, const std::optional<Tensor>& log_sums, int64_t ignored,
-                        int64_t first_id, int64_t parts, int64_t chunk) {
-  const HeadOptions options{ignored, first_id, log_sums.value_or(Tensor()), parts, chunk};
+                        int64_t first_id, int64_t parts, int64_t chunk, double cap) {
+  const HeadOptions options{ignored, first_id, log_sums.value_or(Tensor()), parts, chunk, cap};
   return HeadLoss::apply(x, w, labels, options, at::GradMode::is_enabled());
 }
 
-std::tuple<Tensor, Tensor> log_probs_meta(X x, X w, X ids, int64_t) {
+std::tuple<Tensor, Tensor> log_probs_meta(X x, X w, X ids, int64_t, double) {
   check_labels(x, ids);
   return {log_sums_meta(x, w), log_sums_meta(x, w)};
 }
 
-std::tuple<Tensor, Tensor> log_probs_kernel(X x_TD, X w_VD, X ids_T, int64_t chunk) {
-  const auto [log_probs_T, log_sums_T] = log_probs_meta(x_TD, w_VD, ids_T, chunk);
+std::tuple<Tensor, Tensor> log_probs_kernel(X x_TD, X w_VD, X ids_T, int64_t chunk, double cap) {
+  const auto [log_probs_T, log_sums_T] = log_probs_meta(x_TD, w_VD, ids_T, chunk, cap);
   if (chunk == 0) chunk = head_chunk(w_VD.size(0), x_TD.is_cpu());
   for (int64_t start = 0; start < x_TD.size(0); start += chunk) {
     const auto own = [&](X all) { return all.slice(0, start, start + chunk); };
-    const Tensor logits = logits_of(own(x_TD), w_VD);
+    const Tensor logits = logits_of(own(x_TD), w_VD, cap);
     own(log_probs_T).copy_(logits.gather(1, own(ids_T).unsqueeze(1)).squeeze(1));
     own(log_sums_T).copy_(log_sums_of(logits));
   }
   return {log_probs_T.sub_(log_sums_T), log_sums_T};
 }
 
-std::tuple<Tensor, Tensor> log_probs_backward_meta(X x, X w, X, X, X, X, int64_t, bool wants_x,
-                                                   bool wants_w) {
+std::tuple<Tensor, Tensor> log_probs_backward_meta(X x, X w, X, X, X, X, int64_t, double,
+                                                   bool wants_x, bool wants_w) {
   return empty_gradients(x, w, wants_x, wants_w);
 }
 
 // A log-sum's gradient is the softmax, and a log-probability's is 1 at the id less the softmax.
 std::tuple<Tensor, Tensor> log_probs_backward_kernel(X x_TD, X w_VD, X ids_T, X log_sums_T,
                                                      X d_log_probs_T, X d_log_sums_T, int64_t chunk,
-                                                     bool wants_x, bool wants_w) {
+                                                     double cap, bool wants_x, bool wants_w) {
   const auto [dx_TD, dw_VD] = empty_gradients(x_TD, w_VD, wants_x, wants_w);
   if (chunk == 0) chunk = head_chunk(w_VD.size(0), x_TD.is_cpu());
   if (x_TD.size(0) == 0) dw_VD.zero_();
   const Tensor scales_T = d_log_sums_T - d_log_probs_T;
   for (int64_t start = 0; start < x_TD.size(0); start += chunk) {
     const auto own = [&](X all) { return all.slice(0, start, start + chunk); };
-    const Tensor logits = logits_of(own(x_TD), w_VD);
+    const Tensor logits = logits_of(own(x_TD), w_VD, cap);
+    const Tensor tanh_TV = keep_tanh(logits, cap);
     to_weighted_gradient(logits, own(log_sums_T).contiguous(), own(ids_T).contiguous(),
                          own(scales_T).contiguous(), own(d_log_probs_T).contiguous());
-    const Tensor gradient = narrowed(logits, w_VD);
+    const Tensor gradient = narrowed(through_cap(logits, tanh_TV), w_VD);
     if (wants_x) mm_into(own(dx_TD), false, gradient, w_VD);
     if (wants_w) mm_into(dw_VD, start > 0, gradient.t(), own(x_TD));
   }
   return {dx_TD, dw_VD};
 }
 
-std::tuple<Tensor, Tensor> call_log_probs(X x, X w, X ids, int64_t chunk) {
+std::tuple<Tensor, Tensor> call_log_probs(X x, X w, X ids, int64_t chunk, double cap) {
   static const auto op = find_operator<decltype(log_probs_meta)>("switchyard::head_log_probs");
-  return op.call(x, w, ids, chunk);
+  return op.call(x, w, ids, chunk, cap);
 }
 
 struct HeadLogProbs : torch::autograd::Function<HeadLogProbs> {
-  static variable_list forward(AutogradContext* context, X x, X w, X ids, int64_t chunk) {
+  static variable_list forward(AutogradContext* context, X x, X w, X ids, int64_t chunk,
+                               double cap) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    const auto [log_probs, log_sums] = call_log_probs(x, w, ids, chunk);
+    const auto [log_probs, log_sums] = call_log_probs(x, w, ids, chunk, cap);
     context->save_for_backward({x, w, ids, log_sums});
     context->saved_data["chunk"] = chunk;
+    context->saved_data["cap"] = cap;
     return {log_probs, log_sums};
   }
 
@@ -263,12 +281,13 @@ struct HeadLogProbs : torch::autograd::Function<HeadLogProbs> {
     const bool wants_x = context->needs_input_grad(0);
     const bool wants_w = context->needs_input_grad(1);
     const auto [dx, dw] = op.call(saved[0], saved[1], saved[2], saved[3], grads[0], grads[1],
-                                  context->saved_data["chunk"].toInt(), wants_x, wants_w);
-    return {wants_x ? dx : Tensor(), wants_w ? dw : Tensor(), Tensor(), Tensor()};
+                                  context->saved_data["chunk"].toInt(),
+                                  context->saved_data["cap"].toDouble(), wants_x, wants_w);
+    return {wants_x ? dx : Tensor(), wants_w ? dw : Tensor(), Tensor(), Tensor(), Tensor()};
   }
 
-  static std::tuple<Tensor, Tensor> call(X x, X w, X ids, int64_t chunk) {
-    const variable_list results = apply(x, w, ids, chunk);
+  static std::tuple<Tensor, Tensor> call(X x, X w, X ids, int64_t chunk, double cap) {
+    const variable_list results = apply(x, w, ids, chunk, cap);
     return {results[0], results[1]};
   }
 };
@@ -278,19 +297,20 @@ struct HeadLogProbs : torch::autograd::Function<HeadLogProbs> {
 TORCH_LIBRARY_FRAGMENT(switchyard, library) {
   using c10::DispatchKey;
   using torch::dispatch;
-  library.def("head_log_sums(Tensor x, Tensor w) -> Tensor", {kPure});
+  library.def("head_log_sums(Tensor x, Tensor w, float cap) -> Tensor", {kPure});
   library.impl("head_log_sums", dispatch(DispatchKey::CompositeExplicitAutograd, log_sums_kernel));
   library.impl("head_log_sums", dispatch(DispatchKey::Meta, log_sums_meta));
 
   library.def(
       "head_loss(Tensor x, Tensor w, Tensor labels, Tensor? log_sums, int ignored, int first_id, "
-      "int parts, int chunk, bool wants_x, bool wants_w) -> (Tensor, Tensor, Tensor)",
+      "int parts, int chunk, float cap, bool wants_x, bool wants_w) -> (Tensor, Tensor, Tensor)",
       {kPure});
   library.impl("head_loss", dispatch(DispatchKey::CompositeExplicitAutograd, loss_kernel));
   library.impl("head_loss", dispatch(DispatchKey::Meta, loss_meta));
 
-  library.def("head_log_probs(Tensor x, Tensor w, Tensor ids, int chunk) -> (Tensor, Tensor)",
-              {kPure});
+  library.def(
+      "head_log_probs(Tensor x, Tensor w, Tensor ids, int chunk, float cap) -> (Tensor, Tensor)",
+      {kPure});
   library.impl("head_log_probs",
                dispatch(DispatchKey::CompositeExplicitAutograd, log_probs_kernel));
   library.impl("head_log_probs", dispatch(DispatchKey::Meta, log_probs_meta));
@@ -298,7 +318,7 @@ TORCH_LIBRARY_FRAGMENT(switchyard, library) {
 
   library.def(
       "head_log_probs_backward(Tensor x, Tensor w, Tensor ids, Tensor log_sums, "
-      "Tensor d_log_probs, Tensor d_log_sums, int chunk, bool wants_x, bool wants_w) -> "
+      "Tensor d_log_probs, Tensor d_log_sums, int chunk, float cap, bool wants_x, bool wants_w) -> "
       "(Tensor, Tensor)",
       {kPure});
   library.impl("head_log_probs_backward",
@@ -308,7 +328,7 @@ TORCH_LIBRARY_FRAGMENT(switchyard, library) {
   // A region can record an autograd function only as a part of an operator.
   library.def(
       "summed_head_loss(Tensor x, Tensor w, Tensor labels, Tensor? log_sums, int ignored, "
-      "int first_id, int parts, int chunk) -> Tensor",
+      "int first_id, int parts, int chunk, float cap) -> Tensor",
       summed_head_loss);
 }
 
@@ -322,31 +342,33 @@ int64_t head_chunk(int64_t rows, bool is_on_cpu) {
 Tensor head_loss(const Tensor& x_TD, const Tensor& w_VD, const Tensor& labels_T,
                  const HeadOptions& options) {
   static const auto op = find_operator<decltype(summed_head_loss)>("switchyard::summed_head_loss");
-  const auto& [ignored, first_id, log_sums_T, parts, chunk] = options;
-  return op.call(x_TD, w_VD, labels_T, if_defined(log_sums_T), ignored, first_id, parts, chunk);
+  const auto& [ignored, first_id, log_sums_T, parts, chunk, cap] = options;
+  return op.call(x_TD, w_VD, labels_T, if_defined(log_sums_T), ignored, first_id, parts, chunk,
+                 cap);
 }
 
-Tensor head_log_sums(const Tensor& x_TD, const Tensor& w_VD) {
+Tensor head_log_sums(const Tensor& x_TD, const Tensor& w_VD, double cap) {
   static const auto op = find_operator<decltype(head_log_sums)>("switchyard::head_log_sums");
-  return op.call(x_TD.detach(), w_VD.detach());
+  return op.call(x_TD.detach(), w_VD.detach(), cap);
 }
 
-LogProbs head_log_probs(const Tensor& x_TD, const Tensor& w_VD, const Tensor& ids_T,
-                        int64_t chunk) {
-  const auto [log_probs_T, log_sums_T] = call_log_probs(x_TD, w_VD, ids_T, chunk);
+LogProbs head_log_probs(const Tensor& x_TD, const Tensor& w_VD, const Tensor& ids_T, int64_t chunk,
+                        double cap) {
+  const auto [log_probs_T, log_sums_T] = call_log_probs(x_TD, w_VD, ids_T, chunk, cap);
   return {log_probs_T, log_sums_T};
 }
 
-LogProbs reference::head_log_probs(const Tensor& x_TD, const Tensor& w_VD, const Tensor& ids_T) {
-  const Tensor logits_TV = kernels::linear(x_TD, w_VD).to(at::kFloat);
+LogProbs reference::head_log_probs(const Tensor& x_TD, const Tensor& w_VD, const Tensor& ids_T,
+                                   double cap) {
+  const Tensor logits_TV = soft_capped(kernels::linear(x_TD, w_VD).to(at::kFloat), cap);
   return {logits_TV.log_softmax(1).gather(1, ids_T.unsqueeze(1)).squeeze(1),
           logits_TV.logsumexp(1)};
 }
 
 Tensor reference::head_loss(const Tensor& x_TD, const Tensor& w_VD, const Tensor& labels_T,
-                            int64_t ignored) {
-  return at::cross_entropy_loss(kernels::linear(x_TD, w_VD).to(at::kFloat), labels_T, /*weight=*/{},
-                                at::Reduction::Sum, ignored);
+                            int64_t ignored, double cap) {
+  return at::cross_entropy_loss(soft_capped(kernels::linear(x_TD, w_VD).to(at::kFloat), cap),
+                                labels_T, /*weight=*/{}, at::Reduction::Sum, ignored);
 }
 
 }  // namespace switchyard::kernels

@@ -14,7 +14,13 @@ struct HeadOptions {
   Tensor log_sums_T;     // and then this is head_log_sums() over all of it,
   int64_t parts = 1;     // and the loss is the sum of this many ranks' results.
   int64_t chunk = 0;     // In tokens; 0 chooses.
+  double cap = 0;        // See soft_capped().
 };
+
+// cap tanh(logits / cap), as in Gemma 2 (arXiv:2408.00118). A cap of 0 is none.
+inline Tensor soft_capped(const Tensor& logits, double cap) {
+  return cap == 0 ? logits : (logits / cap).tanh() * cap;
+}
 
 // How many tokens' logits exist at once, for a head of so many rows.
 int64_t head_chunk(int64_t rows, bool is_on_cpu);
@@ -25,7 +31,7 @@ Tensor head_loss(const Tensor& x_TD, const Tensor& w_VD, const Tensor& labels_T,
                  const HeadOptions& options);
 
 // The log of each token's softmax denominator, in float32. It has no derivative.
-Tensor head_log_sums(const Tensor& x_TD, const Tensor& w_VD);
+Tensor head_log_sums(const Tensor& x_TD, const Tensor& w_VD, double cap = 0);
 
 // Both are float32, and over the rows of w alone.
 struct LogProbs {
@@ -34,13 +40,15 @@ struct LogProbs {
 };
 
 // For a loss that weighs each token differently. The backward takes a weight for each token of
-// either result, and forms the logits again. Every id must be a row of w. `chunk` is as above.
+// either result, and forms the logits again. Every id must be a row of w. The rest are as above.
 LogProbs head_log_probs(const Tensor& x_TD, const Tensor& w_VD, const Tensor& ids_T,
-                        int64_t chunk = 0);
+                        int64_t chunk = 0, double cap = 0);
 
 namespace reference {
-Tensor head_loss(const Tensor& x_TD, const Tensor& w_VD, const Tensor& labels_T, int64_t ignored);
-LogProbs head_log_probs(const Tensor& x_TD, const Tensor& w_VD, const Tensor& ids_T);
+Tensor head_loss(const Tensor& x_TD, const Tensor& w_VD, const Tensor& labels_T, int64_t ignored,
+                 double cap = 0);
+LogProbs head_log_probs(const Tensor& x_TD, const Tensor& w_VD, const Tensor& ids_T,
+                        double cap = 0);
 }  // namespace reference
 
 }  // namespace switchyard::kernels

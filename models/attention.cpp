@@ -14,7 +14,12 @@ bool is_one_query_of_all(const Tensor& q_BSHd, const Tensor& k_BNGd, const Tenso
                          const Span& span) {
   constexpr int64_t kMostHeadsPerGroup = 8;
   return q_BSHd.size(1) == 1 && q_BSHd.size(2) <= kMostHeadsPerGroup * k_BNGd.size(2) &&
-         !span.positions_BS.defined() && k_BNGd.stride(-1) == 1 && v_BNGe.stride(-1) == 1;
+         !span.positions_BS.defined() && !span.keys_BSK.defined() && k_BNGd.stride(-1) == 1 &&
+         v_BNGe.stride(-1) == 1;
+}
+
+bool has_window_rope(const ModelConfig& config, const LayerConfig& layer) {
+  return layer.window > 0 && config.window_rope;
 }
 
 }  // namespace
@@ -61,7 +66,8 @@ Tensor Attention::attend(const Tensor& q_BSHd, Tensor k_BSGd, Tensor v_BSGd, con
   const kernels::AttentionOptions options{.positions_BN = span.positions_BS,
                                           .scale = static_cast<double>(*scale_),
                                           .window = *window_,
-                                          .sinks_H = sinks_H};
+                                          .sinks_H = sinks_H,
+                                          .keys_BSK = span.keys_BSK};
   return parallel::causal_attention(q_BSHd, k_BSGd, v_BSGd, split().context, options).flatten(2);
 }
 
@@ -70,24 +76,38 @@ GroupedQueryAttention::GroupedQueryAttention(const ModelConfig& config, const La
     : Attention(layer, split, config.attention.scale.value_or(1 / std::sqrt(config.head_dim))),
       head_dim_(add_attr("head_dim", config.head_dim)),
       norms_each_head_(add_attr("norms_each_head", config.attention.qk_norm == Norm::kEachHead)),
-      q_proj_(add_child<Linear>("q_proj", config.hidden_size, config.num_heads * config.head_dim,
+      is_gated_(add_attr("is_gated", config.attention.is_gated)),
+      first_frequency_(
+          add_attr("first_frequency", has_window_rope(config, layer) ? config.rope.dim / 2 : 0)),
+      frequencies_(add_attr(
+          "frequencies",
+          (has_window_rope(config, layer) ? config.window_rope.value_or(config.rope) : config.rope)
+                  .dim /
+              2)),
+      q_proj_(add_child<Linear>("q_proj", config.hidden_size,
+                                config.num_heads * config.head_dim * (*is_gated_ ? 2 : 1),
                                 kByOutput, config.attention.has_biases)),
       k_proj_(add_child<Linear>("k_proj", config.hidden_size, config.num_kv_heads * config.head_dim,
                                 kByOutput, config.attention.has_biases)),
-      v_proj_(add_child<Linear>("v_proj", config.hidden_size, config.num_kv_heads * config.head_dim,
-                                kByOutput, config.attention.has_biases)),
-      o_proj_(add_child<Linear>("o_proj", config.num_heads * config.head_dim, config.hidden_size,
-                                kByInput, config.attention.has_biases, split.tensor)) {
+      v_proj_(config.attention.values_are_keys
+                  ? nullptr
+                  : &add_child<Linear>("v_proj", config.hidden_size,
+                                       config.num_kv_heads * config.head_dim, kByOutput,
+                                       config.attention.has_biases)),
+      o_proj_(add_child<Linear>(
+          "o_proj", config.num_heads * config.head_dim, config.hidden_size, kByInput,
+          config.attention.has_biases && !config.attention.omits_output_bias, split.tensor)) {
   const AttentionConfig& own = config.attention;
   const auto add_norm = [&](const char* name, int64_t count) {
-    return own.qk_norm == Norm::kEachHead
-               ? &add_child<RmsNorm>(name, config.head_dim, config.norm_eps)
-               : &add_child<RmsNorm>(name, count * config.head_dim, config.norm_eps, split.tensor);
+    const bool is_each = own.qk_norm == Norm::kEachHead;
+    return &add_child<RmsNorm>(name, (is_each ? 1 : count) * config.head_dim, config.norm_eps,
+                               is_each ? parallel::Axis() : split.tensor, config.centres_norms);
   };
   if (own.qk_norm != Norm::kNone) {
     q_norm_ = add_norm("q_norm", config.num_heads);
     k_norm_ = add_norm("k_norm", config.num_kv_heads);
   }
+  if (own.norms_values) value_eps_ = &add_attr("value_eps", config.norm_eps);
   if (own.clip) clip_ = &add_attr("clip", *own.clip);
   if (own.has_sinks) sinks_ = &add_parameter("sinks", unallocated({config.num_heads}), kByOutput);
 }
@@ -99,12 +119,29 @@ Tensor GroupedQueryAttention::heads(Tensor x_BSN, const RmsNorm* norm) const {
   return clip_ ? x_BSHd.clamp(-**clip_, **clip_) : x_BSHd;
 }
 
+Tensor GroupedQueryAttention::own_frequencies(const Tensor& table) const {
+  if (table.size(-1) == *frequencies_) return table;
+  return table.narrow(-1, *first_frequency_, *frequencies_).contiguous();
+}
+
 Tensor GroupedQueryAttention::compute(const Tensor& x_BSD, const Span& span) const {
   const Tensor all_BSD = tensor().gather(x_BSD, 1);
-  const Tensor q_BSHd = rotate(heads(q_proj_(all_BSD), q_norm_), span.cos, span.sin);
-  const Tensor k_BSGd = rotate(heads(k_proj_(all_BSD), k_norm_), span.cos, span.sin);
-  const Tensor v_BSGd = heads(v_proj_(all_BSD), nullptr);
-  return o_proj_(attend(q_BSHd, k_BSGd, v_BSGd, span, sinks_ ? **sinks_ : Tensor()));
+  const Tensor cos = own_frequencies(span.cos);
+  const Tensor sin = own_frequencies(span.sin);
+  Tensor q_BSN = q_proj_(all_BSD);
+  Tensor gate_BSN;
+  if (*is_gated_) {
+    const auto both = q_BSN.unflatten(-1, {-1, 2 * *head_dim_}).chunk(2, -1);
+    q_BSN = both[0].flatten(2);
+    gate_BSN = both[1].flatten(2);
+  }
+  const Tensor q_BSHd = rotate_first(heads(q_BSN, q_norm_), cos, sin);
+  const Tensor k_BSN = k_proj_(all_BSD);
+  const Tensor k_BSGd = rotate_first(heads(k_BSN, k_norm_), cos, sin);
+  Tensor v_BSGd = heads(v_proj_ ? (*v_proj_)(all_BSD) : k_BSN, nullptr);
+  if (value_eps_) v_BSGd = rms_normed(v_BSGd, *value_eps_).to(v_BSGd.scalar_type());
+  const Tensor y_BSN = attend(q_BSHd, k_BSGd, v_BSGd, span, sinks_ ? **sinks_ : Tensor());
+  return o_proj_(*is_gated_ ? y_BSN * gate_BSN.sigmoid() : y_BSN);
 }
 
 }  // namespace switchyard::models

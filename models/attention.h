@@ -29,13 +29,18 @@ class GroupedQueryAttention final : public Attention, public nn::BuiltIn {
  private:
   Tensor compute(const Tensor& x_BSD, const Span& span) const override;
   Tensor heads(Tensor x_BSN, const RmsNorm* norm) const;
+  Tensor own_frequencies(const Tensor& table) const;
 
   nn::Attr<int64_t>& head_dim_;
   nn::Attr<bool>& norms_each_head_;
+  nn::Attr<bool>& is_gated_;
+  nn::Attr<int64_t>& first_frequency_;  // Of this layer's, in the tables of RoPE.
+  nn::Attr<int64_t>& frequencies_;
   nn::Attr<double>* clip_ = nullptr;
+  nn::Attr<double>* value_eps_ = nullptr;  // If the values are normed.
   Linear& q_proj_;
   Linear& k_proj_;
-  Linear& v_proj_;
+  Linear* v_proj_;
   Linear& o_proj_;
   RmsNorm* q_norm_ = nullptr;
   RmsNorm* k_norm_ = nullptr;

@@ -23,6 +23,7 @@ struct BlockContext {
   Tensor positions_BS;       // These two are as in data::Batch, and may be undefined.
   Tensor is_token_BS;        // Of this rank's positions.
   KvCache* cache = nullptr;  // While generating: the earlier positions, which these will join.
+  Tensor keys_BSK;           // What the previous layer selected.
 };
 
 // Routing results are returned, never kept, so a recomputation cannot count them twice. A block
@@ -32,7 +33,9 @@ struct BlockOutput {
   Tensor sums_N;  // See Routed.
   Tensor load_E;
   Tensor dropped;
-  Tensor router_input_BSD;  // If the runner asks for it. The experts' input is the same.
+  // If the runner asks for it. The experts' input is the same, unless they have their own norm.
+  Tensor router_input_BSD;
+  Tensor keys_BSK;  // See Span.
 };
 
 class Block final : public nn::Module, public nn::BuiltIn {
@@ -42,14 +45,15 @@ class Block final : public nn::Module, public nn::BuiltIn {
     Tensor x_BSD;
     Tensor cos;
     Tensor sin;
-    Tensor expert_bias_E;  // These three may be undefined.
+    Tensor expert_bias_E;  // These four may be undefined.
     Tensor positions_BS;
     Tensor is_token_BS;
+    Tensor keys_BSK;
   };
   struct RoutedTokens {
     Tensor residual_BSD;
-    Tensor normed_BSD;
-    Tensor choice_TK;  // These four are those of Routed.
+    Tensor normed_BSD;  // The input of the experts.
+    Tensor choice_TK;   // These four are those of Routed.
     Tensor gate_TK;
     Tensor sums_N;
     Tensor load_E;
@@ -57,7 +61,7 @@ class Block final : public nn::Module, public nn::BuiltIn {
   struct CombinedTokens {
     Tensor residual_BSD;
     Tensor experts_TD;
-    Tensor normed_BSD;  // Only for shared experts.
+    Tensor normed_BSD;  // Only for shared experts that have the input of the others.
   };
 
   Block(const ModelConfig& config, int64_t layer, const parallel::SequenceSplit& split = {});
@@ -79,6 +83,8 @@ class Block final : public nn::Module, public nn::BuiltIn {
   Block(const ModelConfig& config, const LayerConfig& spec, int64_t layer,
         const parallel::SequenceSplit& split);
 
+  Tensor select_keys(const Tensor& x_BSD, const BlockContext& context) const;
+  BlockOutput run_or_recompute(const Input& in, BlockRunner& runner);
   BlockOutput run(const Input& in, BlockRunner& runner, const compile::Tail& tail);
   BlockOutput extend(const Input& in, const BlockContext& context, BlockRunner& runner);
   BlockOutput add_experts(const RoutedTokens& routed, BlockRunner& runner,
@@ -86,12 +92,17 @@ class Block final : public nn::Module, public nn::BuiltIn {
   Tensor add_mixer(const Input& in) const;
   Tensor add_mlp(const Tensor& residual_BSD) const;
   RoutedTokens route(const Tensor& residual_BSD, const Input& in) const;
+  Tensor experts_input(const Tensor& residual_BSD) const;
+  Tensor router_input(const Tensor& residual_BSD, const Tensor& normed_BSD) const;
+  Tensor shared_experts(const CombinedTokens& in) const;
+  Tensor add_last(const Tensor& residual_BSD, const Tensor& y_BSD) const;
   Tensor add(const Tensor& residual_BSD, const Tensor& y_BSD, const TokenLayer* norm) const;
   TokenLayer* add_norm(const std::string& name, const ModelConfig& config);
 
   int64_t layer_;
   std::string kind_;
   bool has_window_;
+  KeySelection selection_;
   parallel::SequenceSplit split_;
   nn::Attr<double>& residual_scale_;
   TokenLayer* mixer_input_norm_;
@@ -99,6 +110,11 @@ class Block final : public nn::Module, public nn::BuiltIn {
   TokenLayer* mixer_output_norm_;
   TokenLayer* mlp_input_norm_;
   TokenLayer* mlp_output_norm_;
+  TokenLayer* experts_input_norm_ = nullptr;
+  TokenLayer* experts_output_norm_ = nullptr;
+  TokenLayer* shared_output_norm_ = nullptr;
+  nn::Parameter* output_scale_ = nullptr;
+  Linear* shared_gate_ = nullptr;
   TokenLayer* mlp_ = nullptr;  // Takes every token: a dense layer's, or the shared experts.
   Router* router_ = nullptr;
   Experts* experts_ = nullptr;

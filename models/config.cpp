@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "models/family.h"
+#include "models/hf/wrapper.h"
 
 namespace switchyard::models {
 namespace {
@@ -33,6 +34,9 @@ const Entry& find(const std::map<std::string, Entry>& all, const char* key, cons
 
 void use_custom_router(const json& name, ConfigReader& file, ModelConfig& config) {
   require(config.num_experts > 0, "router = {} needs a model with experts", name.dump());
+  require(wrapper_of(file.all()) == nullptr,
+          "router = {} cannot go into a multimodal model, whose loaders would run the stock one",
+          name.dump());
   find(routers(), "router", name)(file, config);
   config.custom_router = name;
   file.write(kBaseType, config.family);
@@ -42,14 +46,16 @@ void use_custom_router(const json& name, ConfigReader& file, ModelConfig& config
 
 void fill_in_mixers(ModelConfig& config) {
   bool has_default = false;
-  for (LayerConfig& layer : config.layers) {
-    if (layer.mixer.make) continue;
+  const auto fill_in = [&](LayerConfig& layer) {
+    if (layer.mixer.make) return;
     has_default = true;
     MixerSpec spec = default_mixer(config);
     spec.name = layer.mixer.name;
     spec.kind = layer.mixer.kind;
     layer.mixer = std::move(spec);
-  }
+  };
+  std::ranges::for_each(config.layers, fill_in);
+  if (config.prediction) fill_in(config.prediction->layer);
   if (config.make_attention && !has_default) {
     throw std::invalid_argument(
         fmt::format("{} sets make_attention, but each layer has a mixer already; set "
@@ -70,25 +76,31 @@ std::vector<std::string> keys_of_router(const RouterReader& read) {
 }
 
 // A section that names its type replaces the base's, and any other adds to it. Either way the base
-// keeps its theta.
+// keeps its theta, and which channels turn. Sections by type of layer simply merge.
 void merge_rope(json& base, const json& overrides) {
-  const bool scales = overrides.contains("rope_scaling");
-  if (!scales && !overrides.contains("rope_parameters") && !overrides.contains("rope_theta"))
+  constexpr const char* kBesideScaling[] = {"rope_theta", "partial_rotary_factor"};
+  const auto is_given = [&](const char* key) { return overrides.contains(key); };
+  const bool scales = is_given("rope_scaling");
+  if ((!scales && !is_given("rope_parameters") && std::ranges::none_of(kBesideScaling, is_given)) ||
+      member(base, "rope_parameters").contains("full_attention"))
     return;
   json section;
   for (const char* key : {"rope_parameters", "rope_scaling"}) {
     json own = base.value(key, json());
     if (!own.is_object()) continue;
-    if (own.contains("rope_theta")) base["rope_theta"] = own["rope_theta"];
-    own.erase("rope_theta");
+    for (const char* kept : kBesideScaling) {
+      if (own.contains(kept)) base[kept] = own[kept];
+      own.erase(kept);
+    }
     base.erase(key);
     if (!own.empty()) section = own;
   }
-  const char* key =
-      scales || !overrides.contains("rope_parameters") ? "rope_scaling" : "rope_parameters";
+  const char* key = scales || !is_given("rope_parameters") ? "rope_scaling" : "rope_parameters";
   const json given = overrides.value(key, json::object());
-  if (given.contains("rope_type") || given.contains("type") || section.is_null()) return;
-  base[key] = section;
+  const bool is_replaced = given.contains("rope_type") || given.contains("type");
+  for (const auto& [name, value] : section.items()) {
+    if (!is_replaced || name.starts_with("mrope_")) base[key][name] = value;
+  }
 }
 
 }  // namespace
@@ -96,6 +108,15 @@ void merge_rope(json& base, const json& overrides) {
 void register_router(const std::string& name, RouterReader read) {
   if (!routers().emplace(name, std::move(read)).second)
     throw std::invalid_argument(fmt::format("there is a router named {} already", name));
+}
+
+std::vector<int64_t> ModelConfig::dependent_layers(int64_t seq_len) const {
+  std::vector<int64_t> all;
+  for (int64_t i = 0; i < num_layers; ++i) {
+    const auto [keys, is_shared] = layers[i].mixer.selection;
+    if (is_shared && seq_len > keys) all.push_back(i);
+  }
+  return all;
 }
 
 int64_t ModelConfig::num_expert_layers() const {
@@ -108,11 +129,15 @@ ModelConfig parse_model_config(json json) {
     json.erase("architectures");
   }
   json.erase(kBaseType);
+  json = unwrapped(std::move(json));
   ConfigReader file(json);
   const nlohmann::json type = file.peek("model_type");
+  reject_if_known_to_be_unbuilt(type);
   ModelConfig config = find(families(), "model_type", type).read(file);
   config.family = type;
+  if (const Wrapper* wrapper = wrapper_of(json)) config.file_layout.body = wrapper->body;
   if (config.num_expert_layers() == 0) config.num_experts = config.top_k = 0;
+  if (config.prediction) config.prediction->layer.has_experts = config.num_experts > 0;
   if (const auto router = file.peek("router"); !router.is_null())
     use_custom_router(router, file, config);
   fill_in_mixers(config);

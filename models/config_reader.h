@@ -30,10 +30,12 @@ class ConfigReader {
   // One number, a list of them, or none, each below `limit`, which is the value of `limit_key`.
   std::vector<int64_t> indices(const std::string& key, const char* limit_key, int64_t limit);
 
+  const nlohmann::json& all() const { return json_; }
   bool has(const std::string& key) const { return json_.contains(key); }
   // The value as it is, or null.
   nlohmann::json peek(const std::string& key);
   void write(const std::string& key, nlohmann::json value);
+  void erase(const std::string& key) { json_.erase(key); }
 
   // A setting of which we implement one value.
   void only(const std::string& key, const nlohmann::json& supported);

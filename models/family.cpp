@@ -11,7 +11,7 @@ ModelConfig read_decoder(ConfigReader& file, const DecoderDefaults& defaults) {
   config.num_layers = file.size("num_hidden_layers", defaults.num_layers, 1 << 10);
   config.layers.resize(config.num_layers);
   config.max_positions = file.size("max_position_embeddings", defaults.max_positions, INT32_MAX);
-  config.tie_embeddings = file.flag("tie_word_embeddings", false);
+  config.tie_embeddings = file.flag("tie_word_embeddings", defaults.tie_embeddings);
   config.norm_eps = file.real("rms_norm_eps", defaults.norm_eps);
   config.init_std = file.real("initializer_range", 0.02);
 
@@ -36,7 +36,7 @@ ModelConfig read_decoder(ConfigReader& file, const DecoderDefaults& defaults) {
   config.pad_token = token("pad_token_id");
 
   file.only("architectures", json::array({defaults.architecture}));
-  file.only("hidden_act", defaults.hidden_act);
+  file.only(defaults.activation_key, defaults.hidden_act);
   file.only("attention_dropout", 0.0);
   file.only_if_given("is_causal", true);
   file.pass_on(
@@ -57,8 +57,8 @@ void read_heads(ConfigReader& file, ModelConfig& config, const HeadDefaults& def
 void read_experts(ConfigReader& file, ModelConfig& config, const ExpertDefaults& defaults) {
   for (const char* alias : kExpertCountKeys) file.also_spelt(defaults.count_key, alias);
   config.num_experts = file.size(defaults.count_key, defaults.count, 1 << 14);
-  config.top_k = file.size("num_experts_per_tok", defaults.top_k);
-  require(config.top_k <= config.num_experts, "num_experts_per_tok = {} exceeds {} = {}",
+  config.top_k = file.size(defaults.top_k_key, defaults.top_k);
+  require(config.top_k <= config.num_experts, "{} = {} exceeds {} = {}", defaults.top_k_key,
           config.top_k, defaults.count_key, config.num_experts);
   config.expert_size = file.size(defaults.size_key, defaults.size, 1 << 18);
   for (LayerConfig& layer : config.layers) layer.has_experts = true;
@@ -66,22 +66,31 @@ void read_experts(ConfigReader& file, ModelConfig& config, const ExpertDefaults&
   if (file.has("output_router_logits")) file.flag("output_router_logits", false);
 }
 
+std::vector<bool> read_layer_list(ConfigReader& file, const ModelConfig& config, const char* key,
+                                  const char* first, const char* second,
+                                  const std::function<bool(int64_t)>& otherwise) {
+  const json types = file.peek(key);
+  require(types.is_null() || (types.is_array() && std::ssize(types) == config.num_layers),
+          "{} must have an entry for each of num_hidden_layers = {}, or be null", key,
+          config.num_layers);
+  std::vector<bool> is_second(config.num_layers);
+  for (int64_t i = 0; i < config.num_layers; ++i) {
+    if (!types.is_null() && types[i] != first && types[i] != second)
+      reject("{}: {} is not supported; only {} and {} are", key, types[i].dump(), first, second);
+    is_second[i] = types.is_null() ? otherwise(i) : types[i] == second;
+  }
+  return is_second;
+}
+
 void read_layer_types(ConfigReader& file, ModelConfig& config, std::optional<int64_t> window,
                       const std::function<bool(int64_t)>& slide) {
-  const json types = file.peek("layer_types");
-  require(types.is_null() || (types.is_array() && std::ssize(types) == config.num_layers),
-          "layer_types must have an entry for each of num_hidden_layers = {}, or be null",
-          config.num_layers);
+  const std::vector<bool> slides =
+      read_layer_list(file, config, "layer_types", "full_attention", "sliding_attention",
+                      [&](int64_t layer) { return window && slide(layer); });
   for (int64_t i = 0; i < config.num_layers; ++i) {
-    if (types.is_null()) {
-      if (slide(i)) config.layers[i].window = window.value_or(0);
-    } else if (types[i] != "full_attention") {
-      require(types[i] == "sliding_attention",
-              "layer_types: {} is not supported; only full_attention and sliding_attention are",
-              types[i].dump());
-      require(window.has_value(), "layer_types has sliding_attention, but no sliding_window is on");
-      config.layers[i].window = window.value_or(0);
-    }
+    if (!slides[i]) continue;
+    require(window.has_value(), "layer_types has sliding_attention, but no sliding_window is on");
+    config.layers[i].window = window.value_or(0);
   }
 }
 

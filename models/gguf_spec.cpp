@@ -4,6 +4,12 @@
 
 namespace switchyard::models {
 
+GgufTensor centred_norm(std::string role) {
+  return {.role = std::move(role),
+          .to_file = [](const at::Tensor& weight) { return weight + 1; },
+          .from_file = [](const at::Tensor& gain) { return gain - 1; }};
+}
+
 GgufTensor::Function paired_rows(int64_t head_dim, int64_t rope_dim) {
   return [=](const at::Tensor& rows) {
     const auto parts =

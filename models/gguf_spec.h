@@ -40,6 +40,9 @@ struct GgufTensor {
   bool has_suffix = true;  // .bias if our name ends in "bias", and otherwise .weight.
   // From the indices of our rows to those that it takes, in order. Unset, it takes all.
   Function rows;
+  // The order of our equal runs of columns, if it is another. No block of a type may cross two
+  // runs.
+  std::vector<int64_t> column_runs;
   std::vector<int64_t> sizes;  // Outermost first, if they are not ours.
   // Each of the sizes[0] runs of rows is transposed. Blocks would then run across our groups, so
   // the tensor is never rounded.
@@ -67,6 +70,8 @@ struct GgufSpec {
   // In place of rope.scaling.attn_factor, for a graph that applies YaRN's temperature its own way.
   std::optional<formats::GgufMetadata> yarn_keys;
 
+  std::vector<float> rope_divisors;  // For rope_freqs, in place of those of Llama 3's RoPE.
+
   // By our name, without model.layers.N and without .weight or .bias. They go before the names of
   // the shared layers in quantize/export/gguf/gguf_tensors.cpp.
   std::map<std::string, std::vector<GgufTensor>, std::less<>> tensors;
@@ -74,6 +79,18 @@ struct GgufSpec {
 
 inline formats::GgufValue gguf_count(int64_t value) { return static_cast<uint32_t>(value); }
 inline formats::GgufValue gguf_real(double value) { return static_cast<float>(value); }
+// For the key expert_gating_func.
+inline formats::GgufValue gguf_gating(const RouterConfig& router) {
+  return gguf_count(router.is_sigmoid ? 2 : 1);
+}
+
+inline GgufLimit heads_fill_the_width(const ModelConfig& config) {
+  return {config.head_dim * config.num_heads == config.hidden_size,
+          "with head_dim x num_attention_heads equal to hidden_size"};
+}
+
+// For a norm whose gain is 1 plus its weight.
+GgufTensor centred_norm(std::string role);
 
 // For GgufTensor::rows. RoPE turns the last `rope_dim` of every `head_dim` rows, and this puts the
 // two rows of each pair side by side.

@@ -24,10 +24,12 @@ LanguageModel::LanguageModel(ModelConfig config, const parallel::SequenceSplit& 
       embedding_(body_.add_child<Embedding>("embed_tokens", config_.vocab_size, config_.hidden_size,
                                             config_.pad_token, tensor_)) {
   auto& layers = body_.add_child<nn::Module>("layers");
-  for (int64_t i = 0; i < config_.num_layers; ++i) {
+  for (int64_t i = 0; i < std::ssize(config_.layers); ++i) {
     blocks_.push_back(&layers.add_child<Block>(std::to_string(i), config_, i, split));
   }
   norm_ = &body_.adopt_child("norm", make_norm(config_));
+  if (config_.has_prediction_layer())
+    prediction_layer_ = &body_.add_child<PredictionLayer>("prediction", config_);
   if (!config_.tie_embeddings) {
     head_ = &add_child<Linear>("lm_head", config_.hidden_size, config_.vocab_size,
                                nn::Sharding::kByOutput);
@@ -45,6 +47,10 @@ std::vector<nn::NamedParameter> LanguageModel::block_parameters(int64_t layer) {
 std::vector<nn::NamedParameter> LanguageModel::head_parameters() {
   std::vector<nn::NamedParameter> all = norm_->named_parameters("model.norm.");
   if (head_) std::ranges::move(head_->named_parameters("lm_head."), std::back_inserter(all));
+  if (prediction_layer_) {
+    std::ranges::move(prediction_layer_->named_parameters(PredictionLayer::kPath),
+                      std::back_inserter(all));
+  }
   return all;
 }
 
@@ -52,7 +58,7 @@ Tensor LanguageModel::embed(const Tensor& ids_BS) const {
   return scaled(embedding_(ids_BS), embedding_scale_);
 }
 
-Decoded LanguageModel::run_blocks(Tensor x_BSD, const BlockContext& context, BlockRunner& runner,
+Decoded LanguageModel::run_blocks(Tensor x_BSD, BlockContext context, BlockRunner& runner,
                                   int64_t first, int64_t end) const {
   struct Differentiable {
     Tensor x_BSD;
@@ -68,6 +74,7 @@ Decoded LanguageModel::run_blocks(Tensor x_BSD, const BlockContext& context, Blo
     const auto results = compile::from_tensors<Differentiable>(
         runner.with_weights ? runner.with_weights(layer, forward) : forward());
     decoded.x_BSD = results.x_BSD;
+    context.keys_BSK = out.keys_BSK;
     if (blocks_[layer]->router())
       decoded.routing.push_back({layer, results.sums_N, out.load_E, out.dropped});
   }
@@ -97,7 +104,9 @@ Tensor LanguageModel::final_norm(const Tensor& x_BSD) const {
 
 Tensor LanguageModel::logits(const Tensor& x_BSD) const {
   const Tensor normed_BSD = tensor_.gather(final_norm(x_BSD), 1);
-  return head_ ? (*head_)(normed_BSD) : kernels::linear(normed_BSD, *embedding_.weight);
+  return kernels::soft_capped(
+      head_ ? (*head_)(normed_BSD) : kernels::linear(normed_BSD, *embedding_.weight),
+      config_.logit_cap);
 }
 
 Operands LanguageModel::fold_head(const Tensor& normed_BSD) const {
@@ -113,17 +122,31 @@ Operands LanguageModel::fold_head(const Tensor& normed_BSD) const {
   return *folded;
 }
 
-Tensor LanguageModel::loss(const HeadInput& in) const {
-  const Operands head = fold_head(tensor_.gather(final_norm(in.x_BSD), 1));
+Tensor LanguageModel::loss_of_normed(const Tensor& normed_BSD, const Tensor& labels_BS) const {
+  const Operands head = fold_head(tensor_.gather(normed_BSD, 1));
   return parallel::cross_entropy(head.x, head.weight, head_weight().first_index(),
-                                 in.labels_BS.flatten(), data::kIgnoredLabel, tensor_);
+                                 labels_BS.flatten(), data::kIgnoredLabel, config_.logit_cap,
+                                 tensor_);
+}
+
+Tensor LanguageModel::loss(const HeadInput& in) const {
+  return loss_of_normed(final_norm(in.x_BSD), in.labels_BS);
+}
+
+Tensor LanguageModel::prediction_input(const PredictionLayer::Input& in) const {
+  return prediction_layer_->before_block({(*norm_)(in.hidden_BSD), in.embedded_BSD});
+}
+
+Tensor LanguageModel::prediction_loss(const HeadInput& in) const {
+  return loss_of_normed(scaled(prediction_layer_->after_block(in.x_BSD), logit_scale_),
+                        in.labels_BS);
 }
 
 TokenScores LanguageModel::score(const HeadInput& in) const {
   const Operands head = fold_head(tensor_.gather(final_norm(in.x_BSD), 1));
   const auto [log_probs_T, log_sums_T] =
       parallel::log_probs(head.x, head.weight, head_weight().first_index(), in.labels_BS.flatten(),
-                          data::kIgnoredLabel, tensor_);
+                          data::kIgnoredLabel, config_.logit_cap, tensor_);
   return {log_probs_T.view_as(in.labels_BS), log_sums_T.view_as(in.labels_BS)};
 }
 

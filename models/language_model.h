@@ -1,6 +1,7 @@
 #pragma once
 
 #include "models/block_runner.h"
+#include "models/prediction_layer.h"
 
 namespace switchyard::models {
 
@@ -43,16 +44,19 @@ class LanguageModel final : public nn::Module, public nn::BuiltIn {
   const ModelConfig& config() const { return config_; }
   at::Device device() const { return embedding_.weight->device(); }
   const std::vector<Block*>& blocks() const { return blocks_; }
+  // Null unless the config has one. Its block is then the last of blocks(), and decode() leaves it
+  // out.
+  PredictionLayer* prediction_layer() const { return prediction_layer_; }
 
   // All parameters, by the part of a forward that reads them. A tied head reads the embedding's
   // too.
   std::vector<nn::NamedParameter> embedding_parameters();
   std::vector<nn::NamedParameter> block_parameters(int64_t layer);
-  std::vector<nn::NamedParameter> head_parameters();
+  std::vector<nn::NamedParameter> head_parameters();  // With those around a prediction block.
 
   Tensor embed(const Tensor& ids_BS) const;
   // The layers from `first` up to `end`.
-  Decoded run_blocks(Tensor x_BSD, const BlockContext& context, BlockRunner& runner, int64_t first,
+  Decoded run_blocks(Tensor x_BSD, BlockContext context, BlockRunner& runner, int64_t first,
                      int64_t end) const;
   // `positions_BS` isolates documents, as in data::Batch.
   Decoded decode(const Tensor& ids_BS, BlockRunner& runner, const Tensor& positions_BS = {}) const;
@@ -63,7 +67,12 @@ class LanguageModel final : public nn::Module, public nn::BuiltIn {
   // cross-entropy, summed over the labels that are not ignored.
   Tensor loss(const HeadInput& in) const;
   TokenScores score(const HeadInput& in) const;
-  // Operands whose matmul() is the logits of this rank's own tokens, over the whole vocabulary.
+  // For a model with a prediction layer: its block's input from the last block's output and the
+  // embedding of the next tokens, and loss() of its block's output.
+  Tensor prediction_input(const PredictionLayer::Input& in) const;
+  Tensor prediction_loss(const HeadInput& in) const;
+  // Operands whose matmul() is the logits of this rank's own tokens, over the whole vocabulary,
+  // before any cap.
   Operands whole_head(const Tensor& x_BSD) const;
 
  private:
@@ -74,6 +83,7 @@ class LanguageModel final : public nn::Module, public nn::BuiltIn {
   LanguageModel(ModelConfig config, const parallel::SequenceSplit& split);
 
   Tensor final_norm(const Tensor& x_BSD) const;
+  Tensor loss_of_normed(const Tensor& normed_BSD, const Tensor& labels_BS) const;
   const nn::Parameter& head_weight() const { return head_ ? head_->weight : embedding_.weight; }
   Operands fold_head(const Tensor& normed_BSD) const;
 
@@ -86,6 +96,7 @@ class LanguageModel final : public nn::Module, public nn::BuiltIn {
   std::vector<Block*> blocks_;
   TokenLayer* norm_;
   Linear* head_ = nullptr;  // Null when it is the embedding.
+  PredictionLayer* prediction_layer_ = nullptr;
 };
 
 }  // namespace switchyard::models

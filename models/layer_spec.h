@@ -27,6 +27,13 @@ struct MixerCost {
   int64_t saved_costly = 0;  // Numbers kept for the backward pass, even by selective checkpointing.
   int64_t saved_cheap = 0;   // Those that it computes again.
   int64_t exchanged = 0;     // Numbers that other ranks get under context parallelism.
+  int64_t redistributed = 0;  // Those that go from a rank's positions to the ranks of their heads.
+};
+
+// For sparse attention, in which each query sees only the keys that were selected for it.
+struct KeySelection {
+  int64_t count = 0;       // For each query. 0 is no selection.
+  bool is_shared = false;  // It takes the previous layer's. Otherwise Mixer::select() makes one.
 };
 
 // The part of a layer through which tokens see each other. The defaults are the safe ones.
@@ -45,6 +52,9 @@ struct MixerSpec {
   // Whether it works on one rank's chunks under context parallelism. If not, every rank runs it on
   // whole sequences, as under tensor parallelism if none of its parameters is split.
   bool splits_context = false;
+  // Whether it works on one rank's positions under tensor parallelism, with no parameter split.
+  bool splits_positions = false;
+  KeySelection selection;
   std::vector<Heads> heads;  // A tensor-parallel degree that does not divide these is refused.
   MixerCost cost;
 };
@@ -55,6 +65,10 @@ struct NormNames {
   std::string mixer_output;
   std::string mlp_input = "post_attention_layernorm";
   std::string mlp_output;
+  // With this one, the experts have their own norm, and the router reads the residual itself.
+  std::string experts_input;
+  std::string experts_output;  // These two come before the sum that `mlp_output` takes.
+  std::string shared_output;
 };
 
 struct LayerConfig {
@@ -66,6 +80,7 @@ struct LayerConfig {
                                             const parallel::Axis& tensor)>
       make_mlp;
   NormNames norms;
+  std::string output_scale;  // If named, a stored number that multiplies the layer's result.
 };
 
 // Causal attention with the config's heads, all of whose mixing is done by Attention::attend().

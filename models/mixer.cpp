@@ -30,25 +30,33 @@ Tensor gather_rope_table(const Tensor& table, const Span& span, const parallel::
                                      : parallel::gather_chunks(table.unsqueeze(0), context)[0];
 }
 
-// Hooks see no undefined tensor.
-Tensor call_with_hooks(const Mixer& mixer, const Tensor& x_BSD, const Span& span) {
-  return span.positions_BS.defined() ? mixer(x_BSD, span.cos, span.sin, span.positions_BS)
-                                     : mixer(x_BSD, span.cos, span.sin);
-}
-
 }  // namespace
 
 Tensor Mixer::forward(const Tensor& x_BSD, const Tensor& cos, const Tensor& sin,
                       const Tensor& positions_BS) const {
-  Tensor y_BSD = compute(x_BSD, {cos, sin, positions_BS});
-  if (positions_BS.defined() && !isolates_documents_) reject_isolated_documents("a mixer");
+  return compute_apart(x_BSD, {cos, sin, positions_BS});
+}
+
+Tensor Mixer::compute_apart(const Tensor& x_BSD, const Span& span) const {
+  Tensor y_BSD = compute(x_BSD, span);
+  if (span.positions_BS.defined() && !isolates_documents_) reject_isolated_documents("a mixer");
   return y_BSD;
 }
 
-Tensor Mixer::extend(const Tensor& x_BSD, const Rope& rope, LayerCache& cache) const {
+Tensor Mixer::run(const Tensor& x_BSD, const Span& span) const {
+  Tensor y_BSD = compute_apart(x_BSD, span);
+  std::vector<Tensor> seen{x_BSD, span.cos, span.sin, span.positions_BS, y_BSD};
+  std::erase_if(seen, [](const Tensor& x) { return !x.defined(); });
+  finish_call(seen);
+  return y_BSD;
+}
+
+Tensor Mixer::extend(const Tensor& x_BSD, const Rope& rope, LayerCache& cache,
+                     const Tensor& keys_BSK) const {
   Tensor y_BSD;
   if (!cache.holds<PastInputs>()) {
-    y_BSD = compute(x_BSD, {.cos = rope.cos, .sin = rope.sin, .cache = &cache});
+    y_BSD =
+        compute(x_BSD, {.cos = rope.cos, .sin = rope.sin, .cache = &cache, .keys_BSK = keys_BSK});
     if (!cache.is_empty()) return y_BSD;
   }
   auto& past = cache.state<PastInputs>();
@@ -68,7 +76,7 @@ std::unique_ptr<Mixer> make_mixer(const ModelConfig& config, const LayerConfig& 
   parallel::SequenceSplit own = split;
   if (!layer.mixer.splits_context) own.context = {};
   std::unique_ptr<Mixer> mixer = layer.mixer.make(config, layer, own);
-  if (own.tensor.size() > 1 && !mixer->has_split_parameters()) {
+  if (own.tensor.size() > 1 && !layer.mixer.splits_positions && !mixer->has_split_parameters()) {
     own.tensor = {};
     mixer = layer.mixer.make(config, layer, own);
   }
@@ -91,13 +99,13 @@ void require_isolation_of_documents(const ModelConfig& config) {
 Tensor run_mixer(const Mixer& mixer, const Tensor& x_BSD, const Span& span,
                  const parallel::SequenceSplit& split) {
   const parallel::SequenceSplit& inner = mixer.split();
-  if (inner.size() == split.size()) return call_with_hooks(mixer, x_BSD, span);
+  if (inner.size() == split.size()) return mixer.run(x_BSD, span);
   Span seen = span;
   if (inner.context.size() != split.context.size()) {
     seen.cos = gather_rope_table(span.cos, span, split.context);
     seen.sin = gather_rope_table(span.sin, span, split.context);
   }
-  return split.own(inner.gather(call_with_hooks(mixer, inner.own(split.gather(x_BSD)), seen)));
+  return split.own(inner.gather(mixer.run(inner.own(split.gather(x_BSD)), seen)));
 }
 
 }  // namespace switchyard::models

@@ -16,15 +16,22 @@ struct Span {
   // and covers whole sequences.
   Tensor positions_BS;
   LayerCache* cache = nullptr;  // Of the positions before these, while generating.
+  Tensor keys_BSK;              // For a mixer with a KeySelection, unless all keys are selected.
 };
 
 class Mixer : public nn::Layer<Mixer> {
  public:
   Tensor forward(const Tensor& x_BSD, const Tensor& cos, const Tensor& sin,
                  const Tensor& positions_BS = {}) const;
+  // The same with all of a span, and with the hooks.
+  Tensor run(const Tensor& x_BSD, const Span& span) const;
   // For the positions that follow those in `cache`, and join them. A mixer that puts nothing into
   // its cache is run on all positions so far.
-  Tensor extend(const Tensor& x_BSD, const Rope& rope, LayerCache& cache) const;
+  Tensor extend(const Tensor& x_BSD, const Rope& rope, LayerCache& cache,
+                const Tensor& keys_BSK = {}) const;
+  // For a mixer with a KeySelection of its own: Span::keys_BSK, which may be undefined. It runs
+  // before compute(), eagerly and without gradients, and is never recomputed.
+  virtual Tensor select(const Tensor& /*x_BSD*/, const Span& /*span*/) const { return {}; }
 
   // Whether tensor parallelism splits any of its parameters.
   bool has_split_parameters();
@@ -44,6 +51,7 @@ class Mixer : public nn::Layer<Mixer> {
   friend std::unique_ptr<Mixer> make_mixer(const ModelConfig&, const LayerConfig&,
                                            const parallel::SequenceSplit&);
 
+  Tensor compute_apart(const Tensor& x_BSD, const Span& span) const;
   // From [B, S, D] to the same. A position's result must not depend on later ones.
   virtual Tensor compute(const Tensor& x_BSD, const Span& span) const = 0;
 

@@ -59,13 +59,14 @@ double ModelConfig::flops_per_token(int64_t seq_len) const {
 }
 
 // The order within a mixer or an MLP is not known here. So the first one that is trained counts no
-// gradient of an activation, which errs on the low side.
+// gradient of an activation, which errs on the low side, as does leaving out sparse attention's
+// indexer.
 FlopCounter::FlopCounter(const ModelConfig& config,
                          const std::function<bool(const std::string&)>& freezes) {
   const auto shapes = build_model(config);
   PassCounter passes(freezes);
   passes.leave(shapes->embedding_parameters());
-  for (int64_t i = 0; i < config.num_layers; ++i) {
+  for (int64_t i = 0; i < std::ssize(config.layers); ++i) {
     const LayerConfig& layer = config.layers[i];
     const std::vector<nn::NamedParameter> block = shapes->block_parameters(i);
     for (const std::string& name :
@@ -73,13 +74,14 @@ FlopCounter::FlopCounter(const ModelConfig& config,
           layer.norms.mlp_input, std::string("mlp"), layer.norms.mlp_output}) {
       const auto part = parameters_under(block, fmt::format("model.layers.{}.{}.", i, name));
       for (const nn::NamedParameter& weight : part) {
+        if (weight.name.find(".indexer.") != std::string::npos) continue;
         const bool is_stack = weight.slot->sharding() == nn::Sharding::kByExpert;
         (is_stack ? per_routed_token_ : per_token_) += size_of(weight) * passes.of_weight(weight);
       }
       if (name == layer.mixer.name) {
         const MixerCost& cost = layer.mixer.cost;
         per_token_ += passes.of_activations() * static_cast<double>(cost.multiply_adds);
-        per_key_[layer.window] +=
+        per_key_[layer.window > 0 ? layer.window : layer.mixer.selection.count] +=
             passes.of_activations() * static_cast<double>(cost.multiply_adds_per_position);
       }
       passes.leave(part);
@@ -97,6 +99,10 @@ FlopCounter::FlopCounter(const ModelConfig& config,
       per_label_ += size_of(weight) * passes.of_weight(weight);
     passes.leave(part);
   }
+  if (!config.has_prediction_layer()) return;
+  per_label_ *= 2;
+  for (const nn::NamedParameter& weight : parameters_under(head, PredictionLayer::kPath))
+    per_token_ += size_of(weight) * passes.of_weight(weight);
 }
 
 double FlopCounter::count(const TokenCounts& tokens, double dropped) const {

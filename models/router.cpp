@@ -116,16 +116,18 @@ TopKRouter::TopKRouter(const ModelConfig& config)
       normalizes_(add_attr("normalizes", config.router.normalizes)),
       scale_(add_attr("scale", config.router.scale)),
       groups_(add_attr("groups", config.router.groups)),
-      groups_kept_(add_attr("groups_kept", config.router.groups_kept)) {
+      groups_kept_(add_attr("groups_kept", config.router.groups_kept)),
+      judged_per_group_(add_attr("judged_per_group", config.router.judged_per_group)) {
   if (config.router.has_bias)
     bias_ = &add_parameter("bias", unallocated({config.num_experts})).start_at(0);
 }
 
-// A group is as good as its best two (DeepSeek-V3, section 2.1.2).
+// DeepSeek-V3, section 2.1.2.
 Tensor TopKRouter::with_group_limit(const Tensor& score_TE, const Tensor& bias_E) const {
   if (*groups_kept_ == *groups_) return score_TE;
   const auto grouped = [&](const Tensor& x_TE) { return x_TE.unflatten(1, {*groups_, -1}); };
-  const Tensor merit_TG = std::get<0>(grouped(steered(score_TE, bias_E)).topk(2)).sum(2);
+  const Tensor merit_TG =
+      std::get<0>(grouped(steered(score_TE, bias_E)).topk(*judged_per_group_)).sum(2);
   const Tensor best_Tk = std::get<1>(merit_TG.topk(*groups_kept_));
   const Tensor barrier_TG = at::full_like(merit_TG, -INFINITY).scatter(1, best_Tk, 0);
   return (grouped(score_TE.detach()) + barrier_TG.unsqueeze(2)).flatten(1);

@@ -97,6 +97,7 @@ class TopKRouter final : public Router, public nn::BuiltIn {
   nn::Attr<double>& scale_;
   nn::Attr<int64_t>& groups_;
   nn::Attr<int64_t>& groups_kept_;
+  nn::Attr<int64_t>& judged_per_group_;
 };
 
 // The config's router, with all its parameters in float32.

@@ -48,18 +48,26 @@ class Parameter {
   // For a weight that mixed precision must not round.
   void keep_float32() { is_always_float32_ = true; }
   bool is_always_float32() const { return is_always_float32_; }
+  // For one that files must not round either.
+  Parameter& save_float32() {
+    is_always_float32_ = is_saved_as_float32_ = true;
+    return *this;
+  }
+  bool is_saved_as_float32() const { return is_saved_as_float32_ || is_state_; }
 
   // A frozen weight gets no gradient, and the optimiser leaves it alone.
   void freeze() { is_frozen_ = true; }
   bool is_frozen() const { return is_frozen_; }
   bool is_state() const { return is_state_; }  // See Module::add_state().
 
-  // What every element holds in a new model. If unset, they are drawn at random.
-  Parameter& start_at(double value) {
-    start_ = value;
+  // What the elements hold in a new model: one value, or values drawn evenly from a range. If
+  // unset, they are drawn from the model's normal distribution.
+  Parameter& start_at(double value) { return start_between(value, value); }
+  Parameter& start_between(double low, double high) {
+    start_ = {low, high};
     return *this;
   }
-  std::optional<double> start() const { return start_; }
+  std::optional<std::pair<double, double>> start() const { return start_; }
 
  private:
   friend class Module;
@@ -69,8 +77,9 @@ class Parameter {
   Sharding sharding_;
   int64_t first_index_ = 0;
   int64_t indices_elsewhere_ = 0;
-  std::optional<double> start_;
+  std::optional<std::pair<double, double>> start_;
   bool is_always_float32_ = false;
+  bool is_saved_as_float32_ = false;
   bool is_frozen_ = false;
   bool is_state_ = false;
 };

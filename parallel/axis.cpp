@@ -36,6 +36,20 @@ Tensor reduce_scatter(const Tensor& x, int64_t group) {
   return op.call(x, group);
 }
 
+Tensor all_to_all(const Tensor& x, int64_t group) {
+  static const auto op = kernels::find_operator<decltype(all_to_all)>("switchyard::all_to_all");
+  return op.call(x, group);
+}
+
+Tensor all_to_all_meta(const Tensor& x, int64_t) {
+  return at::empty_symint(x.sym_sizes(), x.options());
+}
+
+Tensor all_to_all_kernel(const Tensor& x, int64_t group) {
+  const std::vector<int64_t> rows(x.size(0), 1);
+  return find_group(group)->all_to_all(x.contiguous(), rows, rows);
+}
+
 Tensor all_gather_meta(const Tensor& x, int64_t group) {
   std::vector<c10::SymInt> sizes = x.sym_sizes().vec();
   sizes.insert(sizes.begin(), find_group(group)->size());
@@ -88,6 +102,7 @@ TORCH_LIBRARY_FRAGMENT(switchyard, library) {
   define("all_gather", all_gather_kernel, all_gather_meta, Pair<all_gather, reduce_scatter>::call);
   define("reduce_scatter", reduce_scatter_kernel, reduce_scatter_meta,
          Pair<reduce_scatter, all_gather>::call);
+  define("all_to_all", all_to_all_kernel, all_to_all_meta, Pair<all_to_all, all_to_all>::call);
 }
 
 Axis::Axis(Group group) : group_(std::make_shared<Group>(std::move(group))) {
@@ -107,5 +122,7 @@ Tensor Axis::gather(const Tensor& x, int64_t dim) const {
 Tensor Axis::scatter_sum(const Tensor& x, int64_t dim) const {
   return size() == 1 ? x : reduce_scatter(x.unflatten(dim, {size(), -1}).movedim(dim, 0), id_);
 }
+
+Tensor Axis::exchange(const Tensor& x) const { return size() == 1 ? x : all_to_all(x, id_); }
 
 }  // namespace switchyard::parallel

@@ -21,6 +21,8 @@ class Axis {
   Tensor gather(const Tensor& x, int64_t dim) const;
   // This rank's part, along `dim`, of the sum of every rank's tensor. It adds in at least float32.
   Tensor scatter_sum(const Tensor& x, int64_t dim) const;
+  // Sends x[r] to rank r, and returns what each rank sent here.
+  Tensor exchange(const Tensor& x) const;
 
  private:
   std::shared_ptr<const Group> group_ = std::make_shared<Group>();

@@ -12,6 +12,11 @@ namespace switchyard::parallel {
 Tensor own_chunks(const Tensor& x_BS, const Axis& context);
 Tensor gather_chunks(const Tensor& x_Bs, const Axis& context);
 
+// Between this rank's chunks of all the heads, and whole sequences of its run of the heads, as in
+// Ulysses (arXiv:2309.14509).
+Tensor chunks_to_heads(const Tensor& x_BsH, const Axis& context);
+Tensor heads_to_chunks(const Tensor& x_BSh, const Axis& context);
+
 // Causal grouped-query attention, from and to this rank's chunks. Returns [B, s, H, e].
 // The options' positions are those of whole sequences.
 Tensor causal_attention(const Tensor& q_BsHd, const Tensor& k_BsGd, const Tensor& v_BsGe,

@@ -58,9 +58,19 @@ std::string misfit(const Degrees& d, const Extents& extents) {
   }
   if (extents.vocabulary < d.tensor)
     return cannot(&Degrees::tensor, "vocab_size", extents.vocabulary);
-  if (const int64_t stages = d.pipeline * d.stages_per_rank(); extents.layers < stages) {
+  const int64_t stages = d.pipeline * d.stages_per_rank();
+  if (extents.layers < stages) {
     return cannot(&Degrees::pipeline, "num_hidden_layers", extents.layers) +
            fmt::format(" into {} stages", stages);
+  }
+  for (int64_t stage = 1; stage < stages; ++stage) {
+    const auto first = [&](int64_t of) {
+      return first_layer_of(of, stages, extents.layers, extents.dependent_layers);
+    };
+    if (first(stage) > first(stage - 1)) continue;
+    return cannot(&Degrees::pipeline, "num_hidden_layers", extents.layers) +
+           fmt::format(" into {} stages, since indexer_types keeps runs of layers together",
+                       stages);
   }
   const int64_t parts = d.context == 1 ? d.tensor : d.context * std::lcm(d.tensor, 2);
   if (extents.seq_len % parts == 0) return "";
@@ -220,6 +230,13 @@ std::string Degrees::describe(int64_t ranks) const {
     if (filled.*degree > 1) parts.push_back(fmt::format("{} {}", name, filled.*degree));
   }
   return fmt::format("{}", fmt::join(parts, ", "));
+}
+
+int64_t first_layer_of(int64_t stage, int64_t stages, int64_t layers,
+                       const std::vector<int64_t>& dependent_layers) {
+  int64_t first = stage * (layers / stages) + std::min(stage, layers % stages);
+  while (std::ranges::count(dependent_layers, first) > 0) --first;
+  return first;
 }
 
 }  // namespace switchyard::parallel

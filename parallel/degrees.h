@@ -15,7 +15,12 @@ struct Extents {
   int64_t vocabulary;
   int64_t seq_len;
   int64_t global_batch_size;
+  std::vector<int64_t> dependent_layers;  // They need more of the previous layer than its result.
 };
+
+// Stages share the layers evenly, except that none starts with a dependent one.
+int64_t first_layer_of(int64_t stage, int64_t stages, int64_t layers,
+                       const std::vector<int64_t>& dependent_layers);
 
 // The `parallelism` section of a job.
 struct Degrees {

@@ -64,9 +64,10 @@ std::vector<int64_t> PipelineSchedule::stages_of(int64_t rank) const {
   return stages;
 }
 
-LayerRange PipelineSchedule::layers_of(int64_t stage, int64_t num_layers) const {
+LayerRange PipelineSchedule::layers_of(int64_t stage, int64_t num_layers,
+                                       const std::vector<int64_t>& dependent_layers) const {
   const auto first = [&](int64_t of) {
-    return of * (num_layers / num_stages()) + std::min(of, num_layers % num_stages());
+    return first_layer_of(of, num_stages(), num_layers, dependent_layers);
   };
   return {first(stage), first(stage + 1)};
 }

@@ -32,7 +32,8 @@ class PipelineSchedule {
   int64_t num_stages() const { return ranks_ * stages_per_rank_; }
   std::vector<int64_t> stages_of(int64_t rank) const;
   // Earlier stages take any extra layers, since the last has the head.
-  LayerRange layers_of(int64_t stage, int64_t num_layers) const;
+  LayerRange layers_of(int64_t stage, int64_t num_layers,
+                       const std::vector<int64_t>& dependent_layers = {}) const;
   std::vector<Pass> passes(int64_t rank, int64_t microbatches) const;
   // The most forwards whose activations a rank holds at once.
   int64_t depth(int64_t rank) const;

@@ -31,22 +31,24 @@ Tensor look_up(const nn::Parameter& table, const Tensor& ids, const Axis& tensor
 }
 
 Tensor cross_entropy(const Tensor& x_TD, const Tensor& head_VD, int64_t first_id,
-                     const Tensor& labels_T, int64_t ignored, const Axis& tensor) {
-  kernels::HeadOptions options{.ignored = ignored, .first_id = first_id, .parts = tensor.size()};
+                     const Tensor& labels_T, int64_t ignored, double cap, const Axis& tensor) {
+  kernels::HeadOptions options{
+      .ignored = ignored, .first_id = first_id, .parts = tensor.size(), .cap = cap};
   if (tensor.size() > 1)
-    options.log_sums_T = tensor.stack(kernels::head_log_sums(x_TD, head_VD)).logsumexp(0);
+    options.log_sums_T = tensor.stack(kernels::head_log_sums(x_TD, head_VD, cap)).logsumexp(0);
   return kernels::head_loss(x_TD, head_VD, labels_T, options);
 }
 
 kernels::LogProbs log_probs(const Tensor& x_TD, const Tensor& head_VD, int64_t first_id,
-                            const Tensor& labels_T, int64_t ignored, const Axis& tensor) {
+                            const Tensor& labels_T, int64_t ignored, double cap,
+                            const Axis& tensor) {
   kernels::LogProbs whole;
   const Tensor is_scored_T = labels_T != ignored;
   if (tensor.size() == 1) {
-    whole = kernels::head_log_probs(x_TD, head_VD, labels_T * is_scored_T);
+    whole = kernels::head_log_probs(x_TD, head_VD, labels_T * is_scored_T, /*chunk=*/0, cap);
   } else {
     const auto [index_T, is_here_T] = locate(labels_T, first_id, head_VD.sym_size(0));
-    const kernels::LogProbs own = kernels::head_log_probs(x_TD, head_VD, index_T);
+    const kernels::LogProbs own = kernels::head_log_probs(x_TD, head_VD, index_T, /*chunk=*/0, cap);
     const Tensor logits_T = at::where(is_here_T, own.log_probs_T + own.log_sums_T, 0);
     const Tensor by_rank = tensor.stack(at::stack({logits_T, own.log_sums_T}));
     whole.log_sums_T = by_rank.select(1, 1).logsumexp(0);

@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "base/process.h"
 #include "kernels/gpu/gpu.h"
+#include "models/family.h"
 #include "parallel/comm/texts.h"
 #include "quantize/budget.h"
 #include "quantize/preflight.h"
@@ -65,8 +66,10 @@ FloatModel FloatModel::from_folder(const fs::path& folder, std::string_view key)
   const nlohmann::json stored = config.json.value("quantization_config", nlohmann::json());
   const nlohmann::json method =
       stored.is_object() ? stored.value("quant_method", nlohmann::json()) : stored;
-  // DeepSeek-V3 and GPT-OSS are published in no other form.
-  require(stored.is_null() || method == "fp8" || method == "mxfp4",
+  // DeepSeek-V3, GPT-OSS and Kimi K2.5 are published in no other form.
+  const bool is_published_packed = models::family_named(config.family).serving.is_published_packed;
+  require(stored.is_null() || method == "fp8" || method == "mxfp4" ||
+              (is_published_packed && method == "compressed-tensors"),
           "{} {} is quantized already; start from the float model", key, folder.string());
   const auto files = std::make_shared<models::WeightFiles>(folder, config);
   const auto read = [files](const FileTensor& tensor) { return files->read(tensor); };

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "models/family.h"
 #include "quantize/fused_layers.h"
 #include "quantize/layer_pattern.h"
 
@@ -36,11 +37,16 @@ bool has_even_sides(const FileTensor& tensor) {
 }
 
 // By served_name(): those that stay float unless asked for, since one of the matrices that a server
-// fuses has a side that 32 does not divide.
+// fuses has a side that 32 does not divide, or since the family's servers want floats.
 std::set<std::string> find_unfit(const Layout& layout) {
   std::set<std::string> unfit;
+  const models::Serving& serving = models::family_named(layout.config.family).serving;
   for (const FileTensor& tensor : linear_weights(layout)) {
-    if (!has_even_sides(tensor)) unfit.insert(served_name(layout.config, tensor));
+    const auto is_named = [&](const auto& part) {
+      return tensor.name.find(part) != std::string::npos;
+    };
+    if (!has_even_sides(tensor) || std::ranges::any_of(serving.floats, is_named))
+      unfit.insert(served_name(layout.config, tensor));
   }
   return unfit;
 }
@@ -183,6 +189,10 @@ Layout choose_layout(const Plan& plan, const models::ModelConfig& config,
                      const models::TokenizerFiles& tokenizer_files) {
   Layout layout{.config = config, .usual = plan.scheme, .shapes = models::build_model(config)};
   layout.tensors = models::file_tensors(*layout.shapes);
+  require(config.dependent_layers(plan.seqlen).empty(),
+          "{}seqlen = {} must not exceed index_topk = {}, since this model's layers share their "
+          "selected keys, and are tuned one at a time",
+          plan.prefix, plan.seqlen, config.layers[0].mixer.selection.count);
   require(!plan.rounds_head || !config.tie_embeddings,
           "{}quant_lm_head: this model's head is its embedding, which stays float", plan.prefix);
   const std::set<std::string> unfit = find_unfit(layout);

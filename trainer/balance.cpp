@@ -13,7 +13,7 @@ Balancer::Balancer(const Inputs& inputs, models::LanguageModel& model)
   if (config.num_experts == 0) return;
   num_sums_ = models::make_router(config)->num_sums();
   if (job_.moe.load_balance_coeff > 0 && !config.balance.stores_bias)
-    bias_LE_ = at::zeros({config.num_layers, config.num_experts}, floats_);
+    bias_LE_ = at::zeros({std::ssize(config.layers), config.num_experts}, floats_);
 }
 
 std::vector<nn::Piece> Balancer::hold(int64_t layer, bool is_first_copy) {

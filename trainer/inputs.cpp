@@ -45,9 +45,10 @@ Inputs::Quantization plan_quantization(const Inputs& inputs, int64_t ranks, int6
   quantize::Plan plan(
       job.quantize, job.training.seq_len, "quantize.",
       fits && parallel::choose_dtype(parallel::kAutoDtype, inputs.device) == at::kBFloat16);
-  plan = quantize::fit_to_model(plan, job.quantize, inputs.config, inputs.tokenizer_files);
-  const quantize::Layout layout =
-      quantize::choose_layout(plan, inputs.config, inputs.tokenizer_files);
+  // That stage reads the trained model's folder, and only carries its prediction layer.
+  const models::ModelConfig config = models::parse_model_config(inputs.config.json);
+  plan = quantize::fit_to_model(plan, job.quantize, config, inputs.tokenizer_files);
+  const quantize::Layout layout = quantize::choose_layout(plan, config, inputs.tokenizer_files);
   quantize::warn_of_layout(plan, layout);
   const auto with_seqlen = [&](const data::Corpus& corpus, const char* key) {
     return corpus.with_seq_len(plan.seqlen, fmt::format("{}, cut to quantize.seqlen", key));
@@ -153,7 +154,8 @@ parallel::Extents extents_of(const Job& job, const models::ModelConfig& config) 
                             .layers = config.num_layers,
                             .vocabulary = config.vocab_size,
                             .seq_len = job.training.seq_len,
-                            .global_batch_size = job.training.global_batch_size};
+                            .global_batch_size = job.training.global_batch_size,
+                            .dependent_layers = config.dependent_layers(job.training.seq_len)};
   for (const models::LayerConfig& layer : config.layers)
     extents.heads.insert(layer.mixer.heads.begin(), layer.mixer.heads.end());
   return extents;

@@ -36,6 +36,8 @@ Stages::Stages(const Inputs& inputs, const parallel::Mesh& mesh, bool fills_weig
       runner_(inputs.config),
       embed_("embedding", &models::LanguageModel::embed,
              inputs.job.compile.region_options("model")),
+      prediction_input_("prediction_input", &models::LanguageModel::prediction_input,
+                        inputs.job.compile.region_options("model")),
       head_(*model_, mesh.sequence, inputs.job.compile.region_options("loss")),
       terms_(inputs.objective()),
       rope_(inputs.config,
@@ -67,6 +69,7 @@ parallel::ShardedWeights Stages::parallelize() {
   runner_.regions = models::BlockRegions(options);
   runner_.mark_routed_tokens = job.compile.mark_routed_tokens;
   runner_.with_weights = [this](int64_t layer, const std::function<Tensors()>& forward) {
+    if (layer == inputs_.config.num_layers) return forward();  // It is the head's turn already.
     return weights_.run({block_units_.at(layer)}, forward);
   };
 
@@ -90,21 +93,27 @@ int64_t Stages::find_first_trained_stage() {
 std::vector<Unit> Stages::list_units() {
   const parallel::Group& pipeline = mesh_.pipeline;
   const bool has_head = pipeline.rank() == pipeline.size() - 1;
-  const bool tied = inputs_.config.tie_embeddings;
+  const bool tied = inputs_.config.ends_with_embedding();
   std::vector<Unit> units;
   if (pipeline.rank() == 0 || (has_head && tied))
     units.push_back({model_->embedding_parameters(), /*is_lookup=*/true, tied});
+  const auto add_block = [&](int64_t layer) {
+    block_units_[layer] = units.size() - 1;
+    std::ranges::copy_if(model_->block_parameters(layer),
+                         std::back_inserter(units.back().parameters),
+                         [](const auto& each) { return !each.slot->is_state(); });
+  };
   for (const int64_t stage : schedule_.stages_of(pipeline.rank())) {
     for (auto [layer, end] = layers_of(stage); layer < end; ++layer) {
-      block_units_[layer] = units.size();
-      Unit& unit = units.emplace_back(model_->block_parameters(layer));
-      std::erase_if(unit.parameters, [](const auto& each) { return each.slot->is_state(); });
+      units.emplace_back();
+      add_block(layer);
     }
   }
   if (has_head) {
     if (tied) head_units_.push_back(kEmbeddingUnit);
     head_units_.push_back(units.size());
     units.push_back({model_->head_parameters()});
+    if (inputs_.config.has_prediction_layer()) add_block(inputs_.config.num_layers);
   }
   return units;
 }
@@ -134,9 +143,10 @@ Totals Stages::run_pass(const std::vector<data::Batch>& microbatches, const Batc
   const at::AutoGradMode gradients(plan.counts.has_value());
   const models::ModelConfig& config = inputs_.config;
   const at::TensorOptions doubles = compute_in_.dtype(at::kDouble);
-  Totals totals{at::zeros({terms_.size()}, doubles), at::zeros({}, doubles),
-                at::zeros({config.num_layers, balancer_.num_sums()}, doubles),
-                at::zeros({config.num_layers, config.num_experts}, compute_in_.dtype(at::kLong))};
+  Totals totals{
+      at::zeros({terms_.size()}, doubles), at::zeros({}, doubles),
+      at::zeros({std::ssize(config.layers), balancer_.num_sums()}, doubles),
+      at::zeros({std::ssize(config.layers), config.num_experts}, compute_in_.dtype(at::kLong))};
   parallel::StageWork work{
       .forward =
           [&](const parallel::Pass& pass, const Tensor& x_BSD) {
@@ -162,10 +172,8 @@ parallel::StageWork::Result Stages::forward(int64_t stage, Tensor x_BSD, const d
   const auto own = [&](const Tensor& x_BS) {
     return parallel::own_chunks(x_BS, mesh_.sequence.context);
   };
-  if (stage == 0) {
-    x_BSD = weights_.run({kEmbeddingUnit},
-                         [&] { return Tensors{embed_(*model_, own(batch.inputs_BS))}; })[0];
-  }
+  if (stage == 0)
+    x_BSD = weights_.run({kEmbeddingUnit}, [&] { return Tensors{embed(batch.inputs_BS)}; })[0];
   const Tensor& positions_BS = batch.positions_BS;
   const models::Rope rope =
       positions_BS.defined()
@@ -173,10 +181,24 @@ parallel::StageWork::Result Stages::forward(int64_t stage, Tensor x_BSD, const d
           : rope_;
   const Tensor is_token_BS =
       batch.is_token_BS.defined() ? mesh_.sequence.own(batch.is_token_BS) : Tensor();
-  const auto [first, end] = layers_of(stage);
+  const models::BlockContext context{rope, positions_BS, is_token_BS};
+  auto result = run_layers(layers_of(stage), std::move(x_BSD), context, plan, totals);
+  if (stage < schedule_.num_stages() - 1) return result;
+  if (plan.only_routes && !inputs_.config.has_prediction_layer()) return {};
+  const Tensor loss = objective_loss(result.x, batch, context, plan, totals);
+  return {{}, plan.counts ? loss + result.loss : Tensor()};
+}
+
+Tensor Stages::embed(const Tensor& ids_BS) {
+  return embed_(*model_, parallel::own_chunks(ids_BS, mesh_.sequence.context));
+}
+
+parallel::StageWork::Result Stages::run_layers(parallel::LayerRange layers, Tensor x_BSD,
+                                               const models::BlockContext& context,
+                                               const BatchPass& plan, Totals& totals) {
+  const auto [first, end] = layers;
   const models::Decoded decoded =
-      model_->run_blocks(std::move(x_BSD), {rope, positions_BS, is_token_BS}, runner_, first, end);
-  x_BSD = decoded.x_BSD;
+      model_->run_blocks(std::move(x_BSD), context, runner_, first, end);
   Tensors sums(end - first, at::zeros({balancer_.num_sums()}, compute_in_.dtype(at::kFloat)));
   for (const models::RoutingStats& routing : decoded.routing) {
     sums[routing.layer - first] = routing.sums_N;
@@ -184,30 +206,38 @@ parallel::StageWork::Result Stages::forward(int64_t stage, Tensor x_BSD, const d
     totals.load_LE[routing.layer] += routing.load_E;
     totals.dropped += routing.dropped;
   }
-  const Tensor balancing = routing_loss(stage, at::stack(sums), plan, totals);
-  if (stage < schedule_.num_stages() - 1) return {x_BSD, balancing};
-  if (plan.only_routes) return {};
-  const Tensor loss = objective_loss(x_BSD, batch, plan, totals);
-  return {{}, plan.counts ? loss + balancing : Tensor()};
+  return {decoded.x_BSD, routing_loss(layers, at::stack(sums), plan, totals)};
 }
 
-// This microbatch's and this rank's part of the objective. Undefined without gradients.
-Tensor Stages::objective_loss(const Tensor& x_BSD, const data::Batch& batch, const BatchPass& plan,
+// This microbatch's and this rank's part of the objective, with the routing loss of a prediction
+// layer. Undefined without gradients.
+Tensor Stages::objective_loss(const Tensor& x_BSD, const data::Batch& batch,
+                              const models::BlockContext& context, const BatchPass& plan,
                               Totals& totals) {
-  return weights_.run(head_units_, [&] {
-    const Tensors sums = terms_.sums(Predictions(head_, x_BSD), batch);
+  return weights_.run(head_units_, [&]() -> Tensors {
+    parallel::StageWork::Result ahead;
+    if (const int64_t layer = inputs_.config.num_layers; inputs_.config.has_prediction_layer()) {
+      // A sequence's last position has no label for that layer, so any token will do there.
+      const Tensor joined_BSD =
+          prediction_input_(*model_, {x_BSD, embed(batch.inputs_BS.roll(-1, 1))});
+      ahead = run_layers({layer, layer + 1}, joined_BSD, context, plan, totals);
+    }
+    if (plan.only_routes) return {Tensor()};
+    const Tensors sums = terms_.sums(Predictions(head_, x_BSD, ahead.x), batch);
     for (int64_t k = 0; k < terms_.size(); ++k) totals.terms_K[k] += sums[k].detach();
-    return Tensors{plan.counts ? terms_.loss(sums, plan.counts->items_K) : Tensor()};
+    if (!plan.counts) return {Tensor()};
+    const Tensor loss = terms_.loss(sums, plan.counts->items_K);
+    return {ahead.loss.defined() ? loss + ahead.loss : loss};
   })[0];
 }
 
-Tensor Stages::routing_loss(int64_t stage, const Tensor& sums_LN, const BatchPass& plan,
-                            const Totals& totals) const {
+Tensor Stages::routing_loss(parallel::LayerRange layers, const Tensor& sums_LN,
+                            const BatchPass& plan, const Totals& totals) const {
   if (!plan.counts) return {};
   if (inputs_.config.num_experts == 0) return at::zeros({}, sums_LN.options());
   Tensor load_LE;
   if (balancer_.needs_whole_load()) {
-    const auto [first, end] = layers_of(stage);
+    const auto [first, end] = layers;
     load_LE = plan.whole_load_LE.defined() ? plan.whole_load_LE
                                            : mesh_.all.all_sum(totals.load_LE.clone());
     load_LE = load_LE.slice(0, first, end);
@@ -216,7 +246,8 @@ Tensor Stages::routing_loss(int64_t stage, const Tensor& sums_LN, const BatchPas
 }
 
 std::vector<compile::RegionReport> Stages::reports() const {
-  return compile::joined({runner_.regions.reports(), embed_.reports(), head_.reports()});
+  return compile::joined(
+      {runner_.regions.reports(), embed_.reports(), prediction_input_.reports(), head_.reports()});
 }
 
 }  // namespace switchyard::trainer

@@ -54,15 +54,22 @@ class Stages {
   parallel::ShardedWeights parallelize();
   std::vector<parallel::Unit> list_units();
   parallel::LayerRange layers_of(int64_t stage) const {
-    return schedule_.layers_of(stage, inputs_.config.num_layers);
+    return schedule_.layers_of(stage, inputs_.config.num_layers,
+                               inputs_.config.dependent_layers(inputs_.job.training.seq_len));
   }
   int64_t find_first_trained_stage();
   parallel::StageWork::Result forward(int64_t stage, at::Tensor x_BSD, const data::Batch& batch,
                                       const BatchPass& plan, Totals& totals);
+  at::Tensor embed(const at::Tensor& ids_BS);
+  // Its loss is the routers'.
+  parallel::StageWork::Result run_layers(parallel::LayerRange layers, at::Tensor x_BSD,
+                                         const models::BlockContext& context, const BatchPass& plan,
+                                         Totals& totals);
   at::Tensor objective_loss(const at::Tensor& x_BSD, const data::Batch& batch,
-                            const BatchPass& plan, Totals& totals);
-  at::Tensor routing_loss(int64_t stage, const at::Tensor& sums_LN, const BatchPass& plan,
-                          const Totals& totals) const;
+                            const models::BlockContext& context, const BatchPass& plan,
+                            Totals& totals);
+  at::Tensor routing_loss(parallel::LayerRange layers, const at::Tensor& sums_LN,
+                          const BatchPass& plan, const Totals& totals) const;
 
   const Inputs& inputs_;
   const parallel::Mesh& mesh_;
@@ -74,10 +81,12 @@ class Stages {
   std::optional<bool> is_training_;  // What the runner is set up for.
   // A region, so that the table's gradient goes straight into its buffer.
   compile::TypedRegion<models::LanguageModel, at::Tensor, at::Tensor> embed_;
+  compile::TypedRegion<models::LanguageModel, models::PredictionLayer::Input, at::Tensor>
+      prediction_input_;
   CompiledHead head_;
   Terms terms_;
   models::Rope rope_;
-  std::map<int64_t, size_t> block_units_;  // By layer.
+  std::map<int64_t, size_t> block_units_;  // By layer. A prediction layer is in the head's.
   std::vector<size_t> head_units_;
   parallel::ShardedWeights weights_;
   std::vector<nn::Piece> pieces_;

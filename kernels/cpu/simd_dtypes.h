@@ -8,6 +8,10 @@ inline bool is_cpu_float32(const at::Tensor& x) {
   return x.is_cpu() && x.scalar_type() == at::kFloat;
 }
 
+inline bool is_cpu_float32_or_bfloat16(const at::Tensor& x) {
+  return is_cpu_float32(x) || (x.is_cpu() && x.scalar_type() == at::kBFloat16);
+}
+
 // Intel's matrix units multiply bfloat16 faster than any vector loop, and LibTorch uses them.
 inline bool has_matrix_units() {
 #ifdef __x86_64__

@@ -76,12 +76,8 @@ void rotate(const float* x, const float* cos, const float* sin, float* y, int64_
 // With e = exp(-|g|), which cannot overflow, sigmoid(g) is 1 / (1 + e), or e / (1 + e) below 0.
 void swiglu(const float* gate, const float* up, float* y, int64_t count) {
   for_each_vector(count, [&](auto load, auto store) HWY_ATTR {
-    const Tag tag;
     const Vector g = load(gate);
-    const Vector e = exp2(hn::Mul(hn::Abs(g), hn::Set(tag, -kLog2E)));
-    const Vector above = hn::IfThenElse(hn::Lt(g, hn::Zero(tag)), hn::Mul(g, e), g);
-    const Vector silu = hn::Div(above, hn::Add(e, hn::Set(tag, 1)));
-    store(hn::Mul(silu, load(up)), y);
+    store(hn::Mul(hn::Mul(g, sigmoid(g)), load(up)), y);
   });
 }
 

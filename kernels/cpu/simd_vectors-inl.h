@@ -193,6 +193,13 @@ HWY_INLINE Vector exp2(Vector x) {
                             hn::Mul(power, hn::BitCast(tag, exponent)));
 }
 
+HWY_INLINE Vector sigmoid(Vector x) {
+  const Tag tag;
+  const Vector one = hn::Set(tag, 1);
+  const Vector small = exp2(hn::Mul(hn::Abs(x), hn::Set(tag, -kLog2E)));
+  return hn::Div(hn::IfThenElse(hn::Lt(x, hn::Zero(tag)), small, one), hn::Add(small, one));
+}
+
 }  // namespace switchyard::kernels::simd::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

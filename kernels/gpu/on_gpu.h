@@ -28,6 +28,13 @@ void to_loss_gradient(const Tensor& logits_TV, const Tensor& log_sums_T, const T
 void to_weighted_gradient(const Tensor& logits_TV, const Tensor& log_sums_T, const Tensor& ids_T,
                           const Tensor& scales_T, const Tensor& peaks_T);
 
+// For kernels/recurrent/causal_conv.h. `seen_T` counts the earlier tokens that each one sees, and
+// `dw_NKC` has a sum for each `run` of tokens.
+void convolve(const Tensor& y, const Tensor& x_TC, const Tensor& w_KC, const Tensor& seen_T);
+void differentiate_convolution(const Tensor& dx, const Tensor& dw_NKC, const Tensor& dy,
+                               const Tensor& x_TC, const Tensor& w_KC, const Tensor& seen_T,
+                               int64_t run);
+
 // Whether mm_into() takes these dtypes: the result or an operand must be bfloat16, and the others
 // bfloat16 or float32.
 bool has_mixed_mm(const Tensor& out_MN, const Tensor& a_MK, const Tensor& b_KN);

@@ -1,12 +1,19 @@
-// How a family's published files name and arrange a layer's router and experts. All other
-// parameters have the same names in files as in memory. The defaults are Qwen3-MoE's.
+// How a family's published files name its parameters, and arrange a layer's router and experts. The
+// defaults are Qwen3-MoE's, whose names are those in memory.
 //
 // E experts, D width, F an expert's inner width.
 #pragma once
 
+#include <string>
 #include <string_view>
+#include <vector>
 
 namespace switchyard::models {
+
+struct Rename {
+  std::string ours;
+  std::string theirs;
+};
 
 struct FileLayout {
   std::string_view block = "mlp";    // Under model.layers.N. The other names are under this one.
@@ -24,6 +31,10 @@ struct FileLayout {
   std::string_view down_stack = "experts.down_proj";
   bool transposed = false;   // The stacks are [E, D, 2F] and [E, F, D].
   bool interleaved = false;  // Gate and up alternate along 2F. Otherwise gate is the first half.
+
+  std::vector<Rename> renames;  // Of any part of a name, in this order, after all of the above.
+  std::string body = "model.";  // What the names start with, which a multimodal wrapper changes.
+  std::vector<Rename> copies;   // Whole names of tensors that files have a second time.
 };
 
 }  // namespace switchyard::models

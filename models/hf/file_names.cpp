@@ -5,7 +5,7 @@
 namespace switchyard::models {
 namespace {
 
-constexpr FileLayout kInMemory;
+const FileLayout kInMemory;
 
 Location locate_in_stack(const FileTensor& tensor, const FileLayout& layout,
                          const std::string& block, std::string_view projection) {
@@ -26,20 +26,7 @@ Location locate_in_stack(const FileTensor& tensor, const FileLayout& layout,
   return location;
 }
 
-}  // namespace
-
-std::vector<int64_t> Location::as_stored(std::vector<int64_t> shape) const {
-  if (is_transposed && shape.size() == 3) std::swap(shape[1], shape[2]);
-  return shape;
-}
-
-void Location::put(Tensor& stack, int64_t expert, const Tensor& values,
-                   at::ScalarType dtype) const {
-  if (!stack.defined()) stack = at::empty(as_stored(sizes), dtype);
-  rows.of(is_transposed ? stack[expert].t() : stack[expert], 0).copy_(values.detach());
-}
-
-Location locate(const FileTensor& tensor, const FileLayout& layout) {
+Location locate_in_block(const FileTensor& tensor, const FileLayout& layout) {
   Location location{.name = tensor.name,
                     .sizes = tensor.sizes,
                     .rows = formats::Window::whole(tensor.sizes).rows};
@@ -61,25 +48,82 @@ Location locate(const FileTensor& tensor, const FileLayout& layout) {
     // The parameters of a layer's Projection have no place in its stack.
     if (layout.stacked && (rest == "weight" || rest == "bias"))
       return locate_in_stack(tensor, layout, block, projection);
-    const std::string_view renamed = projection == kInMemory.gate ? layout.gate
-                                     : projection == kInMemory.up ? layout.up
-                                                                  : layout.down;
-    location.name = fmt::format("{}.experts.{}.{}.{}", block, *tensor.expert, renamed, rest);
+    const std::string_view own = projection == kInMemory.gate ? layout.gate
+                                 : projection == kInMemory.up ? layout.up
+                                                              : layout.down;
+    location.name = fmt::format("{}.experts.{}.{}.{}", block, *tensor.expert, own, rest);
   }
   return location;
 }
 
+}  // namespace
+
+std::vector<int64_t> Location::as_stored(std::vector<int64_t> shape) const {
+  if (is_transposed && shape.size() == 3) std::swap(shape[1], shape[2]);
+  return shape;
+}
+
+void Location::put(Tensor& stack, int64_t expert, const Tensor& values,
+                   at::ScalarType dtype) const {
+  if (!stack.defined()) stack = at::empty(as_stored(sizes), dtype);
+  rows.of(is_transposed ? stack[expert].t() : stack[expert], 0).copy_(values.detach());
+}
+
+Location locate(const FileTensor& tensor, const FileLayout& layout) {
+  Location location = locate_in_block(tensor, layout);
+  location.name = file_name(std::move(location.name), layout);
+  return location;
+}
+
+std::string renamed(std::string name, const FileLayout& layout) {
+  for (const auto& [ours, theirs] : layout.renames) {
+    if (const size_t at = name.find(ours); at != std::string::npos)
+      name.replace(at, ours.size(), theirs);
+  }
+  return name;
+}
+
+// A body that ends in "model." leaves the head beside it.
+std::string file_name(std::string name, const FileLayout& layout) {
+  name = renamed(std::move(name), layout);
+  if (name.starts_with(kInMemory.body)) return layout.body + name.substr(kInMemory.body.size());
+  if (!name.starts_with("lm_head") || !layout.body.ends_with("." + kInMemory.body)) return name;
+  return layout.body.substr(0, layout.body.size() - kInMemory.body.size()) + name;
+}
+
+std::vector<std::string> known_names(const FileTensor& tensor, const FileLayout& layout) {
+  std::vector<std::string> all{locate(tensor, layout).name};
+  if (layout.body != kInMemory.body)
+    all.push_back(
+        file_name(tensor.name, {.renames = layout.renames, .body = "model.language_model."}));
+  all.push_back(renamed(tensor.name, layout));
+  all.erase(std::ranges::unique(all).begin(), all.end());
+  return all;
+}
+
+FileLayout with_stored_body(FileLayout published, const std::map<std::string, Tensor>& tensors) {
+  for (const char* body : {"model.", "model.language_model.", "language_model.model."}) {
+    if (tensors.contains(fmt::format("{}norm.weight", body))) published.body = body;
+  }
+  return published;
+}
+
 FileLayout one_by_one(const FileLayout& layout) {
-  return {.block = layout.block, .router = layout.router};
+  return {.block = layout.block,
+          .router = layout.router,
+          .renames = layout.renames,
+          .body = layout.body};
 }
 
 std::vector<FileLayout> accepted_layouts(const FileLayout& published) {
   std::vector<FileLayout> layouts;
   // transformers 5 writes its own names if save_original_format is false. Those are ours, except
   // that GraniteMoE keeps its block's, and calls its router `router`.
-  FileLayout renamed = published;
-  renamed.block = kInMemory.block;
-  for (FileLayout layout : {published, renamed, {.block = published.block, .router = "router"}}) {
+  FileLayout in_memory = published;
+  in_memory.block = kInMemory.block;
+  FileLayout granite = one_by_one(published);
+  granite.router = "router";
+  for (FileLayout layout : {published, in_memory, granite}) {
     layouts.push_back(layout);
     layout.stacked = !layout.stacked;
     layouts.push_back(layout);

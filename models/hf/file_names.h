@@ -1,6 +1,8 @@
 // Where a FileLayout puts each tensor.
 #pragma once
 
+#include <map>
+
 #include "models/hf/file_layout.h"
 #include "models/hf/file_tensors.h"
 
@@ -22,6 +24,18 @@ struct Location {
 };
 
 Location locate(const FileTensor& tensor, const FileLayout& layout);
+
+// After the layout's renames alone, as transformers names it in a model of text only.
+std::string renamed(std::string name, const FileLayout& layout);
+// The same, under the layout's body.
+std::string file_name(std::string name, const FileLayout& layout);
+
+// All that a tensor is called: in the file, in a loaded wrapper, and last in a loaded model of
+// text.
+std::vector<std::string> known_names(const FileTensor& tensor, const FileLayout& layout);
+
+// `published`, with the body that these tensors have.
+FileLayout with_stored_body(FileLayout published, const std::map<std::string, Tensor>& tensors);
 
 // With one tensor for each expert, under the usual names of projections, as auto-round writes.
 FileLayout one_by_one(const FileLayout& layout);

@@ -10,10 +10,11 @@ namespace {
 
 using formats::Window;
 
-// State stays float32 among narrower weights, and is sure to be aligned only at a file's start.
+// What stays float32 among narrower weights is sure to be aligned only at a file's start.
 std::vector<nn::NamedParameter> in_file_order(nn::Module& model) {
   std::vector<nn::NamedParameter> all = model.named_parameters();
-  std::ranges::stable_partition(all, &nn::Parameter::is_state, &nn::NamedParameter::slot);
+  std::ranges::stable_partition(all, &nn::Parameter::is_saved_as_float32,
+                                &nn::NamedParameter::slot);
   return all;
 }
 

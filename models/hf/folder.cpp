@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "models/hf/folder_files.h"
+#include "models/hf/wrapper.h"
 
 namespace switchyard::models {
 
@@ -11,7 +12,7 @@ nlohmann::json read_config_json(const fs::path& folder, std::string_view key) {
   require(!folder.empty(), "{} is missing; give a Hugging Face folder", key);
   std::error_code ignored;
   require(fs::is_directory(folder, ignored), "{}: {} is not a folder", key, folder.string());
-  return read_json_object(file_within(folder, "config.json"));
+  return unwrapped(read_json_object(file_within(folder, "config.json")));
 }
 
 ModelConfig read_model_config(const fs::path& folder, std::string_view key) {
@@ -35,10 +36,10 @@ void write_config_json(const fs::path& folder, const ModelConfig& config, at::Sc
   // transformers 5 reads the first, transformers 4 the second.
   json["dtype"] = json["torch_dtype"] = std::string(c10::getDtypeNames(dtype).first);
   carried.write_code(folder);
-  carried.describe(json);
+  carried.describe(config, json);
   json.erase("quantization_config");
   if (!quantization.is_null()) json["quantization_config"] = quantization;
-  write_json(folder / "config.json", json);
+  write_json(folder / "config.json", wrapped(std::move(json)));
 }
 
 bool holds_model(const fs::path& folder) {

@@ -8,7 +8,8 @@
 
 namespace switchyard::models {
 
-// Rejects what is not a folder with a config.json. `key` names the option that gave it.
+// The config.json, as unwrapped() gives it. Rejects what is not a folder with one. `key` names the
+// option that gave it.
 nlohmann::json read_config_json(const fs::path& folder, std::string_view key);
 // For a model that is run and not trained: it may ask for dropout and jitter.
 ModelConfig read_model_config(const fs::path& folder, std::string_view key);

@@ -83,7 +83,7 @@ void StoredWeights::read_quantization(const json& quantization) {
     method_ = Method::kPacked;
   } else if (config["quant_method"] == "fp8") {
     method_ = Method::kFp8;
-    config.only("fmt", "e4m3");
+    if (config["fmt"] != "float8_e4m3fn") config.only("fmt", "e4m3");
     config.only("activation_scheme", "dynamic");
     block_ = {128, 128};
     if (quantization.contains("weight_block_size"))

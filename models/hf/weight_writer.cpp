@@ -5,7 +5,7 @@
 namespace switchyard::models {
 
 at::ScalarType saved_type(const FileTensor& tensor, at::ScalarType dtype) {
-  return tensor.slot->is_state() ? at::kFloat : dtype;
+  return tensor.slot->is_saved_as_float32() ? at::kFloat : dtype;
 }
 
 WeightWriter::WeightWriter(LanguageModel& model, const fs::path& file, at::ScalarType dtype,
@@ -23,6 +23,9 @@ std::vector<formats::TensorEntry> WeightWriter::plan(LanguageModel& model) {
   for (const FileTensor& tensor : tensors) {
     const Location location = locate(tensor, layout_);
     if (location.is_stack && ++stacks_[location.name].missing > 1) continue;
+    for (const auto& [ours, theirs] : layout_.copies) {
+      if (ours == tensor.name) entries.push_back({theirs, dtype_, tensor.sizes});
+    }
     entries.push_back(
         {location.name, saved_type(tensor, dtype_), location.as_stored(location.sizes)});
   }
@@ -33,6 +36,9 @@ std::vector<formats::TensorEntry> WeightWriter::plan(LanguageModel& model) {
 
 void WeightWriter::write(const FileTensor& tensor, const Tensor& value) {
   const Location location = locate(tensor, layout_);
+  for (const Rename& copy : layout_.copies) {
+    if (copy.ours == tensor.name) shards_.write(value);
+  }
   if (!location.is_stack) return shards_.write(value);
   auto& [missing, values] = stacks_.at(location.name);
   location.put(values, *tensor.expert, value, dtype_);

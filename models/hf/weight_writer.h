@@ -8,7 +8,7 @@
 
 namespace switchyard::models {
 
-// State keeps float32, whatever the weights are saved as.
+// State keeps float32, as does a parameter that asks for it, whatever the weights are saved as.
 at::ScalarType saved_type(const FileTensor& tensor, at::ScalarType dtype);
 
 // It holds one layer's stack of experts at most, and only for a family that stacks them.

@@ -4,10 +4,12 @@
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "base/log.h"
 #include "formats/mapped_tensor.h"
 #include "models/hf/file_names.h"
 #include "models/hf/token_rows.h"
 #include "models/hf/weight_writer.h"
+#include "models/prediction_layer.h"
 #include "models/quantized/halved_experts.h"
 
 namespace switchyard::models {
@@ -20,10 +22,11 @@ constexpr const char* kEmbedding = "model.embed_tokens.weight";
 constexpr const char* kHead = "lm_head.weight";
 
 // Some writers keep a tied weight under both names, and some under the head's alone.
-void merge_tied_head(Untaken& tensors, const std::string& folder) {
-  const auto head = tensors.extract(kHead);
+void merge_tied_head(Untaken& tensors, const FileLayout& names, const std::string& folder) {
+  const auto head = tensors.extract(file_name(kHead, names));
   if (head.empty()) return;
-  const auto [embedding, was_missing] = tensors.emplace(kEmbedding, head.mapped());
+  const auto [embedding, was_missing] =
+      tensors.emplace(file_name(kEmbedding, names), head.mapped());
   require(was_missing || head.mapped().to(embedding->second.dtype()).equal(embedding->second),
           "{} has an lm_head.weight of its own, which tie_word_embeddings = true would discard",
           folder);
@@ -32,15 +35,17 @@ void merge_tied_head(Untaken& tensors, const std::string& folder) {
 // Drawn on the CPU, so that every device starts from the same numbers.
 Tensor initial_values(const ModelConfig& config, const FileTensor& tensor, uint64_t seed) {
   Tensor values = at::empty(tensor.sizes, at::kFloat);
-  if (const auto start = tensor.slot->start()) return values.fill_(*start);
-  values.normal_(0, config.init_std,
-                 at::make_generator<at::CPUGeneratorImpl>(hash_bytes(tensor.name, seed)));
+  const auto generator = at::make_generator<at::CPUGeneratorImpl>(hash_bytes(tensor.name, seed));
+  if (const auto start = tensor.slot->start())
+    return values.uniform_(start->first, start->second, generator);
+  values.normal_(0, config.init_std, generator);
   if (tensor.name == kEmbedding && config.pad_token) values[*config.pad_token].zero_();
   return values;
 }
 
 bool is_of_router(const std::string& name, const FileLayout& layout = {}) {
-  return name.find(fmt::format(".{}.{}.", layout.block, layout.router)) != std::string::npos;
+  return name.find(renamed(fmt::format(".{}.{}.", layout.block, layout.router), layout)) !=
+         std::string::npos;
 }
 
 // The same tensor in the model that was upcycled.
@@ -63,10 +68,17 @@ WeightFiles::WeightFiles(const fs::path& folder, ModelConfig config, Change chan
     : folder_(folder), config_(std::move(config)) {
   StoredWeights stored(folder, config_.json.value("quantization_config", nlohmann::json()));
   Untaken& untaken = stored.untaken();
-  if (config_.tie_embeddings) merge_tied_head(untaken, folder_);
+  config_.file_layout = with_stored_body(config_.file_layout, untaken);
+  if (config_.tie_embeddings) merge_tied_head(untaken, config_.file_layout, folder_);
   find_sources(stored, change, new_tokens);
 
-  extract_prediction_layers(untaken, config_);  // Carried hands them on.
+  // Carried hands these on.
+  extract_towers(untaken, config_);
+  if (!config_.has_prediction_layer()) extract_prediction_layers(untaken, config_);
+  for (const Rename& copy : config_.file_layout.copies) {
+    const std::string layer = copy.theirs.substr(0, copy.theirs.rfind('.') + 1);
+    std::erase_if(untaken, [&](const auto& entry) { return entry.first.starts_with(layer); });
+  }
   if (change == Change::kRouter) {
     for (const FileLayout& layout : accepted_layouts(config_.file_layout))
       std::erase_if(untaken, [&](const auto& entry) { return is_of_router(entry.first, layout); });
@@ -97,16 +109,20 @@ void WeightFiles::find_sources(StoredWeights& stored, Change change, int64_t new
   const auto find = [&](const FileTensor& tensor) {
     for (const FileLayout& layout : layouts) {
       Location location = locate(tensor, layout);
-      if (auto weight = stored.take(location, tensor.name))
+      if (auto weight = stored.take(location, renamed(tensor.name, layout)))
         taken.emplace(location.name, std::move(*weight));
       if (taken.contains(location.name)) return location;
     }
     return locate(tensor, layouts[0]);
   };
   const bool is_halved = has_halved_experts(config_);
+  const bool adds_prediction_layer =
+      config_.has_prediction_layer() && count_prediction_layers(stored.untaken(), config_) == 0;
+  if (adds_prediction_layer) log::info("{} has no prediction layer, so a new one starts", folder_);
   std::vector<GateAndUp> halved;
   const auto shapes = build_model(config_);
   for (const FileTensor& tensor : file_tensors(*shapes)) {
+    if (adds_prediction_layer && is_of_prediction_layer(tensor.name, config_)) continue;
     Location location = find(was_dense ? as_dense(tensor) : tensor);
     const bool grows = new_tokens > 0 && (tensor.name == kEmbedding || tensor.name == kHead);
     if (grows) location.sizes[0] -= new_tokens;

@@ -4,13 +4,15 @@
 #pragma once
 
 #include "models/attention.h"
+#include "models/layers/indexer.h"
 
 namespace switchyard::models {
 
 struct LatentConfig {
   std::optional<int64_t> query_rank;  // Without one, queries come straight from the input.
   int64_t kv_rank;
-  bool is_interleaved;  // RoPE pairs neighbouring channels.
+  bool is_interleaved;                   // RoPE pairs neighbouring channels.
+  std::optional<IndexerConfig> indexer;  // It needs a query_rank.
 };
 
 class LatentAttention final : public Attention, public nn::BuiltIn {
@@ -18,10 +20,13 @@ class LatentAttention final : public Attention, public nn::BuiltIn {
   LatentAttention(const LatentConfig& latent, const ModelConfig& config, const LayerConfig& layer,
                   const parallel::SequenceSplit& split = {});
 
+  Tensor select(const Tensor& x_BSD, const Span& span) const override;
+
  private:
+  Tensor query_latent(const Tensor& x_BSD) const;
   Tensor compute(const Tensor& x_BSD, const Span& span) const override;
   Tensor attend_expanded(const Tensor& q_BSHd, const Tensor& latent_BNr, const Tensor& turned_BN1d,
-                         const Tensor& positions_BS) const;
+                         const Span& span) const;
   Tensor attend_to_latents(const Tensor& q_BSHd, const Tensor& past_BN1r,
                            const Tensor& up_Nr) const;
 
@@ -36,6 +41,7 @@ class LatentAttention final : public Attention, public nn::BuiltIn {
   RmsNorm& kv_a_norm_;
   Linear& kv_b_proj_;
   Linear& o_proj_;
+  Indexer* indexer_ = nullptr;
 };
 
 }  // namespace switchyard::models

@@ -42,25 +42,35 @@ Tensor Linear::forward(const Tensor& x) const {
   return bias_ ? y + **bias_ : y;
 }
 
-RmsNorm::RmsNorm(int64_t width, double eps, parallel::Axis channels)
+Tensor rms_normed(const Tensor& x, const nn::Attr<double>& eps) {
+  const Tensor wide = x.to(at::kFloat);
+  return wide * at::rsqrt(wide.square().mean(-1, true) + *eps);
+}
+
+RmsNorm::RmsNorm(int64_t width, double eps, parallel::Axis channels, bool is_centred)
     : weight_(add_parameter("weight", unallocated({width}),
                             channels.size() > 1 ? kByOutput : kReplicated)
-                  .start_at(1)),
+                  .start_at(is_centred ? 0 : 1)),
       eps_(add_attr("eps", eps)),
+      is_centred_(add_attr("is_centred", is_centred)),
       channels_(std::move(channels)) {}
 
 Tensor RmsNorm::forward(const Tensor& x) const {
   if (channels_.size() == 1 && kernels::unrecorded::suits({x, *weight_}))
-    return kernels::unrecorded::rms_norm(x, *weight_, *eps_);
+    return kernels::unrecorded::rms_norm(x, *is_centred_ ? *weight_ + 1 : *weight_, *eps_);
   const Tensor wide = x.to(at::kFloat);
   Tensor mean_square = wide.square().mean(-1, true);
   if (channels_.size() > 1) mean_square = channels_.stack(mean_square).mean(0);
-  return *weight_ * (wide * at::rsqrt(mean_square + *eps_)).to(x.scalar_type());
+  const Tensor normed = wide * at::rsqrt(mean_square + *eps_);
+  // In 16 bits, 1 would swallow a small weight.
+  if (*is_centred_) return (normed * (weight_->to(at::kFloat) + 1)).to(x.scalar_type());
+  return *weight_ * normed.to(x.scalar_type());
 }
 
 std::unique_ptr<TokenLayer> make_norm(const ModelConfig& config) {
   if (config.make_norm) return config.make_norm(config);
-  return std::make_unique<RmsNorm>(config.hidden_size, config.norm_eps);
+  return std::make_unique<RmsNorm>(config.hidden_size, config.norm_eps, parallel::Axis(),
+                                   config.centres_norms);
 }
 
 Mlp::Mlp(const ModelConfig& config, int64_t width, const parallel::Axis& tensor)

@@ -47,15 +47,20 @@ class TokenLayer : public nn::Layer<TokenLayer> {
   virtual Tensor forward(const Tensor& x_BSD) const = 0;
 };
 
+// x over the root of its mean square, in float32.
+Tensor rms_normed(const Tensor& x, const nn::Attr<double>& eps);
+
 class RmsNorm final : public TokenLayer, public nn::BuiltIn {
  public:
-  // The ranks of `channels` each have an equal run of the width.
-  RmsNorm(int64_t width, double eps, parallel::Axis channels = {});
+  // The ranks of `channels` each have an equal run of the width. If it `is_centred`, its gain is 1
+  // plus its weight.
+  RmsNorm(int64_t width, double eps, parallel::Axis channels = {}, bool is_centred = false);
   Tensor forward(const Tensor& x) const override;
 
  private:
   nn::Parameter& weight_;
   nn::Attr<double>& eps_;
+  nn::Attr<bool>& is_centred_;
   parallel::Axis channels_;
 };
 

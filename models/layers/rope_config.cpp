@@ -14,6 +14,7 @@ using enum RopeConfig::Scaling;
 constexpr double kTurn = 2 * std::numbers::pi;
 constexpr double kBetaFast = 32;
 constexpr double kBetaSlow = 1;
+constexpr const char* kShare = "partial_rotary_factor";
 constexpr const char* kOriginalLength = "original_max_position_embeddings";
 
 // Llama 3 (arXiv:2407.21783) goes by how many turns a frequency made in the original context.
@@ -47,11 +48,13 @@ void read_yarn(ConfigReader& section, RopeConfig& rope, double length) {
   rope.softmax_gain = gain(of_all) * gain(of_all);
 }
 
-void read_scaling(const std::string& key, json values, ModelConfig& config, int64_t usual_length) {
+void read_scaling(const std::string& key, json values, ModelConfig& config, int64_t usual_length,
+                  const HeadDefaults& defaults) {
   ConfigReader section(values, key + ".");
   section.also_spelt("rope_type", "type");
   section.pass_on({"rope_theta"});
-  section.only_if_given("partial_rotary_factor", 1);
+  defaults.partial_rotary_factor ? section.pass_on({kShare}) : section.only_if_given(kShare, 1);
+  if (defaults.has_mrope) section.pass_on({"mrope_section", "mrope_interleaved"});
   const json type = section.peek("rope_type");
   RopeConfig& rope = config.rope;
   if (!type.is_null() && type != "default") {
@@ -88,9 +91,19 @@ void read_rope(ConfigReader& file, ModelConfig& config, int64_t dim, const HeadD
     key = candidate;
     scaling = section;
     if (section.contains("rope_theta")) file.write("rope_theta", section["rope_theta"]);
+    if (defaults.partial_rotary_factor && section.contains(kShare))
+      file.write(kShare, section[kShare]);
+  }
+  if (defaults.partial_rotary_factor) {
+    const double share = file.positive(kShare, *defaults.partial_rotary_factor);
+    const auto turned = static_cast<int64_t>(static_cast<double>(dim) * std::min(share, 2.0));
+    require(turned >= 2 && turned <= dim && turned % 2 == 0,
+            "{} = {} must give an even number of the {} channels of a head", kShare, share, dim);
+    dim = turned;
+  } else {
+    file.only_if_given(kShare, 1);
   }
   config.rope = {.dim = dim, .theta = file.positive("rope_theta", defaults.rope_theta)};
-  file.only_if_given("partial_rotary_factor", 1);
   file.only_if_given("rope_interleaved", false);
   if (scaling.is_null()) return;
 
@@ -98,7 +111,7 @@ void read_rope(ConfigReader& file, ModelConfig& config, int64_t dim, const HeadD
   const json beside = file.peek(kOriginalLength);
   require(beside.is_null() || beside == scaling.value(kOriginalLength, json(length)),
           "{} differs from {}.{}", kOriginalLength, key, kOriginalLength);
-  read_scaling(key, scaling, config, length);
+  read_scaling(key, scaling, config, length, defaults);
   if (config.rope.scaling == kNone) return;
   // transformers insists on these, and would otherwise take the length from a key that jobs raise.
   if (config.rope.scaling != kLinear) scaling.emplace(kOriginalLength, length);

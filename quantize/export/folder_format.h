@@ -22,7 +22,7 @@ struct FolderLayer {
   bool is_expert() const;
   std::vector<std::string> all_names() const;  // `names`, and then `fused_names`.
 
-  std::vector<std::string> names;  // In the file, and in a loaded model if that is another.
+  std::vector<std::string> names;  // See models::known_names().
   std::optional<Scheme> scheme;    // As it is stored.
   bool is_uniform = true;          // All that vLLM fuses with it have the same scheme.
   // Those of the module that vLLM fuses it into, where it looks exceptions up. None for a mix.
@@ -35,7 +35,8 @@ std::string name_pattern(const std::string& name);
 std::string whole_names_pattern(const std::vector<std::string>& names);
 
 struct FolderPlan {
-  Scheme usual;  // That of some layer.
+  Scheme usual;      // That of some layer.
+  std::string body;  // See models::FileLayout.
   std::vector<FolderLayer> layers;
 };
 

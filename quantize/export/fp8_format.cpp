@@ -33,8 +33,7 @@ std::set<std::string> list_float_layers(const Rounded& model) {
   const auto add = [&](const std::string& name) { layers.insert(name.substr(0, name.rfind('.'))); };
   for (const FileTensor& tensor : model.layout.tensors) {
     if (tensor.sizes.size() != 2 || model.layout.schemes.contains(tensor.name)) continue;
-    add(tensor.name);
-    add(models::locate(tensor, model.layout.config.file_layout).name);
+    std::ranges::for_each(models::known_names(tensor, model.layout.config.file_layout), add);
   }
   for (const formats::TensorEntry& entry : model.carried.entries()) {
     if (entry.shape.size() == 2) add(entry.name);

@@ -18,7 +18,7 @@ bool is_symmetric(const Scheme& scheme) { return scheme.weights.grid == Grid::kS
 
 bool is_awq(const Scheme& scheme) { return !is_symmetric(scheme) && scheme.weights.bits == 4; }
 
-bool is_head(const FolderLayer& layer) { return layer.names[0] == kHeadLayer; }
+bool is_head(const FolderLayer& layer) { return layer.names.back() == kHeadLayer; }
 
 json describe(const Scheme& scheme) {
   return {{"bits", scheme.weights.bits},
@@ -118,6 +118,13 @@ class AutoRoundFormat final : public IntegerFormat {
     return all;
   }
 
+  // In the file, and in a model that a loader has made of it.
+  static std::string block_names(const FolderPlan& plan) {
+    const std::set<std::string> bodies{plan.body, "model.", "model.language_model."};
+    return plan.body == "model." ? "model.layers"
+                                 : fmt::format("{}layers", fmt::join(bodies, "layers,"));
+  }
+
   static const char* packing_format(const FolderPlan& plan) {
     const auto all = [&](const auto& holds) {
       return std::ranges::all_of(plan.layers, [&](const FolderLayer& layer) {
@@ -149,7 +156,7 @@ class AutoRoundFormat final : public IntegerFormat {
                    {"packing_format", packing_format(plan)},
                    {"autoround_version", "0.16.1"},  // The release whose format this is.
                    {"data_type", "int"},
-                   {"block_name_to_quantize", "model.layers"},
+                   {"block_name_to_quantize", block_names(plan)},
                    {"extra_config", extra}});
     return config;
   }
@@ -183,7 +190,7 @@ class GptqFormat final : public IntegerFormat {
   }
 
   json quantization_config(const FolderPlan& plan) const override {
-    constexpr size_t kIndexStart = std::string_view("model.layers.").size();
+    constexpr std::string_view kLayers = ".layers.";
     json dynamic = json::object();
     std::set<std::string> in_blocks;
     bool has_head = false;
@@ -199,7 +206,7 @@ class GptqFormat final : public IntegerFormat {
         continue;
       }
       for (const std::string& name : layer.names)
-        in_blocks.insert(name.substr(name.find('.', kIndexStart) + 1));
+        in_blocks.insert(name.substr(name.find('.', name.find(kLayers) + kLayers.size()) + 1));
     }
     json config = describe(plan.usual);
     config.update({{"quant_method", "gptq"},

@@ -161,7 +161,7 @@ std::vector<std::string> PackedFormat::drawbacks(const Layout& layout) const {
                       layer.scheme ? "in " + layer.scheme->name() : "as floats", problem.reason));
     };
     if (!layer.is_uniform) note({kVllm, "it fuses that with matrices of another scheme"});
-    if (layer.scheme && layer.names[0] == kHeadLayer && !serving.takes_rounded_head)
+    if (layer.scheme && layer.names.back() == kHeadLayer && !serving.takes_rounded_head)
       note({kVllm, "it takes this family's head only as floats"});
     std::ranges::for_each(find_unloadable(layout.config, folder, layer), note);
   }
@@ -218,13 +218,12 @@ std::optional<Scheme> PackedFormat::stored_scheme(const Layout& layout,
 FolderPlan PackedFormat::plan(const Layout& layout, const models::Carried& carried) const {
   // A config names experts one by one, even where the file has them in float stacks.
   const models::FileLayout names = expert_layout(layout.config.file_layout);
-  FolderPlan all{layout.usual};
+  FolderPlan all{layout.usual, names.body};
   std::map<Scheme, int64_t> counts;
   for (const FileTensor& tensor : layout.tensors) {
     if (!is_layer(tensor.name, tensor.sizes)) continue;
-    const std::string name = models::locate(tensor, names).name;
-    FolderLayer layer{{layer_of(name)}, stored_scheme(layout, tensor)};
-    if (name != tensor.name) layer.names.push_back(layer_of(tensor.name));
+    FolderLayer layer{models::known_names(tensor, names), stored_scheme(layout, tensor)};
+    for (std::string& name : layer.names) name = layer_of(name);
     if (layer.scheme) ++counts[*layer.scheme];
     all.layers.push_back(std::move(layer));
   }

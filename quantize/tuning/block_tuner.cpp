@@ -202,7 +202,8 @@ std::optional<BorrowedTokens> BlockTuner::borrow(int64_t layer, const Tensor& lo
   const Tensor lack_E = (min_expert_tokens() - load_E.cpu()).clamp_min(0);
   const Tensor got_E = at::zeros_like(lack_E);
   std::optional<BorrowedTokens> borrowed;
-  if (lack_E.any().item<bool>()) {
+  // A borrowed token is the router's input, which experts with their own norm do not take.
+  if (task_.layout.config.layers[layer].norms.experts_input.empty() && lack_E.any().item<bool>()) {
     // A rank borrows among its own sequences: for its own experts, or its share for all.
     const int64_t ranks = task_.ranks.size();
     const bool is_shared = task_.shares_experts();

@@ -71,6 +71,19 @@ at::ScalarType export_type(const models::ModelConfig& config) {
   return value_named(name.get<std::string>(), kDtypeFlags).value_or(at::kFloat);
 }
 
+// A prediction layer that the job trained goes on as any other that a folder has.
+models::Carried carried_by(const std::shared_ptr<CheckpointReader>& checkpoint,
+                           const models::ModelConfig& config, at::ScalarType dtype) {
+  auto carried = models::Carried::from_checkpoint(checkpoint->folder(), config);
+  if (checkpoint->holds(
+          fmt::format("{}{}eh_proj.weight", kWeights, models::PredictionLayer::kPath))) {
+    carried.add_prediction_layer(config, dtype, [checkpoint, dtype](const FileTensor& tensor) {
+      return read_tensor(*checkpoint, tensor, models::saved_type(tensor, dtype));
+    });
+  }
+  return carried;
+}
+
 void warn_of_lost_bias(const CheckpointReader& checkpoint) {
   if (!checkpoint.holds(kExpertBias)) return;
   log::warn(
@@ -81,16 +94,16 @@ void warn_of_lost_bias(const CheckpointReader& checkpoint) {
 void write_model(const fs::path& folder, const ExportSettings& settings, double shard_bytes,
                  StagedFolder& staged) {
   const fs::path output = settings.output_dir;
-  CheckpointReader checkpoint(folder);
-  checkpoint.check_files();
+  const auto checkpoint = std::make_shared<CheckpointReader>(folder);
+  checkpoint->check_files();
   const models::ModelConfig config =
       models::parse_model_config(models::read_config_json(folder, "export"));
   const at::ScalarType dtype =
       settings.dtype == parallel::kAutoDtype ? export_type(config) : settings.dtype;
-  warn_of_lost_bias(checkpoint);
+  warn_of_lost_bias(*checkpoint);
 
-  const auto carried = models::Carried::from_checkpoint(folder, config);
-  write_weights(checkpoint, config, carried, dtype, shard_bytes, staged.path());
+  const models::Carried carried = carried_by(checkpoint, config, dtype);
+  write_weights(*checkpoint, config, carried, dtype, shard_bytes, staged.path());
   models::TokenizerFiles(folder).write(staged.path());
   models::write_config_json(staged.path(), config, dtype, carried);
   if (settings.overwrite) {
@@ -98,7 +111,7 @@ void write_model(const fs::path& folder, const ExportSettings& settings, double 
   } else {
     staged.publish("config.json");
   }
-  log::info("saved step {} as {}", checkpoint.manifest().progress.step, output.string());
+  log::info("saved step {} as {}", checkpoint->manifest().progress.step, output.string());
 }
 
 }  // namespace
@@ -131,7 +144,7 @@ quantize::FloatModel open_checkpoint(const fs::path& source, const char* key) {
   const auto read = [checkpoint](const FileTensor& tensor) {
     return read_tensor(*checkpoint, tensor, at::kFloat);
   };
-  auto carried = models::Carried::from_checkpoint(folder, config);
+  models::Carried carried = carried_by(checkpoint, config, dtype);
   // The manifest has a checksum of every weight.
   return {std::move(config),
           models::TokenizerFiles(folder),

@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "hub/hub.h"
 #include "models/hf/upcycle.h"
+#include "models/hf/wrapper.h"
 #include "trainer/job/job_data.h"
 
 namespace switchyard::trainer {
@@ -101,6 +102,8 @@ models::ModelConfig describe_model(const Job& job, const fs::path& folder,
     json = models::read_config_json(folder, "model.path");
     tokenizer_files = models::TokenizerFiles(folder);
   }
+  // Without the towers' weights, the result is the language model alone.
+  if (!job.loads_weights()) json.erase(models::kOuterConfig);
   if (!job.model.upcycle.empty()) json = models::upcycled_config(json, job.model.upcycle);
   json = models::merge_model_config(std::move(json), job.model.config);
 
@@ -120,12 +123,14 @@ models::ModelConfig describe_model(const Job& job, const fs::path& folder,
     if (end && json["eos_token_id"].is_null() && json["vocab_size"] > *end)
       json["eos_token_id"] = *end;
   }
+  const char* key = "model.config";
   try {
     models::ModelConfig config = models::parse_model_config(std::move(json));
     models::require_own_keys(config, job.model.config);
-    return config;
+    key = "mtp.loss_coeff";
+    return trains_prediction_layer(job) ? models::with_prediction_layer(std::move(config)) : config;
   } catch (const InputError& error) {
-    reject("model.config: {}", error.what());
+    reject("{}: {}", key, error.what());
   }
 }
 

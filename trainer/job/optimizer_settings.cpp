@@ -18,8 +18,8 @@ bool any_matches(const std::vector<std::string>& patterns, const std::string& na
 bool is_hidden_matrix(const nn::NamedParameter& parameter) {
   const auto& [name, slot] = parameter;
   const int64_t stacked = slot->sharding() == nn::Sharding::kByExpert ? 1 : 0;
-  return (*slot)->dim() == 2 + stacked && name.starts_with("model.layers.") &&
-         !matches_part(".mlp.gate.", name);
+  return (*slot)->dim() == 2 + stacked && (*slot)->size(-2) > 1 &&
+         name.starts_with("model.layers.") && !matches_part(".mlp.gate.", name);
 }
 
 }  // namespace

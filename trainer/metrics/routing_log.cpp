@@ -35,7 +35,7 @@ void RoutingLog::record(const StepStats& stats, Json& row) {
   double worst_overload = 0;
   int64_t all_idle = 0;
   std::vector<int64_t> collapsed;
-  for (int64_t l = 0; l < config_.num_layers; ++l) {
+  for (int64_t l = 0; l < std::ssize(config_.layers); ++l) {
     if (!config_.layers[l].has_experts) {
       loads.push_back(Json::array());
       continue;

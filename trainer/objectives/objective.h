@@ -44,6 +44,8 @@ class Objective {
   virtual void declare(Options& /*options*/) {}
   // Whether `training.objective: auto` should choose it, given its settings and the job's data.
   virtual bool is_implied(const Inputs& /*inputs*/) const { return false; }
+  // Whether the model should have its layer for multi-token prediction, if this is its objective.
+  virtual bool trains_prediction_layer() const { return false; }
   // Throws an InputError if it has been chosen for a job that it cannot train.
   virtual void check(const Inputs& /*inputs*/) const {}
 

@@ -10,16 +10,28 @@ CompiledHead::CompiledHead(models::LanguageModel& of, parallel::SequenceSplit ov
     : model(of),
       split(std::move(over)),
       loss("loss", &models::LanguageModel::loss, options),
-      scores("log_probs", &models::LanguageModel::score, options) {}
+      scores("log_probs", &models::LanguageModel::score, options),
+      prediction_loss("prediction_loss", &models::LanguageModel::prediction_loss, options) {}
 
 std::vector<compile::RegionReport> CompiledHead::reports() const {
-  return compile::joined({loss.reports(), scores.reports()});
+  return compile::joined({loss.reports(), scores.reports(), prediction_loss.reports()});
 }
 
 FusedCrossEntropy Predictions::cross_entropy(const Tensor& labels_BS) const {
   require_whole_sequences(labels_BS);
   const auto share = [self = *this](const Tensor& counted_BS) {
     return self.head_.loss(self.head_.model, self.with_labels(counted_BS));
+  };
+  return {labels_BS, share};
+}
+
+FusedCrossEntropy Predictions::cross_entropy_after_next(const Tensor& labels_BS) const {
+  TORCH_CHECK_VALUE(
+      ahead_BsD_.defined(),
+      "an objective that scores the prediction layer must say trains_prediction_layer()");
+  require_whole_sequences(labels_BS);
+  const auto share = [ahead = Predictions(head_, ahead_BsD_)](const Tensor& counted_BS) {
+    return ahead.head_.prediction_loss(ahead.head_.model, ahead.with_labels(counted_BS));
   };
   return {labels_BS, share};
 }
@@ -34,8 +46,10 @@ models::TokenScores Predictions::score(const Tensor& labels_BS) const {
 Tensor Predictions::map_logits(const Tensor& given_BS, const LogitMap& map) const {
   require_whole_sequences(given_BS);
   const models::Operands head = head_.model.whole_head(x_BsD_);
-  const auto of_chunk = [map, w_VD = head.weight](const compile::Tensors& in) {
-    const Tensor values_T = map(models::matmul({in[0], w_VD}).to(at::kFloat), in[1]);
+  const auto of_chunk = [map, w_VD = head.weight,
+                         cap = model().config().logit_cap](const compile::Tensors& in) {
+    const Tensor values_T =
+        map(kernels::soft_capped(models::matmul({in[0], w_VD}).to(at::kFloat), cap), in[1]);
     TORCH_CHECK_VALUE(values_T.dim() == 1 && values_T.size(0) == in[0].size(0),
                       "map_logits() needs one value for each of ", in[0].size(0), " tokens, not ",
                       values_T.sizes());

@@ -24,6 +24,7 @@ struct CompiledHead {
   parallel::SequenceSplit split;
   Region<Tensor> loss;
   Region<models::TokenScores> scores;
+  Region<Tensor> prediction_loss;
 };
 
 // It is computed once its term says which tokens count, and only as this rank's share of a sum. So
@@ -46,11 +47,15 @@ class FusedCrossEntropy {
 // needs logits multiplies by the head again.
 class Predictions {
  public:
-  // `x_BsD` is this rank's part of the last block's output.
-  Predictions(CompiledHead& head, Tensor x_BsD) : head_(head), x_BsD_(std::move(x_BsD)) {}
+  // `x_BsD` is this rank's part of the last block's output, and `ahead_BsD` that of the prediction
+  // layer's block.
+  Predictions(CompiledHead& head, Tensor x_BsD, Tensor ahead_BsD = {})
+      : head_(head), x_BsD_(std::move(x_BsD)), ahead_BsD_(std::move(ahead_BsD)) {}
 
   // As a term's value, the same as -log_probs(labels_BS), and faster.
   FusedCrossEntropy cross_entropy(const Tensor& labels_BS) const;
+  // The same of the prediction layer, for an objective that trains it.
+  FusedCrossEntropy cross_entropy_after_next(const Tensor& labels_BS) const;
 
   // Each token's log p(label), which is 0 for an ignored label, and the logsumexp of its logits.
   models::TokenScores score(const Tensor& labels_BS) const;
@@ -76,6 +81,7 @@ class Predictions {
 
   CompiledHead& head_;
   Tensor x_BsD_;
+  Tensor ahead_BsD_;
 };
 
 }  // namespace switchyard::trainer

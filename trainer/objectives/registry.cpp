@@ -3,14 +3,15 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "trainer/inputs.h"
-#include "trainer/objectives/cross_entropy.h"
+#include "trainer/objectives/multi_token_prediction.h"
 #include "trainer/objectives/terms.h"
 
 namespace switchyard::trainer {
 namespace {
 
 Objectives& objective_table() {
-  static Objectives table{{kDefaultObjective, make_objective<CrossEntropy>()}};
+  static Objectives table{{kDefaultObjective, make_objective<CrossEntropy>()},
+                          {"mtp", make_objective<MultiTokenPrediction>()}};
   return table;
 }
 
@@ -60,6 +61,13 @@ void declare_objective_choice(Options& options, std::string& name, const Objecti
            "What training minimises; auto is cross_entropy, unless the job implies another.")
       .one_of(choices)
       .unbuilt(unbuilt);
+}
+
+bool trains_prediction_layer(const Job& job) {
+  return std::ranges::any_of(job.objectives, [&](const auto& entry) {
+    return (job.training.objective == kAutoObjective || job.training.objective == entry.first) &&
+           entry.second().trains_prediction_layer();
+  });
 }
 
 std::string choose_objective(const Inputs& inputs) {

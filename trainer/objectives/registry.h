@@ -11,6 +11,7 @@ namespace switchyard::trainer {
 
 class Objective;
 struct Inputs;
+struct Job;
 
 // Owns an objective of any type. A copy has its own settings, so jobs can be copied.
 using AnyObjective = std::function<Objective&()>;
@@ -36,6 +37,7 @@ inline constexpr const char* kDefaultObjective = "cross_entropy";
 
 // Declares the key `objective`, in the current section.
 void declare_objective_choice(Options& options, std::string& name, const Objectives& objectives);
+bool trains_prediction_layer(const Job& job);
 // The name of the job's objective, never `auto`. Rejects one that the job does not suit.
 std::string choose_objective(const Inputs& inputs);
 

@@ -54,7 +54,7 @@ Estimator::Estimator(const Job& job, const models::ModelConfig& config, int64_t 
   const auto shapes = models::build_model(config);
   embedding_ = measure(shapes->embedding_parameters());
   head_ = measure(shapes->head_parameters());
-  for (int64_t layer = 0; layer < config.num_layers; ++layer) {
+  for (int64_t layer = 0; layer < std::ssize(config.layers); ++layer) {
     count_activations(blocks_.emplace_back(measure(shapes->block_parameters(layer))),
                       *shapes->blocks()[layer], config.layers[layer]);
   }
@@ -82,7 +82,7 @@ void Estimator::count_activations(Part& part, const models::Block& block,
                                   const models::LayerConfig& layer) const {
   const models::ModelConfig& c = config_;
   part.mixer_spec = &layer.mixer;
-  part.mixer_splits_tensor = block.mixer().has_split_parameters();
+  part.mixer_splits_tensor = layer.mixer.splits_positions || block.mixer().has_split_parameters();
   part.mixer.products = layer.mixer.cost.saved_costly;
   part.mixer.others = layer.mixer.cost.saved_cheap;
   for (const auto& [name, linear] : models::linear_layers(block.mixer()))
@@ -142,12 +142,15 @@ std::vector<const Estimator::Part*> Estimator::parts_of(const Arrangement& arran
                                                         int64_t rank) const {
   const parallel::PipelineSchedule schedule = arrangement.schedule();
   const bool is_last = rank == arrangement.layout.pipeline - 1;
+  const std::vector<int64_t> dependent = config_.dependent_layers(job_.training.seq_len);
   std::vector<const Part*> parts;
-  if (rank == 0 || (is_last && config_.tie_embeddings)) parts.push_back(&embedding_);
+  if (rank == 0 || (is_last && config_.ends_with_embedding())) parts.push_back(&embedding_);
   for (const int64_t stage : schedule.stages_of(rank)) {
-    for (auto [layer, end] = schedule.layers_of(stage, config_.num_layers); layer < end; ++layer)
+    for (auto [layer, end] = schedule.layers_of(stage, config_.num_layers, dependent); layer < end;
+         ++layer)
       parts.push_back(&blocks_[layer]);
   }
+  if (is_last && config_.has_prediction_layer()) parts.push_back(&blocks_.back());
   if (is_last) parts.push_back(&head_);
   return parts;
 }
@@ -308,17 +311,25 @@ std::vector<Transfer> Estimator::traffic(const Arrangement& arrangement) const {
   const int64_t nth = arrangement.checkpointing.every_nth_block();
   const double again = (nth > 0 ? 1 + 0.5 / nth : 1) / d.pipeline;
   double exchanged = 0;
-  for (const Part& block : blocks_)
+  double redistributed = 0;
+  for (const Part& block : blocks_) {
     exchanged += tokens * bytes_ * block.exchanged(config_.hidden_size);
-  return {{"shard", per_weight * gathered / d.pipeline, all},
-          {"replicate", 8 * sent_share(d.replicate) * owned / d.pipeline, all * d.replicate},
-          {"expert",
-           token_exchanges(arrangement) / d.pipeline * row * exchanged_per_token(d) *
-               sent_share(d.expert),
-           d.expert},
-          {"tensor", 4 * again * (config_.num_layers + 1) * (d.tensor - 1) * row, d.tensor},
-          {"context", 2 * again * (d.context - 1) * exchanged, d.context * d.tensor},
-          {"pipeline", d.pipeline > 1 ? 2 * row * d.stages_per_rank() : 0, ranks_}};
+    redistributed += 2 * again * tokens * bytes_ * block.mixer_spec->cost.redistributed;
+  }
+  return {
+      {"shard", per_weight * gathered / d.pipeline, all},
+      {"replicate", 8 * sent_share(d.replicate) * owned / d.pipeline, all * d.replicate},
+      {"expert",
+       token_exchanges(arrangement) / d.pipeline * row * exchanged_per_token(d) *
+           sent_share(d.expert),
+       d.expert},
+      {"tensor",
+       4 * again * (config_.num_layers + 1) * (d.tensor - 1) * row +
+           redistributed * sent_share(d.tensor),
+       d.tensor},
+      {"context", 2 * again * (d.context - 1) * exchanged + redistributed * sent_share(d.context),
+       d.context * d.tensor},
+      {"pipeline", d.pipeline > 1 ? 2 * row * d.stages_per_rank() : 0, ranks_}};
 }
 
 double Estimator::slowdown(const Arrangement& arrangement) const {

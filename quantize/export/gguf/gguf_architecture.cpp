@@ -32,7 +32,8 @@ std::vector<GgufLimit> limits_on_settings(const ModelConfig& config,
     return layer.window > 0 && layer.window < config.max_positions;
   });
   const bool has_multipliers = config.embedding_scale != 1 || config.attention.scale ||
-                               config.residual_scale != 1 || config.logit_divisor != 1;
+                               config.residual_scale != 1 || config.logit_divisor != 1 ||
+                               config.logit_cap != 0;
   const bool has_usual_yarn =
       config.rope.scaling != Scaling::kYarn ||
       (yarn_has(config, "beta_fast", 32) && yarn_has(config, "beta_slow", 1));
@@ -50,20 +51,24 @@ std::vector<GgufLimit> limits_on_settings(const ModelConfig& config,
 
 std::vector<GgufLimit> limits_on_parts(const Layout& layout, const models::GgufGraph& graph) {
   const ModelConfig& config = layout.config;
-  const bool has_own_mixer = std::ranges::any_of(layout.shapes->blocks(), [](const auto* block) {
-    return dynamic_cast<const models::GroupedQueryAttention*>(&block->mixer()) == nullptr;
-  });
+  const models::AttentionConfig& attention = config.attention;
+  const bool has_own_mixer =
+      attention.is_gated || attention.norms_values || config.window_rope ||
+      std::ranges::any_of(layout.shapes->blocks(), [](const auto* block) {
+        return dynamic_cast<const models::GroupedQueryAttention*>(&block->mixer()) == nullptr;
+      });
   const bool has_own_mlp = std::ranges::any_of(
       config.layers, [](const auto& layer) { return layer.make_mlp != nullptr; });
   const models::RouterConfig& router = config.router;
   const bool has_own_router = config.make_router || router.is_sigmoid || router.scale != 1 ||
                               router.groups_kept < router.groups;
-  return {{graph.own_mixer || !has_own_mixer, "with grouped-query attention as every mixer"},
-          {graph.own_mlp || !has_own_mlp, "with the usual gated MLP"},
-          {graph.own_router || !has_own_router, "with a router that takes the top k of a softmax"},
-          {graph.own_norm || !config.make_norm, "with the usual RMS norm"},
-          {graph.own_activation || !config.activation, "with SwiGLU as its activation"},
-          {graph.transforms || config.transforms.empty(), "without transforms of its layers"}};
+  return {
+      {graph.own_mixer || !has_own_mixer, "with grouped-query attention as every mixer"},
+      {graph.own_mlp || !has_own_mlp, "with the usual gated MLP"},
+      {graph.own_router || !has_own_router, "with a router that takes the top k of a softmax"},
+      {graph.own_norm || (!config.make_norm && !config.centres_norms), "with the usual RMS norm"},
+      {graph.own_activation || !config.activation, "with SwiGLU as its activation"},
+      {graph.transforms || config.transforms.empty(), "without transforms of its layers"}};
 }
 
 // A key that is there already keeps its position.
@@ -142,6 +147,12 @@ void check_settings(const Layout& layout) {
 }
 
 void warn_of_settings(const ModelConfig& config) {
+  if (const int64_t keys = config.layers[0].mixer.selection.count; keys > 0) {
+    log::warn(
+        "releases of llama.cpp without sparse attention see every key, which differs from the "
+        "model beyond {} tokens",
+        keys);
+  }
   if (config.rope.scaling != Scaling::kYarn || yarn_has(config, "truncate", true)) return;
   log::warn(
       "llama.cpp ignores YaRN's truncate = false, so its middle frequencies differ a little from "
@@ -171,6 +182,8 @@ GgufMetadata describe_model(const ModelConfig& config) {
 
 at::Tensor rope_divisors(const ModelConfig& config) {
   const models::RopeConfig& rope = config.rope;
+  if (const std::vector<float> own = spec_of(config).rope_divisors; !own.empty())
+    return at::tensor(own);
   if (rope.scaling != Scaling::kLlama3) return {};
   const at::Tensor plain = at::pow(rope.theta, -at::arange(0, rope.dim, 2, at::kDouble) / rope.dim);
   const at::Tensor kept = ((plain - rope.divided) / (rope.kept - rope.divided)).clamp(0, 1);

@@ -152,6 +152,7 @@ class GgufFormat final : public Format {
 
   models::ModelConfig as_run(models::ModelConfig config) const override {
     config.rope = gguf::rope_as_run(config);
+    config.attention.latent_eps = config.norm_eps;
     return config;
   }
 
@@ -182,10 +183,10 @@ class GgufFormat final : public Format {
             "{} cannot hold {} as {}; give it GGUF:Q4_0, GGUF:Q4_1, GGUF:Q8_0, GGUF:Q4_K or "
             "GGUF:Q6_K",
             flag(), first.name, scheme->name());
-    require(first.sizes.back() % type->block_weights == 0,
+    require(place.unbroken_inputs() % type->block_weights == 0,
             "{} cannot hold {} as {}, since {} does not divide its {} inputs; give it another "
             "scheme, or name it in {}ignore_layers",
-            flag(), first.name, type->name, type->block_weights, first.sizes.back(), prefix_);
+            flag(), first.name, type->name, type->block_weights, place.unbroken_inputs(), prefix_);
   }
 
   formats::GgufMetadata metadata(const Rounded& model) const {

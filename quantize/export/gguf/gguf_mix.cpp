@@ -54,7 +54,7 @@ void apply_mix(const Mix& mix, Layout& layout) {
   for (const Place& place : place_tensors(layout)) {
     if (place.storage != Storage::kAny) continue;
     const GgufType wanted = wanted_type(mix, place, layout.config, counts_as_70b);
-    const GgufType type = fitting_type(wanted, place.sizes.back());
+    const GgufType type = fitting_type(wanted, place.unbroken_inputs());
     if (type != wanted) {
       names_by_fallback[fmt::format("{} needs rows that {} divides, so {} takes its place",
                                     wanted.name, wanted.block_weights, type.name)]

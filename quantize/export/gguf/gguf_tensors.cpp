@@ -46,6 +46,8 @@ std::vector<GgufTensor> forms_of(std::string_view name, const GgufSpec& spec,
   const auto* found = std::ranges::find(kRoles, name, [](const auto& row) { return row.first; });
   if (found == std::end(kRoles)) return {};
   GgufTensor form{.role = std::string(found->second)};
+  if (config.centres_norms && form.role.ends_with("_norm"))
+    return {models::centred_norm(form.role)};
   form.is_float32 = form.role == "ffn_gate_inp";
   if (spec.pairs_neighbours && (form.role == "attn_q" || form.role == "attn_k"))
     form.rows = models::paired_rows(config.head_dim, config.rope.dim);
@@ -96,16 +98,28 @@ std::vector<Place> places_of(const FileTensor& tensor, const GgufSpec& spec,
   return places;
 }
 
+Tensor in_runs(const Tensor& x, const std::vector<int64_t>& order) {
+  return x.unflatten(1, {std::ssize(order), -1});
+}
+
 }  // namespace
+
+int64_t Place::unbroken_inputs() const {
+  return sizes.back() / std::max<int64_t>(std::ssize(form.column_runs), 1);
+}
 
 Tensor Place::arrange(const Tensor& source) const {
   Tensor taken = rows.defined() ? source.index_select(0, rows.to(source.device())) : source;
+  if (const auto& order = form.column_runs; !order.empty())
+    taken = in_runs(taken, order).index_select(1, at::tensor(order).to(taken.device())).flatten(1);
   if (form.to_file) taken = form.to_file(taken);
   return (form.is_transposed ? taken.unflatten(0, {sizes[0], -1}).mT() : taken).contiguous();
 }
 
 void Place::restore(const Tensor& arranged, const Tensor& source) const {
-  const Tensor values = form.from_file ? form.from_file(arranged) : arranged;
+  Tensor values = form.from_file ? form.from_file(arranged) : arranged;
+  if (const auto& order = form.column_runs; !order.empty())
+    values = in_runs(values, order).index_select(1, at::tensor(order).argsort()).flatten(1);
   if (rows.defined()) {
     const Tensor taken = form.is_transposed ? values.view(sizes).mT() : values;
     source.view({source.size(0), -1}).index_copy_(0, rows, taken.reshape({rows.numel(), -1}));

@@ -15,6 +15,8 @@ struct Place {
   Tensor arrange(const Tensor& source) const;
   // Copies such floats to where they came from.
   void restore(const Tensor& arranged, const Tensor& source) const;
+  // How many inputs stay together, which a type's blocks must divide.
+  int64_t unbroken_inputs() const;
 
   std::string name;
   models::GgufTensor form;

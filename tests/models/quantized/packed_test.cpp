@@ -92,7 +92,8 @@ class PackedModel : public ::testing::Test {
     fs::create_directory(folder);
     writer->write({layout, tokenizer_files, stored_dtype,
                    [](const FileTensor& tensor) {
-                     return at::randn(tensor.sizes) / 8 + tensor.slot->start().value_or(0);
+                     return at::randn(tensor.sizes) / 8 +
+                            tensor.slot->start().value_or(std::pair(0, 0)).first;
                    },
                    [&](const FileTensor& tensor) { return rounded.at(tensor.name); }},
                   folder);
