@@ -63,7 +63,7 @@ std::string misfit(const Degrees& d, const Extents& extents) {
     return cannot(&Degrees::pipeline, "num_hidden_layers", extents.layers) +
            fmt::format(" into {} stages", stages);
   }
-  for (int64_t stage = 1; stage < stages; ++stage) {
+  for (int64_t stage = 1; stage <= stages; ++stage) {
     const auto first = [&](int64_t of) {
       return first_layer_of(of, stages, extents.layers, extents.dependent_layers);
     };
@@ -234,9 +234,12 @@ std::string Degrees::describe(int64_t ranks) const {
 
 int64_t first_layer_of(int64_t stage, int64_t stages, int64_t layers,
                        const std::vector<int64_t>& dependent_layers) {
-  int64_t first = stage * (layers / stages) + std::min(stage, layers % stages);
-  while (std::ranges::count(dependent_layers, first) > 0) --first;
-  return first;
+  const int64_t even = stage * (layers / stages) + std::min(stage, layers % stages);
+  for (int64_t distance = 0;; ++distance) {
+    for (const int64_t first : {even - distance, even + distance}) {
+      if (std::ranges::count(dependent_layers, first) == 0) return first;
+    }
+  }
 }
 
 }  // namespace switchyard::parallel

@@ -13,9 +13,10 @@ ModelConfig read_glm4_moe(ConfigReader& file) {
                                            .num_kv_heads = 8,
                                            .max_positions = 131072,
                                            .norm_eps = 1e-5});
-  // The default sizes would give an odd number of channels to RoPE.
+  // The published heads do not share out the width.
   read_heads(file, config,
-             {.head_dim = file.has("hidden_size") ? 0 : 128, .partial_rotary_factor = 0.5});
+             {.head_dim = config.hidden_size % config.num_heads == 0 ? 0 : 128,
+              .partial_rotary_factor = 0.5});
   config.attention.has_biases = file.flag("attention_bias", false);
   config.attention.omits_output_bias = true;
   if (file.flag("use_qk_norm", false)) config.attention.qk_norm = AttentionConfig::Norm::kEachHead;

@@ -44,6 +44,16 @@ std::vector<fs::path> find_weight_files(const fs::path& folder) {
 
 std::string layer_of(const std::string& name) { return name.substr(0, name.rfind('.')); }
 
+// transformers 5.27 gives Kimi K2.5's layers the name of those of its vision tower as it saves them.
+void rename_blocks_to_layers(std::map<std::string, Tensor>& tensors) {
+  const std::string saved = "language_model.model.blocks.";
+  for (auto next = tensors.lower_bound(saved); next != tensors.end() && next->first.starts_with(saved);) {
+    auto entry = tensors.extract(next++);
+    entry.key().replace(0, saved.size(), "language_model.model.layers.");
+    tensors.insert(std::move(entry));
+  }
+}
+
 // Without making floats of the codes.
 bool is_finite(const QuantizedWeight& weight) {
   const formats::Encoding& encoding = weight.scheme.weights;
@@ -74,6 +84,7 @@ StoredWeights::StoredWeights(const fs::path& folder, const json& quantization) :
     if (!shard.empty())
       reject("{} has the tensor {}, and so has another shard", file.string(), shard.begin()->first);
   }
+  rename_blocks_to_layers(tensors_);
 }
 
 void StoredWeights::read_quantization(const json& quantization) {

@@ -29,6 +29,9 @@ def rope(kind, **rest):
 
 
 YARN = rope("yarn")
+HYBRID = {"linear_key_head_dim": 16}
+# The judge ignores the indexer, yet wants one in each layer. It lacks deepseek32.
+UNINDEXED = {"index_topk": 64, "index_topk_freq": 1}
 MODELS = [
     ("qwen3_moe", {}),
     ("deepseek_v3", rope("yarn", mscale=0.7, mscale_all_dim=0.7)),
@@ -38,6 +41,20 @@ MODELS = [
     ("gpt_oss", {**YARN, "max_position_embeddings": 256}),
     ("llama", {**rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0), "mlp_bias": True}),
     ("qwen3", rope("yarn", attention_factor=1.3)),
+    ("mistral", {"sliding_window": None}),
+    ("qwen2", {"tie_word_embeddings": True}),
+    ("qwen2_moe", {}),
+    ("qwen3_next", HYBRID),
+    ("qwen3_5", HYBRID),
+    ("qwen3_5_moe", HYBRID),
+    ("deepseek_v2", {}),
+    ("kimi_k25", {"rms_norm_eps": 1e-5}),
+    ("glm4_moe", {}),
+    ("glm4_moe_lite", {}),
+    ("glm_moe_dsa", UNINDEXED),
+    ("minimax_m2", {}),
+    ("gemma3_text", {"num_hidden_layers": 6, "sliding_window_pattern": 6, "query_pre_attn_scalar": 32}),
+    ("gemma4", {}),
 ]
 MORE_MODELS = [
     ("deepseek_v3", {"rope_interleave": False}),

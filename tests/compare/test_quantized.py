@@ -32,7 +32,7 @@ def run(model, tokens):
 
 
 def load(folder, **options):
-    model, info = transformers.AutoModelForCausalLM.from_pretrained(
+    model, info = parity.auto_class(folder).from_pretrained(
         folder, output_loading_info=True, **options
     )
     assert not info["missing_keys"]

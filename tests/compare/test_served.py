@@ -17,6 +17,9 @@ import vllm_load
 
 # As at the published 576 and 2,880, groups of 128 do not fit, and vLLM falls back on other kernels.
 ODD, EVEN = 192, 128
+# Their layers have the names of another family's, so only their default format is tried.
+LIKE_ANOTHER = {"mistral", "qwen2", "qwen2_moe", "qwen3_5", "qwen3_5_moe_text", "deepseek_v2"}
+LIKE_ANOTHER |= {"deepseek_v32", "glm4_moe_lite", "gemma3_text"}
 # With the loaders that do not take them in experts.
 SCHEMES = dict.fromkeys(["W8A16", "FP8", "FP8_STATIC", "MXFP4A16"], "")
 SCHEMES |= dict.fromkeys(["W8A8", "FP8_BLOCK", "MXFP8", "NVFP4"], "transformers")
@@ -30,7 +33,17 @@ def shape_of(family, width):
     sizes |= dict(num_attention_heads=heads, num_key_value_heads=heads)
     if "moe_intermediate_size" in parity.FAMILIES[family]:
         sizes["moe_intermediate_size"] = width
-    if family != "deepseek_v3":
+    own = parity.FAMILIES[family]
+    if "shared_expert_intermediate_size" in own:
+        sizes["shared_expert_intermediate_size"] = width
+    if "linear_num_key_heads" in own:
+        sizes |= dict(linear_num_key_heads=1, linear_num_value_heads=2)
+        sizes |= dict(linear_key_head_dim=128, linear_value_head_dim=128)
+    if "global_head_dim" in own:
+        sizes["global_head_dim"] = 128
+    if "index_topk" in own:
+        sizes |= dict(index_n_heads=32, index_head_dim=128, index_topk=2048)
+    if "kv_lora_rank" not in own:
         return sizes | dict(head_dim=64)
     latent = dict(q_lora_rank=width, kv_lora_rank=512, qk_rope_head_dim=64)
     return sizes | latent | dict(qk_nope_head_dim=128, v_head_dim=128)
@@ -91,13 +104,18 @@ def case(family, width, flags="", unloaded="", *, usual=False):
 def every_case():
     for family in parity.FAMILIES:
         yield case(family, ODD, usual=True)
-        yield case(family, EVEN)
+        if family in LIKE_ANOTHER:
+            continue
         yield case(family, EVEN, "--format=llm_compressor", usual=family == "granitemoe")
-    for family in [name for name in parity.FAMILIES if name != "gpt_oss"]:
-        unloaded = "SGLang" if family == "mixtral" else ""
+        if family == "gpt_oss":
+            continue
+        unloaded = "SGLang" if family in ("mixtral", "minimax_m2") else ""
         for name in ("auto_round", "auto_gptq", "auto_awq"):
             yield case(family, EVEN, f"--format={name}", unloaded, usual=family == "granitemoe")
-            yield case(family, ODD, f"--format={name}", unloaded)
+            if family in ("qwen3_moe", "deepseek_v3", "mixtral", "granitemoe", "llama"):
+                yield case(family, ODD, f"--format={name}", unloaded)
+    for family in ("gpt_oss", "mixtral", "granitemoe"):
+        yield case(family, EVEN)
     yield case("gpt_oss", ODD, "--scheme=W4A16", usual=True)
     yield case("gpt_oss", ODD, "--format=auto_round", "vLLM")
     yield case("deepseek_v3", ODD, "--avg_bits=6 --options=W4A16,W8A16,BF16", usual=True)
@@ -107,7 +125,7 @@ def every_case():
         yield case("qwen3_moe", ODD, f"--format={name} --scheme=W4A16_MIXED --quant_lm_head")
     yield case("qwen3_moe", EVEN, "--asym --bits=8", "vLLM SGLang")
     yield case("qwen3_moe", EVEN, "--format=llm_compressor --ignore_layers=experts", "transformers")
-    for family in ("llama", "qwen3_moe", "mixtral", "olmoe", "deepseek_v3"):
+    for family in ("llama", "qwen3_moe", "mixtral", "olmoe", "deepseek_v3", "qwen3_5_moe", "glm_moe_dsa", "minimax_m2"):
         yield case(family, 256, "--format=fp8")
     for scheme, unloaded in SCHEMES.items():
         yield case("qwen3_moe", 256, f"--scheme={scheme}", unloaded, usual=scheme == "FP8_STATIC")

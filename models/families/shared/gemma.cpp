@@ -2,10 +2,15 @@
 
 #include <ATen/ATen.h>
 
+#include "models/hf/wrapper.h"
+
 namespace switchyard::models {
 
 ModelConfig read_gemma(ConfigReader& file, const char* architecture, int64_t vocab_size,
                        int64_t num_layers, int64_t window, int64_t pattern) {
+  // transformers would take a missing one for 0, and its wrappers need one.
+  if (!file.has("pad_token_id"))
+    file.write("pad_token_id", file.has(kOuterConfig) ? nlohmann::json(0) : nlohmann::json());
   ModelConfig config = read_decoder(file, {.architecture = architecture,
                                            .hidden_act = "gelu_pytorch_tanh",
                                            .vocab_size = vocab_size,
@@ -16,8 +21,6 @@ ModelConfig read_gemma(ConfigReader& file, const char* architecture, int64_t voc
                                            .max_positions = 131072,
                                            .tie_embeddings = true,
                                            .activation_key = "hidden_activation"});
-  // transformers would take a missing one for 0, and then not train that token's embedding.
-  if (!file.has("pad_token_id")) file.write("pad_token_id", nullptr);
   config.embedding_scale = std::sqrt(config.hidden_size);
   config.logit_cap = file.optional_real("final_logit_softcapping").value_or(0);
   config.head_dim = config.value_dim = file.size("head_dim", 256, 1 << 12);
