@@ -83,5 +83,18 @@ SHAPES = {
         seq=333,
         batch=6,
     ),
+    # Qwen3.5-35B-A3B at a quarter of its width, with heads of the published sizes.
+    "hybrid": Shape(
+        qwen3_moe(512, experts=64, top_k=8, size=128, vocab=8192)
+        | heads(4, 1, 256)
+        | {
+            "model_type": "qwen3_5_moe_text",
+            "shared_expert_intermediate_size": 128,
+            "linear_num_key_heads": 4,
+            "linear_num_value_heads": 8,
+        },
+        seq=1024,
+        batch=2,
+    ),
     "deepseek": small_job("deepseek_v3"),
 }

@@ -164,7 +164,8 @@ Tensor select_keys(const Tensor& q_BSHd, const Tensor& k_BNd, const Tensor& weig
     const Tensor score_BsN =
         own(weight_BSH).to(at::kFloat).unsqueeze(2).matmul(dots_BsHN).squeeze(2);
     const Tensor is_hidden_BsN =
-        ((index_N < own(first_BS).unsqueeze(2)) | (index_N > own(last_BS).unsqueeze(2))).expand_as(score_BsN);
+        ((index_N < own(first_BS).unsqueeze(2)) | (index_N > own(last_BS).unsqueeze(2)))
+            .expand_as(score_BsN);
     const Tensor best_BsK = score_BsN.masked_fill_(is_hidden_BsN, -INFINITY)
                                 .argsort(/*stable=*/true, 2, /*descending=*/true)
                                 .slice(2, 0, count);

@@ -27,6 +27,8 @@ struct Serving {
   // Its experts are served rounded only in the mxfp4 format, which no other family has.
   bool is_published_in_mxfp4 = false;
   bool is_published_packed = false;  // So `quantize` takes such a folder for the float model.
+  bool takes_renamed_experts =
+      true;  // As gate_proj, up_proj and down_proj, whatever its files say.
   bool takes_rounded_head = true;
   // Whether a format that leaves its experts float is worth choosing by default.
   bool accepts_float_experts = true;

@@ -57,7 +57,10 @@ GgufSpec minimax_m2_gguf(const ModelConfig& config) {
 }  // namespace
 
 Family minimax_m2_family() {
-  return {.model_types = {"minimax_m2"}, .read = read_minimax_m2, .gguf = minimax_m2_gguf};
+  return {.model_types = {"minimax_m2"},
+          .read = read_minimax_m2,
+          .gguf = minimax_m2_gguf,
+          .serving = {.takes_renamed_experts = false}};
 }
 
 }  // namespace switchyard::models

@@ -6,6 +6,8 @@ namespace switchyard::models {
 namespace {
 
 const FileLayout kInMemory;
+// A wrapper's in vLLM, a wrapper's in transformers, and that of a model of text only.
+constexpr const char* kBodies[] = {"language_model.model.", "model.language_model.", "model."};
 
 Location locate_in_stack(const FileTensor& tensor, const FileLayout& layout,
                          const std::string& block, std::string_view projection) {
@@ -93,16 +95,17 @@ std::string file_name(std::string name, const FileLayout& layout) {
 
 std::vector<std::string> known_names(const FileTensor& tensor, const FileLayout& layout) {
   std::vector<std::string> all{locate(tensor, layout).name};
-  if (layout.body != kInMemory.body)
-    all.push_back(
-        file_name(tensor.name, {.renames = layout.renames, .body = "model.language_model."}));
-  all.push_back(renamed(tensor.name, layout));
-  all.erase(std::ranges::unique(all).begin(), all.end());
+  for (const char* body : kBodies) {
+    if (layout.body == kInMemory.body && body != kInMemory.body) continue;
+    const std::string name = file_name(tensor.name, {.renames = layout.renames, .body = body});
+    std::erase(all, name);
+    all.push_back(name);
+  }
   return all;
 }
 
 FileLayout with_stored_body(FileLayout published, const std::map<std::string, Tensor>& tensors) {
-  for (const char* body : {"model.", "model.language_model.", "language_model.model."}) {
+  for (const char* body : kBodies) {
     if (tensors.contains(fmt::format("{}norm.weight", body))) published.body = body;
   }
   return published;

@@ -44,10 +44,12 @@ std::vector<fs::path> find_weight_files(const fs::path& folder) {
 
 std::string layer_of(const std::string& name) { return name.substr(0, name.rfind('.')); }
 
-// transformers 5.27 gives Kimi K2.5's layers the name of those of its vision tower as it saves them.
+// transformers 5.27 gives Kimi K2.5's layers the name of those of its vision tower as it saves
+// them.
 void rename_blocks_to_layers(std::map<std::string, Tensor>& tensors) {
   const std::string saved = "language_model.model.blocks.";
-  for (auto next = tensors.lower_bound(saved); next != tensors.end() && next->first.starts_with(saved);) {
+  for (auto next = tensors.lower_bound(saved);
+       next != tensors.end() && next->first.starts_with(saved);) {
     auto entry = tensors.extract(next++);
     entry.key().replace(0, saved.size(), "language_model.model.layers.");
     tensors.insert(std::move(entry));

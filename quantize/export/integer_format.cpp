@@ -3,6 +3,7 @@
 
 #include <set>
 
+#include "models/family.h"
 #include "models/hf/file_names.h"
 #include "quantize/export/folder_format.h"
 
@@ -59,8 +60,13 @@ class IntegerFormat : public PackedFormat {
     std::vector<Unloadable> all;
     if (layer.is_expert() && config.file_layout.interleaved)
       all.push_back({kVllm, "it leaves this family's experts unfilled, except in mxfp4"});
-    if (layer.is_expert() && config.file_layout.gate != models::FileLayout().gate)
-      all.push_back({"SGLang", "it knows only the published names, which llm_compressor keeps"});
+    if (layer.is_expert() && config.file_layout.gate != models::FileLayout().gate) {
+      constexpr const char* kReason =
+          "it knows only the published names, which llm_compressor keeps";
+      all.push_back({"SGLang", kReason});
+      if (!models::family_named(config.family).serving.takes_renamed_experts)
+        all.push_back({kVllm, kReason});
+    }
     if (layer.scheme && !has_served_groups(config, layer)) all.push_back({kVllm, kServedGroups});
     return all;
   }

@@ -231,6 +231,10 @@ FolderPlan PackedFormat::plan(const Layout& layout, const models::Carried& carri
   for (const TensorEntry& entry : carried.entries()) {
     if (!is_layer(entry.name, entry.shape)) continue;
     all.layers.push_back({{layer_of(entry.name)}});
+    // In vLLM, a wrapper's towers are at the top.
+    constexpr std::string_view kTop = "model.";
+    if (entry.name.starts_with(kTop) && !entry.name.starts_with(names.body))
+      all.layers.back().names.push_back(layer_of(entry.name.substr(kTop.size())));
     // vLLM looks the head of a prediction layer up under a shorter name.
     if (const size_t at = entry.name.find(".shared_head."); at != std::string::npos)
       all.layers.back().names.push_back(entry.name.substr(0, at) + ".head");

@@ -30,6 +30,7 @@ ON_TWO_RANKS = {
     "glm_moe_dsa": ("selective", {"tensor": 2, "expert": 2}),
     "minimax_m2": ("full", {"tensor": 2, "expert": 2}),
     "gemma3_text": ("selective", {"tensor": 2}),
+    "gemma3": ("none", {"pipeline": 2}),
     "gemma4": ("full", {"context": 2, "expert": 2}),
 }
 SHORT = {"original_max_position_embeddings": 16, "factor": 4.0}

@@ -53,7 +53,10 @@ MODELS = [
     ("glm4_moe_lite", {}),
     ("glm_moe_dsa", UNINDEXED),
     ("minimax_m2", {}),
-    ("gemma3_text", {"num_hidden_layers": 6, "sliding_window_pattern": 6, "query_pre_attn_scalar": 32}),
+    (
+        "gemma3_text",
+        {"num_hidden_layers": 6, "sliding_window_pattern": 6, "query_pre_attn_scalar": 32},
+    ),
     ("gemma4", {}),
 ]
 MORE_MODELS = [

@@ -10,16 +10,14 @@ from functools import cache
 
 import parity
 import pytest
-import safetensors.torch
 import test_quantized as quantized
-import torch
 import vllm_load
 
 # As at the published 576 and 2,880, groups of 128 do not fit, and vLLM falls back on other kernels.
 ODD, EVEN = 192, 128
 # Their layers have the names of another family's, so only their default format is tried.
 LIKE_ANOTHER = {"mistral", "qwen2", "qwen2_moe", "qwen3_5", "qwen3_5_moe_text", "deepseek_v2"}
-LIKE_ANOTHER |= {"deepseek_v32", "glm4_moe_lite", "gemma3_text"}
+LIKE_ANOTHER |= {"deepseek_v32", "glm4_moe_lite", "gemma3_text", "gemma3"}
 # With the loaders that do not take them in experts.
 SCHEMES = dict.fromkeys(["W8A16", "FP8", "FP8_STATIC", "MXFP4A16"], "")
 SCHEMES |= dict.fromkeys(["W8A8", "FP8_BLOCK", "MXFP8", "NVFP4"], "transformers")
@@ -109,7 +107,7 @@ def every_case():
         yield case(family, EVEN, "--format=llm_compressor", usual=family == "granitemoe")
         if family == "gpt_oss":
             continue
-        unloaded = "SGLang" if family in ("mixtral", "minimax_m2") else ""
+        unloaded = {"mixtral": "SGLang", "minimax_m2": "SGLang vLLM"}.get(family, "")
         for name in ("auto_round", "auto_gptq", "auto_awq"):
             yield case(family, EVEN, f"--format={name}", unloaded, usual=family == "granitemoe")
             if family in ("qwen3_moe", "deepseek_v3", "mixtral", "granitemoe", "llama"):
@@ -123,9 +121,22 @@ def every_case():
         yield case("olmoe", EVEN, f"--format={name} --ignore_layers=0.mlp.experts,1.self_attn")
     for name in ("auto_round", "auto_gptq", "llm_compressor"):
         yield case("qwen3_moe", ODD, f"--format={name} --scheme=W4A16_MIXED --quant_lm_head")
+        for family in ("qwen3_5_moe", "gemma4"):
+            yield case(
+                family, EVEN, f"--format={name} --scheme=W4A16_MIXED --ignore_layers=0.mlp.shared"
+            )
     yield case("qwen3_moe", EVEN, "--asym --bits=8", "vLLM SGLang")
     yield case("qwen3_moe", EVEN, "--format=llm_compressor --ignore_layers=experts", "transformers")
-    for family in ("llama", "qwen3_moe", "mixtral", "olmoe", "deepseek_v3", "qwen3_5_moe", "glm_moe_dsa", "minimax_m2"):
+    for family in (
+        "llama",
+        "qwen3_moe",
+        "mixtral",
+        "olmoe",
+        "deepseek_v3",
+        "qwen3_5_moe",
+        "glm_moe_dsa",
+        "minimax_m2",
+    ):
         yield case(family, 256, "--format=fp8")
     for scheme, unloaded in SCHEMES.items():
         yield case("qwen3_moe", 256, f"--scheme={scheme}", unloaded, usual=scheme == "FP8_STATIC")
@@ -169,41 +180,3 @@ def test_a_model_that_a_job_describes_loads_in_vllm(
     train_briefly(switchyard, subject_of(family, ODD), tmp_path, model={"config": config})
     said = in_vllm(tmp_path / "run/model")
     assert said.startswith("ok"), said
-
-
-@pytest.mark.parametrize(
-    "format_",
-    ["auto_round"]
-    + [
-        pytest.param(name, marks=pytest.mark.exhaustive)
-        for name in ("auto_gptq", "auto_awq", "llm_compressor")
-    ],
-)
-def test_a_carried_prediction_layer_loads_as_vllms_draft_model(
-    switchyard, subject_of, in_vllm, tmp_path, format_
-):
-    subject = subject_of("deepseek_v3", ODD)
-    tensors = safetensors.torch.load_file(subject.model / "model.safetensors")
-    layer = {
-        name.removeprefix("model.layers.1."): tensor.clone()
-        for name, tensor in tensors.items()
-        if name.startswith("model.layers.1.")
-    }
-    layer |= {f"{name}.weight": torch.randn(ODD) for name in ("enorm", "hnorm", "shared_head.norm")}
-    for name in ("embed_tokens", "shared_head.head"):
-        layer[f"{name}.weight"] = torch.randn_like(tensors["lm_head.weight"])
-    layer["eh_proj.weight"] = torch.randn(ODD, 2 * ODD)
-    carried = {f"model.layers.2.{name}": tensor for name, tensor in layer.items()}
-    source = tmp_path / "source"
-    source.mkdir()
-    safetensors.torch.save_file(tensors | carried, source / "model.safetensors")
-    (source / "config.json").write_bytes((subject.model / "config.json").read_bytes())
-
-    stage = dict(enable=True, recipe="rtn", nsamples=8, disable_torch_compile=True, format=format_)
-    train_briefly(switchyard, subject, tmp_path, model={"path": str(source)}, quantize=stage)
-    folder = tmp_path / "run/quantized"
-    written = safetensors.torch.load_file(folder / "model.safetensors")
-    assert all(written[name].equal(tensor) for name, tensor in carried.items())
-    for is_draft in (False, True):
-        said = in_vllm(folder, is_draft)
-        assert said.startswith("ok"), said

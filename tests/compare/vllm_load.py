@@ -35,6 +35,15 @@ STUBBED_MODULES = (
     "vllm.vllm_flash_attn._vllm_fa2_C",
     "vllm.vllm_flash_attn._vllm_fa3_C",
     "xgrammar",
+    "deep_gemm",
+    "vllm.model_executor.layers.fused_moe.router.bf16x3_router_gemm_sm90",
+    "vllm.model_executor.layers.mamba.ops.ssd_chunk_scan",
+    "vllm.compilation.backends",
+    # These need torchvision.
+    "transformers.models.gemma3.image_processing_gemma3",
+    "transformers.models.gemma4.image_processing_gemma4",
+    "transformers.models.qwen2_vl.image_processing_qwen2_vl",
+    "transformers.models.qwen3_vl.video_processing_qwen3_vl",
 )
 # What the compiled extension answers on an H100. Constructors look the activations up, but never
 # call them.
@@ -84,6 +93,9 @@ def pose_as_h100(scratch: str) -> None:
 
     # A child process would lack these stubs.
     registry._run_in_subprocess = lambda inspect: inspect()
+    from vllm.transformers_utils import processor
+
+    processor.cached_get_image_processor = MagicMock()  # Kimi's is code in its own folder.
     torch.cuda.Stream = torch.cuda.Event = MagicMock  # Shared experts get a stream of their own.
 
 

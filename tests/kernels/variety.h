@@ -30,6 +30,14 @@ inline void on_every_processor(const std::function<void()>& check) {
   at::set_num_threads(usual);
 }
 
+// A document starts at each position with this chance, and the first row is left whole.
+inline at::Tensor random_positions(int64_t rows, int64_t length, double chance) {
+  const at::Tensor index_BS = at::arange(length).expand({rows, length});
+  const at::Tensor starts_BS =
+      (at::rand({rows, length}) < chance) & (at::arange(rows) > 0).unsqueeze(1);
+  return index_BS - std::get<0>((index_BS * starts_BS).cummax(1));
+}
+
 // What a kernel leaves unwritten then shows up as NaN.
 inline void poison_free_memory() {
   for (const int64_t size : {64, 512, 2048, 1 << 22}) at::full({size}, NAN);

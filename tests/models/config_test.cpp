@@ -85,7 +85,7 @@ TEST(ModelConfig, WritesTheKeysWhoseDefaultsDifferBetweenLoaders) {
 }
 
 TEST(ModelConfig, WhatItWritesReadsBackUnchanged) {
-  for (const char* family : kFamilies) {
+  for (const std::string& family : kFamilies) {
     json file = tiny_family(family);
     file["a_key_of_another_tool"] = {1, 2};
     const json written = parse(file).json;
@@ -118,7 +118,23 @@ TEST(ModelConfig, RefusesByNameWhatItCannotDo) {
     ["gpt_oss", "layer_types", ["full_attention", "chunked_attention"]],
     ["llama", "rope_interleaved", true], ["llama", "sliding_window", 8],
     ["llama", "pad_token_id", [1]], ["llama", "num_attention_heads", 6],
-    ["llama", "is_causal", false], ["llama", "router", "sinkhorn"]])");
+    ["llama", "is_causal", false], ["llama", "router", "sinkhorn"],
+    ["mistral", "layer_types", ["full_attention", "sliding_attention"]],
+    ["qwen2", "use_mrope", true], ["qwen3_next", "linear_num_value_heads", 3],
+    ["qwen3_next", "linear_conv_kernel_dim", 9], ["qwen3_next", "partial_rotary_factor", 0.2],
+    ["qwen3_next", "layer_types", ["linear_attention", "sliding_attention"]],
+    ["qwen3_5_text", "attn_output_gate", false], ["qwen3_5_moe_text", "norm_topk_prob", false],
+    ["deepseek_v2", "norm_topk_prob", true], ["deepseek_v2", "topk_method", "noaux_tc"],
+    ["deepseek_v32", "q_lora_rank", null], ["deepseek_v32", "index_head_dim", 4],
+    ["deepseek_v32", "indexer_rope_interleave", true],
+    ["glm4_moe_lite", "mlp_layer_types", ["sparse", "dense"]],
+    ["glm_moe_dsa", "indexer_types", ["shared", "full", "full"]],
+    ["glm_moe_dsa", "index_topk_pattern", "FX"], ["minimax_m2", "qk_norm_type", "per_head"],
+    ["minimax_m2", "partial_rotary_factor", 0.25], ["gemma3_text", "attn_logit_softcapping", 50],
+    ["gemma4_text", "hidden_size_per_layer_input", 256], ["gemma4_text", "num_kv_shared_layers", 1],
+    ["gemma4_text", "use_bidirectional_attention", "all"],
+    ["gemma4_text", "rope_parameters", {"full_attention": {"rope_type": "yarn"}}],
+    ["gemma4_text", "per_layer_config", {"0": {"head_dim": 4}}]])");
   for (const json& each : cases) {
     const std::string key = each[1];
     EXPECT_THAT(rejection([&] { parse(tiny_family(each[0]), {{key, each[2]}}); }), HasSubstr(key))

@@ -2,7 +2,9 @@
 #include <torch/csrc/autograd/autograd.h>
 
 #include "kernels/attention.h"
+#include "tests/families.h"
 #include "tests/gpu/gpu_fixture.h"
+#include "tests/kernels/variety.h"
 #include "tests/parallel/training.h"
 
 namespace switchyard::test {
@@ -11,14 +13,6 @@ namespace {
 using enum Training::Where;
 using torch::autograd::grad;
 using GpuDocuments = OnGpu;
-
-// A document starts at each position with this chance, and the first row is left whole.
-Tensor random_positions(int64_t rows, int64_t length, double chance) {
-  const Tensor index_BS = at::arange(length).expand({rows, length});
-  const Tensor starts_BS =
-      (at::rand({rows, length}) < chance) & (at::arange(rows) > 0).unsqueeze(1);
-  return index_BS - std::get<0>((index_BS * starts_BS).cummax(1));
-}
 
 void expect_attention_like_a_mask(at::Device device, at::ScalarType type, double tolerance) {
   for (const auto& [queries, keys] : {std::pair(1, 2), {9, 9}, {7, 21}, {150, 300}}) {
@@ -85,19 +79,22 @@ TEST(Documents, AttentionMatchesAnExplicitMask) {
 }
 
 TEST(Documents, PackedOnesGiveWhatEachGivesAlone) {
-  const auto model = models::build_model(models::parse_model_config(tiny_config()));
-  models::initialize_weights(model->config(), nn::allocate_parameters(*model, at::kFloat), 1);
-  models::BlockRunner runner(model->config());
-  const Tensor ids = at::randint(200, {1, 20}, at::kLong);
-  Tensors positions;
-  Tensors alone;
-  for (const Tensor& document : ids.split_with_sizes({7, 1, 12}, 1)) {
-    positions.push_back(at::arange(document.size(1)).unsqueeze(0));
-    alone.push_back(model->decode(document, runner).x_BSD);
+  const Tensor ids = at::randint(200, {1, 90}, at::kLong);
+  for (const std::string& family : kFamilies) {
+    SCOPED_TRACE(family);
+    const auto model = models::build_model(models::parse_model_config(tiny_family(family)));
+    models::initialize_weights(model->config(), nn::allocate_parameters(*model, at::kFloat), 1);
+    models::BlockRunner runner(model->config());
+    Tensors positions;
+    Tensors alone;
+    for (const Tensor& document : ids.split_with_sizes({7, 1, 2, 67, 13}, 1)) {
+      positions.push_back(at::arange(document.size(1)).unsqueeze(0));
+      alone.push_back(model->decode(document, runner).x_BSD);
+    }
+    EXPECT_TRUE(
+        close(model->decode(ids, runner, at::cat(positions, 1)).x_BSD, at::cat(alone, 1), 2e-6));
+    EXPECT_FALSE(close(model->decode(ids, runner).x_BSD, at::cat(alone, 1), 1e-2));
   }
-  EXPECT_TRUE(
-      close(model->decode(ids, runner, at::cat(positions, 1)).x_BSD, at::cat(alone, 1), 2e-6));
-  EXPECT_FALSE(close(model->decode(ids, runner).x_BSD, at::cat(alone, 1), 1e-2));
 }
 
 TEST(Documents, PaddingChangesNeitherTheBalancingLossNorTheLoadNorTheGradients) {

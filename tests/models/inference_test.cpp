@@ -24,7 +24,7 @@ Tensor decode(const LanguageModel& model, const Tensor& ids_BS) {
 
 TEST(KvCache, EveryFamilyDecodesInPiecesAsItDoesAtOnce) {
   const Tensor ids = at::randint(300, {2, 30}, at::kLong);
-  for (const char* family : kFamilies) {
+  for (const std::string& family : kFamilies) {
     const auto model = random_model_of(tiny_family(family));
     models::KvCache cache(model->config());
     Tensors parts;

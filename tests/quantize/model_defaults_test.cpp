@@ -19,11 +19,14 @@ struct Fitted {
     for (const char* key : {"hidden_size", "intermediate_size", "moe_intermediate_size"})
       file[key] = width;
     file.update({{"head_dim", family == "olmoe" ? width / 4 : 64}, {"vocab_size", 320}});
-    if (family == "deepseek_v3") {
+    if (file.contains("kv_lora_rank")) {
       file.update({{"q_lora_rank", 128},
                    {"kv_lora_rank", 128},
                    {"qk_rope_head_dim", 32},
                    {"v_head_dim", 32}});
+    }
+    for (const char* key : {"shared_expert_intermediate_size", "global_head_dim"}) {
+      if (file.contains(key)) file[key] = 128;
     }
     file.update(changes);
     const models::ModelConfig config = models::parse_model_config(file);
@@ -43,10 +46,11 @@ struct Fitted {
 };
 
 TEST(ModelDefaults, EveryFamilyAtEveryWidthIsRoundedInAFormThatLoads) {
-  for (const std::string family : kFamilies) {
+  for (const std::string& family : kFamilies) {
     for (const auto& [width, group] : {std::pair(96, 32), {576, 64}, {1024, 128}, {2880, 64}}) {
       const Fitted fitted(family, width);
-      const char* format = family == "mixtral" ? "llm_compressor" : "auto_round";
+      const char* format =
+          family == "mixtral" || family == "minimax_m2" ? "llm_compressor" : "auto_round";
       EXPECT_EQ(fitted.choice(),
                 family == "gpt_oss" ? "MXFP4A16 mxfp4" : fmt::format("W4A16G{} {}", group, format));
       EXPECT_THAT(fitted.drawbacks(), IsEmpty()) << family << width;

@@ -1,6 +1,8 @@
 // Every family in every mode, against one eager process. tests/compare holds that to transformers.
 #include "tests/families.h"
 
+#include <ranges>
+
 #include "models/family.h"
 #include "tests/gpu/gpu_fixture.h"
 #include "tests/parallel/training.h"
@@ -10,9 +12,18 @@ namespace {
 
 using enum Training::Where;
 
+TEST(Families, TheTestsKnowAllThatShip) {
+  EXPECT_THAT(kFamilies, ::testing::UnorderedElementsAreArray(
+                             std::vector(std::views::keys(models::families()).begin(),
+                                         std::views::keys(models::families()).end())));
+}
+
+// A family whose layers another has too takes one mode, and its neighbour the next.
 TEST(Families, EachCompilesOnceInEveryCheckpointingMode) {
-  for (const char* family : kFamilies) {
-    for (const char* mode : kCheckpointingModes) {
+  for (size_t turn = 0; const std::string& family : kFamilies) {
+    const std::span all(kCheckpointingModes);
+    const bool is_unlike = std::ranges::count(kUnlikeFamilies, family) > 0;
+    for (const char* mode : is_unlike ? all.subspan(0) : all.subspan(turn++ % all.size(), 1)) {
       SCOPED_TRACE(fmt::format("{} {}", family, mode));
       // With Adam's usual epsilon, the rounding in a key bias's gradient would be a whole update.
       const Flags flags{family_flag(family), "--moe.z_loss_coeff=0.01", "--optimizer.eps=1"};
@@ -31,14 +42,15 @@ TEST(Families, ANameIsTakenOnlyOnceAndNeedsAReader) {
 }
 
 TEST(Families, TheSmallJobsLearn) {
-  for (const char* family : kFamilies) {
+  for (const std::string& family : kFamilies) {
     const Scratch scratch;
     const std::string text = scratch.write("text.txt", std::string(999, 'a'));
     const Flags flags{"--data.train=" + text,   "--data.validation=[]",
                       "--compile.enable=false", "--training={seq_len: 8, global_batch_size: 2}",
                       "--job.device=cpu",       "--lr_scheduler.warmup_steps=0"};
+    const std::string name = family.substr(0, family.find("_text"));
     const trainer::Inputs inputs(
-        trainer::read_job(fmt::format("configs/small/{}.yaml", family), flags), 1);
+        trainer::read_job(fmt::format("configs/small/{}.yaml", name), flags), 1);
     EXPECT_EQ(inputs.config.family, family);
     trainer::Trainer trainer(inputs, {});
     const double first = trainer.step().loss;
@@ -49,7 +61,7 @@ TEST(Families, TheSmallJobsLearn) {
 using GpuFamilies = OnGpu;
 
 TEST_P(GpuFamilies, InBFloat16EachFollowsTheCpuWithoutWaiting) {
-  for (const char* family : kFamilies) {
+  for (const std::string& family : kFamilies) {
     SCOPED_TRACE(family);
     const Flags flags{family_flag(family), "--training={seq_len: 8, global_batch_size: 2}",
                       "--compile.enable=false", "--moe.aux_loss_scope=batch"};
@@ -78,7 +90,7 @@ void expect_like_one_process(const Flags& job, const std::map<int64_t, Words>& l
 }
 
 TEST(Layouts, EveryFamilyMatchesOneProcess) {
-  for (const char* family : kFamilies) {
+  for (const char* family : kUnlikeFamilies) {
     SCOPED_TRACE(family);
     expect_like_one_process(
         {family_flag(family, {{"intermediate_size", 37}}), "--moe.z_loss_coeff=0.01"},
@@ -89,6 +101,17 @@ TEST(Layouts, EveryFamilyMatchesOneProcess) {
          {8,
           {"tensor=2 context=2 pipeline=2 expert=4 microbatch=8 "
            "--activation_checkpoint.mode=full"}}});
+  }
+}
+
+TEST(Layouts, SoDoesAPredictionLayer) {
+  for (const char* family : {"glm_moe_dsa", "qwen3_5_moe_text"}) {
+    expect_like_one_process(
+        {family_flag(family), "--mtp.loss_coeff=0.3", "--moe.aux_loss_scope=batch",
+         "--moe.aux_loss_coeff=0.1", "--compile.enable=false"},
+        {{2, {"shard=2", "tensor=2 expert=2", "context=2", "pipeline=2 microbatch=4"}},
+         {4, {"pipeline=2 expert=2 microbatch=2 --activation_checkpoint.mode=full"}},
+         {8, {"tensor=2 context=2 pipeline=2 microbatch=4"}}});
   }
 }
 

@@ -1,6 +1,7 @@
 #include "models/hf/carried.h"
 
 #include "formats/packed_layer.h"
+#include "models/hf/file_names.h"
 #include "tests/families.h"
 #include "tests/trainer/runs.h"
 #include "trainer/checkpoint/export.h"
@@ -82,6 +83,71 @@ TEST_F(CarriedModel, ItSurvivesTrainingQuantizingAndExportWithoutItsSource) {
             carried.size());
 }
 
+// A multimodal Qwen3.5 with a tower, and with no prediction layer at first.
+TEST(WrappedModel, ItsTowerAndATrainedPredictionLayerReachEveryOutput) {
+  const Scratch scratch;
+  const json outer = {{"model_type", "qwen3_5_moe"},
+                      {"vision_config", {{"depth", 1}}},
+                      {"text_config", tiny_family("qwen3_5_moe_text")}};
+  const std::string tower = "model.visual.merger.weight";
+  std::map<std::string, Tensor> stored{{tower, at::randn({32, 64}).to(at::kHalf)}};
+  const auto shapes = models::build_model(models::parse_model_config(outer));
+  for (const models::FileTensor& tensor : models::file_tensors(*shapes))
+    stored[models::locate(tensor, shapes->config().file_layout).name] =
+        0.1 * at::randn(tensor.sizes);
+  scratch.write("source/config.json", outer.dump());
+  formats::write_safetensors(scratch / "source/model.safetensors", stored);
+  const auto train = [&](const Words& flags) {
+    trainer::run_job(
+        tiny_job(scratch,
+                 Words{"--model.config=null", "--model.path=" + (scratch / "source").string(),
+                       "--optimizer.lr=1e-3", "--compile.enable=false", "--mtp.loss_coeff=0.1",
+                       "--checkpoint={enable: true, interval: 2, export_dtype: bfloat16}"} +
+                     flags),
+        world());
+  };
+  train({"--training.steps=2"});
+  train({"--quantize={enable: true, recipe: rtn, disable_torch_compile: true}"});
+  trainer::export_checkpoint(scratch / "out", {scratch / "exported"});
+
+  const auto trained = formats::read_safetensors(scratch / "out/model/model.safetensors");
+  EXPECT_EQ(trained.at("model.language_model.layers.0.linear_attn.A_log").dtype(), at::kFloat);
+  for (const char* folder : {"out/model", "out/quantized", "exported"}) {
+    SCOPED_TRACE(folder);
+    const auto tensors = formats::read_safetensors(scratch / folder / "model.safetensors");
+    EXPECT_TRUE(close(tensors.at(tower), stored.at(tower), 0));
+    for (const char* name : {"mtp.fc.weight", "mtp.layers.0.mlp.shared_expert.up_proj.weight"})
+      EXPECT_TRUE(close(tensors.at(name), trained.at(name), 0)) << name;
+    json written = read_json_object(scratch / folder / "config.json");
+    EXPECT_EQ(written["model_type"], outer["model_type"]);
+    EXPECT_EQ(written["vision_config"], outer["vision_config"]);
+    EXPECT_EQ(written["text_config"]["mtp_num_hidden_layers"], 1);
+  }
+}
+
+TEST_F(CarriedModel, OnceTrainedItHasCopiesOfTheEmbeddingAndTheHead) {
+  for (const char* norm : {"hnorm.weight", "shared_head.norm.weight"})
+    stored[kLayer + norm] = at::ones({32});
+  stored[kLayer + "embed_tokens.weight"] = stored["model.embed_tokens.weight"].clone();
+  write_source();
+  trainer::run_job(
+      tiny_job(scratch, {"--model.config=null", "--model.path=" + (scratch / "source").string(),
+                         "--optimizer.lr=1e-3", "--compile.enable=false", "--mtp.loss_coeff=0.1",
+                         "--checkpoint.enable=true"}),
+      world());
+  trainer::export_checkpoint(scratch / "out", {scratch / "exported"});
+  const auto tensors = formats::read_safetensors(scratch / "out/model/model.safetensors");
+  EXPECT_TRUE(
+      tensors.at(kLayer + "embed_tokens.weight").equal(tensors.at("model.embed_tokens.weight")));
+  EXPECT_TRUE(tensors.at(kLayer + "shared_head.head.weight").equal(tensors.at("lm_head.weight")));
+  const Tensor before = stored[kLayer + "eh_proj.weight"].to(at::kFloat);
+  EXPECT_TRUE(close(tensors.at(kLayer + "eh_proj.weight"), before, 0.01));
+  EXPECT_FALSE(tensors.at(kLayer + "eh_proj.weight").equal(before));
+  const auto exported = formats::read_safetensors(scratch / "exported/model.safetensors");
+  EXPECT_EQ(exported.size(), tensors.size());
+  for (const auto& [name, tensor] : tensors) EXPECT_TRUE(exported.at(name).equal(tensor)) << name;
+}
+
 TEST_F(CarriedModel, QuantizedTensorsBecomeFloats) {
   const std::string layer = kLayer + "eh_proj";
   config["quantization_config"] = {{"quant_method", "fp8"}, {"weight_block_size", {32, 32}}};
@@ -116,7 +182,7 @@ TEST_F(CarriedModel, ItsTablesGrowWithTheVocabulary) {
 TEST_F(CarriedModel, AConfigPromisesOnlyWhatIsThere) {
   const auto described = [&](const models::ModelConfig& model) {
     json written = model.json;
-    models::Carried(scratch / "source", model).describe(written);
+    models::Carried(scratch / "source", model).describe(model, written);
     return written;
   };
   models::ModelConfig changed = write_source();

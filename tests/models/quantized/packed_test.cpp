@@ -151,7 +151,7 @@ TEST_F(PackedModel, EachFamilyGivesTheLogitsOfItsExpandedWeightsAndHoldsNoneOfTh
     if (name.find("experts.2.") != std::string::npos) return Scheme{{kAsymmetric, 3, 32}};
     return scheme_named(name.find("o_proj") != std::string::npos ? "W8A16" : "W4A16G32");
   };
-  for (const std::string name : kFamilies) {
+  for (const std::string& name : kFamilies) {
     SCOPED_TRACE(name);
     write(family(name), "auto_round", scheme_named("W4A16G32"), mixed);
     LoadedModel packed = load();
@@ -175,7 +175,7 @@ TEST_F(PackedModel, EachFamilyGivesThePlainLogitsInItsFormForInference) {
         name.find("experts.") != std::string::npos || name.ends_with("o_proj.weight");
     return rounds ? std::optional(scheme_named("W4A16G32")) : std::nullopt;
   };
-  for (const std::string name : kFamilies) {
+  for (const std::string& name : kFamilies) {
     for (const at::ScalarType stored : {at::kFloat, at::kBFloat16}) {
       SCOPED_TRACE(name + " in " + c10::toString(stored));
       json config = family(name);

@@ -50,6 +50,8 @@ json runnable(const std::string& family) {
   for (const char* key : {"mlp_only_layers", "clip_qkv", "use_sliding_window"}) config.erase(key);
   if (family == "mixtral") config.erase("sliding_window");
   if (family == "olmoe") config["num_key_value_heads"] = 4;
+  if (family == "mistral") config["sliding_window"] = nullptr;
+  if (family == "gemma3_text") config["sliding_window_pattern"] = 6;
   return config;
 }
 
@@ -117,7 +119,7 @@ TEST(Gguf, EveryTypeIsReadBackExactly) {
 }
 
 TEST(Gguf, EveryFamilyIsReadBackExactly) {
-  for (const char* family : kFamilies) {
+  for (const std::string& family : kFamilies) {
     SCOPED_TRACE(family);
     GgufCase("gguf:q4_0", family).expect_round_trip();
   }
