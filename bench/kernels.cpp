@@ -16,7 +16,10 @@
 #include "kernels/optimizer_step.h"
 #include "kernels/packed_matmul.h"
 #include "kernels/permute.h"
+#include "kernels/recurrent/causal_conv.h"
+#include "kernels/recurrent/delta_rule.h"
 #include "kernels/routed_matmul.h"
+#include "kernels/sparse_attention.h"
 #include "models/hf/weights.h"
 #include "models/layers/rope.h"
 #include "quantize/tuning/quantizer.h"
@@ -375,6 +378,42 @@ void add(const std::string& name, Function function, Args... args) {
       ->Unit(benchmark::kMillisecond);
 }
 
+// Forward and backward, with Qwen3.5's heads, on a sequence of `times` the usual length.
+void delta_rule(State& state, const Shape& s, int64_t times,
+                decltype(kernels::gated_delta_rule)* rule) {
+  const int64_t length = times * s.positions;
+  const auto unit = [&] {
+    return (s.random({1, length, 2, 128}) / std::sqrt(128)).requires_grad_();
+  };
+  const auto share = [&](double sign) {
+    return (sign * at::rand({1, length, 4}, s.options.dtype(at::kFloat))).requires_grad_();
+  };
+  const Tensors in{unit(), unit(), s.leaf({1, length, 4, 128}), share(-0.1), share(1)};
+  const Tensor grad = at::randn_like(in[2]);
+  repeat(state, [&] {
+    torch::autograd::grad({rule({in[0], in[1], in[2], in[3], in[4]}).y_BSHe}, in, {grad});
+  });
+  count_flops(state, 9 * grad.numel() * 128);
+}
+
+// Forward and backward.
+void causal_conv(State& state, const Shape& s, decltype(kernels::causal_conv_silu)* convolve) {
+  const Tensors in{s.leaf({1, s.positions, 4 * s.width}), s.leaf({4 * s.width, 4})};
+  const Tensor grad = at::randn_like(in[0]);
+  repeat(state, [&] { torch::autograd::grad({convolve(in[0], in[1], {})}, in, {grad}); });
+}
+
+// Forward and backward. Each query sees every eighth of its keys.
+void sparse_attention(State& state, const Shape& s, decltype(kernels::sparse_attention)* attend) {
+  const auto heads = [&] { return s.leaf({1, 8, s.positions, s.head_dim}); };
+  const Tensors in{heads(), heads(), heads()};
+  const Tensor index = at::arange(s.positions, s.options.dtype(at::kInt));
+  const Tensor keys = (index.view({1, -1, 1}) - index.slice(0, 0, s.positions, 8)).clamp_min(-1);
+  const Tensor grad = at::randn_like(in[0]);
+  repeat(state,
+         [&] { torch::autograd::grad({attend(in[0], in[1], in[2], keys, 0.1)}, in, {grad}); });
+}
+
 void add_all() {
   namespace plain = kernels::reference;
   add("mm/fast", dense_mm, &kernels::mm);
@@ -410,6 +449,13 @@ void add_all() {
   add("packed_attention/reference", packed_attention, &plain::causal_attention);
   add("sliding_attention/fast", sliding_attention, &kernels::causal_attention);
   add("sliding_attention/reference", sliding_attention, &plain::causal_attention);
+  add("sparse_attention/fast", sparse_attention, &kernels::sparse_attention);
+  add("sparse_attention/reference", sparse_attention, &plain::sparse_attention);
+  add("delta_rule/fast", delta_rule, 1, &kernels::gated_delta_rule);
+  add("delta_rule/ten_times_as_long", delta_rule, 10, &kernels::gated_delta_rule);
+  add("delta_rule/reference", delta_rule, 1, &plain::gated_delta_rule);
+  add("causal_conv/fast", causal_conv, &kernels::causal_conv_silu);
+  add("causal_conv/reference", causal_conv, &plain::causal_conv_silu);
   add("loss_head/fast", loss_head, true);
   add("loss_head/reference", loss_head, false);
   add("log_probs/fast", log_probs, true);

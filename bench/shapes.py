@@ -54,6 +54,10 @@ def small_job(family: str) -> Shape:
     job = yaml.safe_load((CONFIGS / f"small/{family}.yaml").read_text())
     config, training = job["model"]["config"], job["training"]
     config = {"vocab_size": 257, "num_key_value_heads": config["num_attention_heads"], **config}
+    if family.startswith(("qwen3_5", "gemma")):  # Those names are of multimodal models.
+        config["model_type"] += "_text"
+    if family == "gemma4":  # transformers' default has per-layer embeddings.
+        config["hidden_size_per_layer_input"] = 0
     return Shape(config, training["seq_len"], training["global_batch_size"])
 
 

@@ -27,7 +27,8 @@ EVAL_SEQ = 512
 NEW_TOKENS = 48
 CALIBRATION = ["--nsamples=8", "--seqlen=64", "--batch-size=2"]
 GROUPS = ["--bits=4", "--group-size=32"]
-FAMILIES = sorted(path.stem for path in CONFIGS.glob("small/*.yaml"))
+# transformers knows Kimi K2 only as DeepSeek-V3.
+FAMILIES = sorted({path.stem for path in CONFIGS.glob("small/*.yaml")} - {"kimi_k2"})
 PIPELINE = "pipeline_parallel_degree: 2, pipeline_parallel_schedule: "
 LAYOUTS = {
     **{name.replace(", ", "+").replace(" ", "-"): k for name, k in layouts.LAYOUTS.items() if k},

@@ -15,7 +15,7 @@ void parse(std::string_view file) {
 }
 
 // Few mutations keep a header's length right, so the first line is also tried as a header.
-void parse_with_length(std::string_view input) {
+void parse_l2_normalized(std::string_view input) {
   const uint64_t length = std::min(input.find('\n'), input.size());
   parse(std::string(reinterpret_cast<const char*>(&length), sizeof length).append(input));
 }
@@ -26,5 +26,5 @@ void parse_with_length(std::string_view input) {
 int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace switchyard::fuzz;
   run(data, size, parse);
-  return run(data, size, parse_with_length);
+  return run(data, size, parse_l2_normalized);
 }

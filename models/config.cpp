@@ -80,9 +80,13 @@ std::vector<std::string> keys_of_router(const RouterReader& read) {
 void merge_rope(json& base, const json& overrides) {
   constexpr const char* kBesideScaling[] = {"rope_theta", "partial_rotary_factor"};
   const auto is_given = [&](const char* key) { return overrides.contains(key); };
+  const auto is_by_layer_type = [](const json& config) {
+    const json& sections = member(config, "rope_parameters");
+    return sections.contains("full_attention") || sections.contains("sliding_attention");
+  };
   const bool scales = is_given("rope_scaling");
   if ((!scales && !is_given("rope_parameters") && std::ranges::none_of(kBesideScaling, is_given)) ||
-      member(base, "rope_parameters").contains("full_attention"))
+      is_by_layer_type(base) || is_by_layer_type(overrides))
     return;
   json section;
   for (const char* key : {"rope_parameters", "rope_scaling"}) {

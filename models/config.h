@@ -39,7 +39,7 @@ struct RopeConfig {
   double kept = 0;
   double amplitude = 1;     // Of the sines and cosines.
   double softmax_gain = 1;  // The part of YaRN's temperature that DeepSeek puts on all channels.
-  int64_t still_pairs = 0;  // So many of the lowest frequencies are zero.
+  int64_t unrotated_pairs = 0;  // So many of the lowest frequencies are zero.
 };
 
 // For GroupedQueryAttention.

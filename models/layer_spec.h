@@ -28,6 +28,7 @@ struct MixerCost {
   int64_t saved_cheap = 0;   // Those that it computes again.
   int64_t exchanged = 0;     // Numbers that other ranks get under context parallelism.
   int64_t redistributed = 0;  // Those that go from a rank's positions to the ranks of their heads.
+  int64_t gpu_workspace = 0;  // Bytes that a GPU needs during its backward pass alone.
 };
 
 // For sparse attention, in which each query sees only the keys that were selected for it.

@@ -34,17 +34,17 @@ Tensor gather_rope_table(const Tensor& table, const Span& span, const parallel::
 
 Tensor Mixer::forward(const Tensor& x_BSD, const Tensor& cos, const Tensor& sin,
                       const Tensor& positions_BS) const {
-  return compute_apart(x_BSD, {cos, sin, positions_BS});
+  return compute_and_check_isolation(x_BSD, {cos, sin, positions_BS});
 }
 
-Tensor Mixer::compute_apart(const Tensor& x_BSD, const Span& span) const {
+Tensor Mixer::compute_and_check_isolation(const Tensor& x_BSD, const Span& span) const {
   Tensor y_BSD = compute(x_BSD, span);
   if (span.positions_BS.defined() && !isolates_documents_) reject_isolated_documents("a mixer");
   return y_BSD;
 }
 
 Tensor Mixer::run(const Tensor& x_BSD, const Span& span) const {
-  Tensor y_BSD = compute_apart(x_BSD, span);
+  Tensor y_BSD = compute_and_check_isolation(x_BSD, span);
   std::vector<Tensor> seen{x_BSD, span.cos, span.sin, span.positions_BS, y_BSD};
   std::erase_if(seen, [](const Tensor& x) { return !x.defined(); });
   finish_call(seen);

@@ -51,7 +51,7 @@ class Mixer : public nn::Layer<Mixer> {
   friend std::unique_ptr<Mixer> make_mixer(const ModelConfig&, const LayerConfig&,
                                            const parallel::SequenceSplit&);
 
-  Tensor compute_apart(const Tensor& x_BSD, const Span& span) const;
+  Tensor compute_and_check_isolation(const Tensor& x_BSD, const Span& span) const;
   // From [B, S, D] to the same. A position's result must not depend on later ones.
   virtual Tensor compute(const Tensor& x_BSD, const Span& span) const = 0;
 

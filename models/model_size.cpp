@@ -74,7 +74,7 @@ FlopCounter::FlopCounter(const ModelConfig& config,
           layer.norms.mlp_input, std::string("mlp"), layer.norms.mlp_output}) {
       const auto part = parameters_under(block, fmt::format("model.layers.{}.{}.", i, name));
       for (const nn::NamedParameter& weight : part) {
-        if (weight.name.find(".indexer.") != std::string::npos) continue;
+        if (layer.mixer.selection.count > 0 && weight.slot->is_frozen()) continue;  // An indexer's.
         const bool is_stack = weight.slot->sharding() == nn::Sharding::kByExpert;
         (is_stack ? per_routed_token_ : per_token_) += size_of(weight) * passes.of_weight(weight);
       }

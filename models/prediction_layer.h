@@ -18,6 +18,7 @@ bool is_of_prediction_layer(const std::string& name, const ModelConfig& config);
 class PredictionLayer final : public nn::Module, public nn::BuiltIn {
  public:
   static constexpr const char* kPath = "model.prediction.";
+  static constexpr const char* kProjection = "model.prediction.eh_proj.weight";
 
   struct Input {
     Tensor hidden_BSD;

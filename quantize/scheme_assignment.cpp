@@ -36,16 +36,18 @@ bool has_even_sides(const FileTensor& tensor) {
   return tensor.sizes[0] % 32 == 0 && tensor.sizes[1] % 32 == 0;
 }
 
+bool is_served_as_floats(const Layout& layout, const FileTensor& tensor) {
+  return std::ranges::any_of(
+      models::family_named(layout.config.family).serving.floats,
+      [&](const std::string& part) { return tensor.name.find(part) != std::string::npos; });
+}
+
 // By served_name(): those that stay float unless asked for, since one of the matrices that a server
-// fuses has a side that 32 does not divide, or since the family's servers want floats.
+// fuses has a side that 32 does not divide.
 std::set<std::string> find_unfit(const Layout& layout) {
   std::set<std::string> unfit;
-  const models::Serving& serving = models::family_named(layout.config.family).serving;
   for (const FileTensor& tensor : linear_weights(layout)) {
-    const auto is_named = [&](const auto& part) {
-      return tensor.name.find(part) != std::string::npos;
-    };
-    if (!has_even_sides(tensor) || std::ranges::any_of(serving.floats, is_named))
+    if (!has_even_sides(tensor) && !is_served_as_floats(layout, tensor))
       unfit.insert(served_name(layout.config, tensor));
   }
   return unfit;
@@ -197,7 +199,7 @@ Layout choose_layout(const Plan& plan, const models::ModelConfig& config,
           "{}quant_lm_head: this model's head is its embedding, which stays float", plan.prefix);
   const std::set<std::string> unfit = find_unfit(layout);
   for (const FileTensor& tensor : linear_weights(layout)) {
-    if (unfit.contains(served_name(layout.config, tensor)) ||
+    if (unfit.contains(served_name(layout.config, tensor)) || is_served_as_floats(layout, tensor) ||
         (tensor.name == kHead && !plan.rounds_head))
       continue;
     layout.schemes[tensor.name] = tensor.expert ? plan.scheme : plan.scheme_outside_experts;

@@ -69,7 +69,8 @@ parallel::ShardedWeights Stages::parallelize() {
   runner_.regions = models::BlockRegions(options);
   runner_.mark_routed_tokens = job.compile.mark_routed_tokens;
   runner_.with_weights = [this](int64_t layer, const std::function<Tensors()>& forward) {
-    if (layer == inputs_.config.num_layers) return forward();  // It is the head's turn already.
+    // The prediction block is in the head's unit, which is already gathered.
+    if (layer == inputs_.config.num_layers) return forward();
     return weights_.run({block_units_.at(layer)}, forward);
   };
 

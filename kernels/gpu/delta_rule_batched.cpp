@@ -132,3 +132,9 @@ void differentiate_batched(const DeltaRuleInput& in, const Tensor& dy_BSHe, cons
 }
 
 }  // namespace switchyard::kernels::delta_rule
+
+// The most tensors of each kind that differentiate_batched() holds at once.
+int64_t switchyard::kernels::delta_rule_workspace(int64_t key_dim, int64_t value_dim) {
+  using delta_rule::kChunk;
+  return 4 * (10 * key_dim + 5 * value_dim + 10 * kChunk + 3 * key_dim * value_dim / kChunk);
+}

@@ -32,6 +32,8 @@ struct DeltaRuleOutput {
 // It works on a chunk of positions at a time, with matmuls in float32. The backward pass saves only
 // the inputs, and time and memory are linear in S.
 DeltaRuleOutput gated_delta_rule(const DeltaRuleInput& in);
+// The bytes that its backward pass needs on a GPU, for each position and head.
+int64_t delta_rule_workspace(int64_t key_dim, int64_t value_dim);
 
 namespace reference {
 DeltaRuleOutput gated_delta_rule(const DeltaRuleInput& in);  // One position at a time.

@@ -4,20 +4,27 @@
 namespace switchyard::models {
 namespace {
 
-// The keys of transformers 4 outrank the sections, so that a job can set them.
-void take_older_rope_keys(ConfigReader& file) {
+// transformers 5 has a section for each type of layer, and transformers 4 has three keys.
+nlohmann::json read_rope_sections(ConfigReader& file) {
   nlohmann::json all = file.peek("rope_parameters");
-  if (all.is_null()) all = nlohmann::json::object();
-  const auto set = [&](const char* layer_type, const nlohmann::json& values) {
-    if (all.is_object()) all[layer_type].merge_patch(values);
+  const auto take = [&](const char* key, const char* layer_type, const nlohmann::json& values) {
+    require(values.is_object() && (all.is_null() || all.is_object()),
+            "{} and rope_parameters must be sections", key);
+    for (const auto& [name, value] : values.items()) {
+      const nlohmann::json& other = member(member(all, layer_type), name.c_str());
+      require(other.is_null() || other == value,
+              "{} and rope_parameters.{}.{} are one setting, but differ; set one of them to null",
+              key, layer_type, name);
+    }
+    all[layer_type].merge_patch(values);
   };
   if (const nlohmann::json scaling = file.peek("rope_scaling"); !scaling.is_null())
-    set("full_attention", scaling);
+    take("rope_scaling", "full_attention", scaling);
   for (const auto& [key, layer_type] : {std::pair("rope_theta", "full_attention"),
                                         std::pair("rope_local_base_freq", "sliding_attention")}) {
-    if (const auto theta = file.optional_real(key)) set(layer_type, {{"rope_theta", *theta}});
+    if (const auto theta = file.optional_real(key)) take(key, layer_type, {{"rope_theta", *theta}});
   }
-  file.write("rope_parameters", all);
+  return all;
 }
 
 ModelConfig read_gemma3(ConfigReader& file) {
@@ -27,9 +34,10 @@ ModelConfig read_gemma3(ConfigReader& file) {
   file.only_if_given("use_bidirectional_attention", false);
   config.centres_norms = true;
   config.attention.scale = 1 / std::sqrt(file.size("query_pre_attn_scalar", 256));
-  take_older_rope_keys(file);
-  config.rope = read_rope_of_layers(file, "full_attention", config.head_dim, 1e6);
-  config.window_rope = read_rope_of_layers(file, "sliding_attention", config.head_dim, 1e4);
+  nlohmann::json sections = read_rope_sections(file);
+  config.rope = read_rope_of_layers(sections, "full_attention", config.head_dim, 1e6);
+  config.window_rope = read_rope_of_layers(sections, "sliding_attention", config.head_dim, 1e4);
+  if (!file.peek("rope_parameters").is_null()) file.write("rope_parameters", sections);
   return config;
 }
 
@@ -44,7 +52,7 @@ GgufSpec gemma3_gguf(const ModelConfig& config) {
   GgufSpec spec = gemma_gguf(config, "gemma3");
   spec.limits.insert(spec.limits.end(),
                      {{is_regular, "with full_attention in every sixth layer alone"},
-                      {config.rope.still_pairs == 0, "without the rope_type proportional"},
+                      {config.rope.unrotated_pairs == 0, "without the rope_type proportional"},
                       {config.json.at("query_pre_attn_scalar") == scalar,
                        fmt::format("with query_pre_attn_scalar = {}", scalar)}});
   return spec;

@@ -87,13 +87,12 @@ void read_gemma4_attention(ConfigReader& file, ModelConfig& config) {
   require(config.num_heads % kv_heads == 0,
           "num_global_key_value_heads = {} must divide num_attention_heads = {}", kv_heads,
           config.num_heads);
-  if (file.peek("rope_parameters").is_null()) {
-    file.write(
-        "rope_parameters",
-        {{"full_attention", {{"rope_type", "proportional"}, {"partial_rotary_factor", 0.25}}}});
-  }
-  config.rope = read_rope_of_layers(file, "full_attention", head_dim, 1e6);
-  config.window_rope = read_rope_of_layers(file, "sliding_attention", config.head_dim, 1e4);
+  nlohmann::json sections = file.peek("rope_parameters");
+  if (sections.is_null())
+    sections["full_attention"] = {{"rope_type", "proportional"}, {"partial_rotary_factor", 0.25}};
+  config.rope = read_rope_of_layers(sections, "full_attention", head_dim, 1e6);
+  config.window_rope = read_rope_of_layers(sections, "sliding_attention", config.head_dim, 1e4);
+  file.write("rope_parameters", sections);
 
   const auto globally = [=](ModelConfig usual) {
     usual.head_dim = usual.value_dim = head_dim;
@@ -105,6 +104,7 @@ void read_gemma4_attention(ConfigReader& file, ModelConfig& config) {
       attention_spec(globally(config), [=](const ModelConfig& usual, const auto&... rest) {
         return std::make_unique<GroupedQueryAttention>(globally(usual), rest...);
       });
+  global.kind = "global";
   if (kv_heads != config.num_kv_heads) global.heads = {{"num_global_key_value_heads", kv_heads}};
   for (LayerConfig& layer : config.layers) {
     if (layer.window == 0) layer.mixer = global;
@@ -151,7 +151,7 @@ GgufSpec gemma4_gguf(const ModelConfig& config) {
   GgufSpec spec = gemma_gguf(config, "gemma4");
   const RopeConfig& rope = config.rope;
   spec.limits.push_back({config.num_layers >= 2, "with at least 2 layers"});
-  spec.rope_divisors.assign(rope.dim / 2 - rope.still_pairs, 1);
+  spec.rope_divisors.assign(rope.dim / 2 - rope.unrotated_pairs, 1);
   spec.rope_divisors.resize(rope.dim / 2, kNever);
   std::vector<bool> has_window;
   std::vector<int32_t> kv_heads;

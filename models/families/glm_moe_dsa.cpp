@@ -20,6 +20,17 @@ std::vector<bool> read_shared_indexers(ConfigReader& file, const ModelConfig& co
   };
   std::vector<bool> is_shared =
       read_layer_list(file, config, "indexer_types", "full", "shared", by_other_keys);
+  // transformers goes by the list, and vLLM by the other keys.
+  std::string spelt;
+  bool agree = true;
+  for (int64_t i = 0; i < config.num_layers; ++i) {
+    spelt += is_shared[i] ? 'S' : 'F';
+    agree &= is_shared[i] == by_other_keys(i);
+  }
+  require(agree || (pattern.is_null() && every == 1),
+          "indexer_types differs from what index_topk_pattern or index_topk_freq gives; set one of "
+          "them to null");
+  if (!agree) file.write("index_topk_pattern", spelt);
   require(!is_shared[0], "indexer_types: the first layer has no earlier one to share keys with");
   return is_shared;
 }

@@ -35,7 +35,10 @@ GgufSpec qwen2_moe_gguf(const ModelConfig& config) {
 }  // namespace
 
 Family qwen2_moe_family() {
-  return {.model_types = {"qwen2_moe"}, .read = read_qwen2_moe, .gguf = qwen2_moe_gguf};
+  return {.model_types = {"qwen2_moe"},
+          .read = read_qwen2_moe,
+          .gguf = qwen2_moe_gguf,
+          .serving = {.floats = {".shared_expert_gate."}}};
 }
 
 }  // namespace switchyard::models

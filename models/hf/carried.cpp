@@ -68,8 +68,9 @@ std::vector<Location> prediction_matrices(ModelConfig config, int64_t layers) {
 std::optional<std::map<std::string, std::string>> code_of(const fs::path& folder,
                                                           const ModelConfig& config) {
   nlohmann::json named = nlohmann::json::array();
-  for (const nlohmann::json& part : {config.json, member(config.json, kOuterConfig)})
-    std::ranges::copy(member(part, "auto_map"), std::back_inserter(named));
+  for (const nlohmann::json& part : {config.json, member(config.json, kOuterConfig)}) {
+    for (const nlohmann::json& entry : member(part, "auto_map")) named.push_back(entry);
+  }
   return read_model_code(folder, named);
 }
 
@@ -159,6 +160,23 @@ void Carried::add(const std::string& name, StoredWeight weight, at::ScalarType d
   entries_.insert(std::ranges::upper_bound(entries_, at::elementSize(dtype), std::greater(), width),
                   {name, dtype, weight.sizes});
   weights_[name] = std::move(weight);
+}
+
+std::vector<std::string> Carried::layer_names() const {
+  std::vector<std::string> all;
+  for (const auto& [name, dtype, shape] : entries_) {
+    const std::string module = name.substr(0, name.rfind('.'));
+    if (name.ends_with(FileLayout().down_stack)) {
+      for (const char* projection : {"gate_proj", "up_proj", "down_proj"}) {
+        for (int64_t expert = 0; expert < shape.at(0); ++expert)
+          all.push_back(fmt::format("{}.{}.{}", module, expert, projection));
+      }
+    } else if (shape.size() == 2 && name.ends_with(".weight") &&
+               !module.ends_with(".embed_tokens")) {
+      all.push_back(module);
+    }
+  }
+  return all;
 }
 
 Tensor Carried::read(const std::string& name) const {

@@ -26,6 +26,9 @@ class Carried {
 
   // Floats keep their type and their bits. Quantised weights become floats of the model's type.
   const std::vector<formats::TensorEntry>& entries() const { return entries_; }
+  // The linear layers among them, which a quantised folder must list as float. Stacked experts
+  // are named one by one.
+  std::vector<std::string> layer_names() const;
   Tensor read(const std::string& name) const;
   void write_tensors(const fs::path& file) const;  // On their own, for a checkpoint.
 

@@ -6,8 +6,6 @@ namespace switchyard::models {
 namespace {
 
 const FileLayout kInMemory;
-// A wrapper's in vLLM, a wrapper's in transformers, and that of a model of text only.
-constexpr const char* kBodies[] = {"language_model.model.", "model.language_model.", "model."};
 
 Location locate_in_stack(const FileTensor& tensor, const FileLayout& layout,
                          const std::string& block, std::string_view projection) {

@@ -30,8 +30,11 @@ std::string renamed(std::string name, const FileLayout& layout);
 // The same, under the layout's body.
 std::string file_name(std::string name, const FileLayout& layout);
 
-// All that a tensor is called: in the file, in a loaded wrapper, and last in a loaded model of
-// text.
+// What a language model's names start with: in vLLM's wrappers, in transformers', and by itself.
+inline constexpr const char* kBodies[] = {"language_model.model.", "model.language_model.",
+                                          "model."};
+
+// All that a tensor is called, in the file and by its loaders. The last is renamed()'s.
 std::vector<std::string> known_names(const FileTensor& tensor, const FileLayout& layout);
 
 // `published`, with the body that these tensors have.

@@ -13,6 +13,7 @@
 namespace switchyard::models {
 namespace {
 
+constexpr const char* kImageToken = "<image_soft_token>";
 using hub::is_tokenizer_code;
 using hub::kMoreChatTemplates;
 using hub::kProcessorFiles;
@@ -238,6 +239,26 @@ const data::Tokenizer& TokenizerFiles::tokenizer() const {
   return *tokenizer_;
 }
 
+bool TokenizerFiles::lacks_only_image_token(int64_t vocab_size) const {
+  return tokenizer().size() == vocab_size + 1 && tokenizer().find_added(kImageToken) == vocab_size;
+}
+
+const data::Tokenizer& TokenizerFiles::without_image_token() const {
+  if (!text_tokenizer_) {
+    nlohmann::json file = json_file(kTokenizer);
+    nlohmann::json settings = tokenizer_settings();
+    for (nlohmann::json* tokens : {&file["added_tokens"], &settings["added_tokens_decoder"]}) {
+      const auto found = std::find_if(
+          tokens->begin(), tokens->end(),
+          [](const nlohmann::json& token) { return member(token, "content") == kImageToken; });
+      if (found != tokens->end()) tokens->erase(found);
+    }
+    text_tokenizer_ =
+        data::configured_tokenizer(file.dump(), origin_.string(), settings, origin_.string());
+  }
+  return *text_tokenizer_;
+}
+
 nlohmann::json TokenizerFiles::tokenizer_settings() const {
   nlohmann::json settings = nlohmann::json::object();
   for (const char* name : {kSpecialTokens, kTokenizerSettings}) settings.update(json_file(name));
@@ -267,9 +288,10 @@ data::Vocabulary TokenizerFiles::vocabulary(const ModelConfig& config) const {
 
 data::Vocabulary TokenizerFiles::vocabulary(int64_t size, std::optional<int32_t> end_token) const {
   const auto fitting_tokenizer = [this, size]() -> const data::Tokenizer& {
-    require(tokenizer().size() <= size, "{} has {} tokens, more than the model's vocab_size = {}",
-            origin_.string(), tokenizer().size(), size);
-    return tokenizer();
+    const data::Tokenizer& own = lacks_only_image_token(size) ? without_image_token() : tokenizer();
+    require(own.size() <= size, "{} has {} tokens, more than the model's vocab_size = {}",
+            origin_.string(), own.size(), size);
+    return own;
   };
   return {size, end_token, fitting_tokenizer, [this]() -> const data::ChatTemplate& {
             has_served_chat_ = true;

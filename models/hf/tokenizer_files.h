@@ -56,8 +56,12 @@ class TokenizerFiles {
   void write(const fs::path& folder) const;
   // The names of the files in `folder` that would be read as such.
   static std::vector<fs::path> files_in(const fs::path& folder);
+  // Gemma 3's models of text alone share the tokeniser of the others. Their vocabulary() reads that
+  // token's text as any other.
+  bool lacks_only_image_token(int64_t vocab_size) const;
 
  private:
+  const data::Tokenizer& without_image_token() const;
   void read(const fs::path& folder, std::span<const char* const> names);
   void read_tokenizer_files(const fs::path& folder);
   void forget_tokenizer();
@@ -71,6 +75,7 @@ class TokenizerFiles {
   std::string chat_template_origin_;  // If it is not the folder's.
   std::map<std::string, std::string> files_;
   mutable std::optional<data::Tokenizer> tokenizer_;
+  mutable std::optional<data::Tokenizer> text_tokenizer_;
   mutable std::optional<data::ChatTemplate> chat_template_;
   mutable bool has_served_chat_ = false;
 };

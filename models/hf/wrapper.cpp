@@ -7,6 +7,9 @@ namespace {
 constexpr const char* kOuterKeys[] = {"tie_word_embeddings", "dtype", "torch_dtype",
                                       "quantization_config"};
 
+// The language model takes these from the wrapper if it has none.
+constexpr const char* kTokenKeys[] = {"bos_token_id", "eos_token_id", "pad_token_id"};
+
 const Wrapper* wrapper_named(const nlohmann::json& model_type) {
   for (const auto& [name, family] : families()) {
     if (family.wrapper && model_type == family.wrapper->model_type) return &*family.wrapper;
@@ -30,6 +33,9 @@ nlohmann::json unwrapped(nlohmann::json config) {
   for (const char* key : kOuterKeys) {
     if (!member(config, key).is_null()) text[key] = config[key];
     config.erase(key);
+  }
+  for (const char* key : kTokenKeys) {
+    if (member(text, key).is_null() && config.contains(key)) text[key] = config[key];
   }
   config.erase("text_config");
   text[kOuterConfig] = std::move(config);

@@ -12,10 +12,10 @@ struct DeltaNetCache {
   Tensor state_BHde;
 };
 
-Tensor with_length(const Tensor& x, double length) {
+Tensor l2_normalized(const Tensor& x, double scale) {
   constexpr double kEps = 1e-6;
   const Tensor wide = x.to(at::kFloat);
-  return (wide * (at::rsqrt(wide.square().sum(-1, true) + kEps) * length)).to(x.scalar_type());
+  return (wide * (at::rsqrt(wide.square().sum(-1, true) + kEps) * scale)).to(x.scalar_type());
 }
 
 }  // namespace
@@ -35,7 +35,9 @@ MixerSpec delta_net_spec(const DeltaNetConfig& net) {
           .cost = {.multiply_adds = 3 * net.all_values() * net.key_dim,
                    .saved_costly = net.all_values(),
                    .saved_cheap = net.channels(),
-                   .redistributed = net.channels() + net.all_values()}};
+                   .redistributed = net.channels() + net.all_values(),
+                   .gpu_workspace = net.value_heads *
+                                    kernels::delta_rule_workspace(net.key_dim, net.value_dim)}};
 }
 
 // A new layer's heads forget at rates from 1 to 16, in steps from 0.001 to 0.1, as in the paper.
@@ -119,8 +121,8 @@ Tensor GatedDeltaNet::compute(const Tensor& x_BSD, const Span& span) const {
   const Tensor log_decay_BSH =
       -log_rate_->exp() * at::softplus(step_BSH.to(at::kFloat) + *step_bias_);
   const auto [y_BSHe, state_BHde] =
-      kernels::gated_delta_rule({.q_BSGd = with_length(qkv[0], 1 / std::sqrt(net_.key_dim)),
-                                 .k_BSGd = with_length(qkv[1], 1),
+      kernels::gated_delta_rule({.q_BSGd = l2_normalized(qkv[0], 1 / std::sqrt(net_.key_dim)),
+                                 .k_BSGd = l2_normalized(qkv[1], 1),
                                  .v_BSHe = qkv[2],
                                  .log_decay_BSH = to_heads(log_decay_BSH),
                                  .beta_BSH = to_heads(beta_BSH.to(at::kFloat).sigmoid()),

@@ -45,7 +45,8 @@ class GatedDeltaNet final : public Mixer, public nn::BuiltIn {
 
   DeltaNetConfig net_;
   parallel::SequenceSplit by_heads_;
-  parallel::Axis repeating_;  // Context ranks that the heads do not suffice for all run them all.
+  // If the heads cannot be split over the context ranks, each of those computes all of them.
+  parallel::Axis repeating_;
   std::vector<Linear*> in_proj_;
   nn::Parameter* conv_;
   nn::Parameter& step_bias_;

@@ -9,7 +9,7 @@ Tensor frequencies(const RopeConfig& rope, const at::TensorOptions& options) {
   using enum RopeConfig::Scaling;
   const Tensor index = at::arange(rope.dim / 2, options);
   Tensor plain = at::pow(rope.theta, index * 2 / rope.dim).reciprocal();
-  if (rope.still_pairs > 0) plain.slice(0, -rope.still_pairs).zero_();
+  if (rope.unrotated_pairs > 0) plain.slice(0, -rope.unrotated_pairs).zero_();
   if (rope.scaling == kNone) return plain;
   if (rope.scaling == kLinear) return plain / rope.factor;
   const Tensor& place = rope.scaling == kYarn ? index : plain;

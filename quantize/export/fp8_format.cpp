@@ -35,9 +35,7 @@ std::set<std::string> list_float_layers(const Rounded& model) {
     if (tensor.sizes.size() != 2 || model.layout.schemes.contains(tensor.name)) continue;
     std::ranges::for_each(models::known_names(tensor, model.layout.config.file_layout), add);
   }
-  for (const formats::TensorEntry& entry : model.carried.entries()) {
-    if (entry.shape.size() == 2) add(entry.name);
-  }
+  std::ranges::copy(model.carried.layer_names(), std::inserter(layers, layers.end()));
   return layers;
 }
 

@@ -126,9 +126,8 @@ class AutoRoundFormat final : public IntegerFormat {
 
   // In the file, and in a model that a loader has made of it.
   static std::string block_names(const FolderPlan& plan) {
-    const std::set<std::string> bodies{plan.body, "model.", "model.language_model."};
-    return plan.body == "model." ? "model.layers"
-                                 : fmt::format("{}layers", fmt::join(bodies, "layers,"));
+    if (plan.body == models::FileLayout().body) return "model.layers";
+    return fmt::format("{}layers", fmt::join(models::kBodies, "layers,"));
   }
 
   static const char* packing_format(const FolderPlan& plan) {

@@ -228,16 +228,15 @@ FolderPlan PackedFormat::plan(const Layout& layout, const models::Carried& carri
     all.layers.push_back(std::move(layer));
   }
   if (layout.config.tie_embeddings) all.layers.push_back({{std::string(kHeadLayer)}});
-  for (const TensorEntry& entry : carried.entries()) {
-    if (!is_layer(entry.name, entry.shape)) continue;
-    all.layers.push_back({{layer_of(entry.name)}});
-    // In vLLM, a wrapper's towers are at the top.
+  for (const std::string& name : carried.layer_names()) {
+    std::vector<std::string>& known = all.layers.emplace_back().names = {name};
+    // In vLLM, a wrapper's towers are at the top, and the head of a prediction layer has a shorter
+    // name.
     constexpr std::string_view kTop = "model.";
-    if (entry.name.starts_with(kTop) && !entry.name.starts_with(names.body))
-      all.layers.back().names.push_back(layer_of(entry.name.substr(kTop.size())));
-    // vLLM looks the head of a prediction layer up under a shorter name.
-    if (const size_t at = entry.name.find(".shared_head."); at != std::string::npos)
-      all.layers.back().names.push_back(entry.name.substr(0, at) + ".head");
+    if (name.starts_with(kTop) && !name.starts_with(names.body))
+      known.push_back(name.substr(kTop.size()));
+    if (const size_t at = name.find(".shared_head."); at != std::string::npos)
+      known.push_back(name.substr(0, at) + ".head");
   }
   mark_uniform_layers(layout.config, all.layers);
   require(!counts.empty(), "no layer is left for {0}format {1} to pack; {0}format fake needs none",

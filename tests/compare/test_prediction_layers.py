@@ -9,7 +9,7 @@ import test_quantized as quantized
 import torch
 import torch.nn.functional as F
 import vllm_load
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from test_served import ODD, shape_of
 from transformers.modeling_layers import MtpLayer
 
@@ -164,3 +164,24 @@ def test_a_quantised_folder_keeps_the_layer_as_vllms_draft_model(
     for is_draft in (False, True):
         said = in_vllm(folder, is_draft)
         assert said.startswith("ok"), said
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("format_", ["llm_compressor", "fp8"])
+def test_a_carried_layer_with_stacked_experts_loads_too(switchyard, in_vllm, tmp_path, format_):
+    family = "qwen3_5_moe"
+    parity.make_case(
+        tmp_path, family, {"num_hidden_layers": LAYERS} | shape_of(family, 256), seed=0
+    )
+    source = start_a_layer(switchyard, tmp_path)
+    tensors = load_file(source / "model.safetensors")
+    experts = "mtp.layers.0.mlp.experts."
+    stacks = {
+        experts + name: stored(tensors, experts + name) for name in ("gate_up_proj", "down_proj")
+    }
+    others = {name: tensor for name, tensor in tensors.items() if not name.startswith(experts)}
+    save_file(others | stacks, source / "model.safetensors")
+    flags = ["--recipe=rtn", f"--format={format_}", "--output_dir", tmp_path / "rounded"]
+    switchyard("quantize", "--model", source, *flags)
+    said = in_vllm(tmp_path / "rounded", True)
+    assert said.startswith("ok"), said

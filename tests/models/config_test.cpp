@@ -84,6 +84,26 @@ TEST(ModelConfig, WritesTheKeysWhoseDefaultsDifferBetweenLoaders) {
   EXPECT_TRUE(parse({{"model_type", "mixtral"}}).json.at("sliding_window").is_null());
 }
 
+TEST(ModelConfig, WhatLoadersReadFromDifferentKeysIsWrittenToBoth) {
+  const json glm =
+      parse(tiny_family("glm_moe_dsa"),
+            {{"index_topk_pattern", nullptr}, {"indexer_types", {"full", "full", "shared"}}})
+          .json;
+  EXPECT_EQ(glm.at("index_topk_pattern"), "FFS");
+  const json gemma = parse(tiny_family("gemma3_text"), {{"rope_theta", 5}}).json;
+  EXPECT_THAT(rejection([&] {
+                parse(gemma, {{"rope_parameters", {{"full_attention", {{"rope_theta", 6}}}}}});
+              }),
+              HasSubstr("one setting"));
+}
+
+TEST(ModelConfig, AWrapperLendsItsTokenIds) {
+  const json wrapper = {{"model_type", "gemma3"},
+                        {"eos_token_id", {1, 106}},
+                        {"text_config", tiny_family("gemma3_text")}};
+  EXPECT_EQ(parse(wrapper).end_tokens, std::vector<int64_t>({1, 106}));
+}
+
 TEST(ModelConfig, WhatItWritesReadsBackUnchanged) {
   for (const std::string& family : kFamilies) {
     json file = tiny_family(family);
@@ -169,6 +189,7 @@ TEST(ModelConfig, AJobMayNotSetTheKeysOfAnotherFamily) {
 // multi-token prediction, and without the expert biases.
 TEST(ModelConfig, TheShippedShapesHaveThePublishedSizes) {
   const std::pair<const char*, int64_t> published[] = {{"qwen3_30b_a3b", 30'532'122'624},
+                                                       {"qwen3_5_35b_a3b", 34'660'610'688},
                                                        {"deepseek_v3", 671'026'404'352},
                                                        {"mixtral_8x7b", 46'702'792'704},
                                                        {"olmoe_1b_7b", 6'919'161'856}};

@@ -25,7 +25,7 @@ struct Fitted {
                    {"qk_rope_head_dim", 32},
                    {"v_head_dim", 32}});
     }
-    for (const char* key : {"shared_expert_intermediate_size", "global_head_dim"}) {
+    for (const char* key : {"shared_expert_intermediate_size", "global_head_dim", "index_topk"}) {
       if (file.contains(key)) file[key] = 128;
     }
     file.update(changes);

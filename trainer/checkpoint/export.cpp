@@ -75,8 +75,7 @@ at::ScalarType export_type(const models::ModelConfig& config) {
 models::Carried carried_by(const std::shared_ptr<CheckpointReader>& checkpoint,
                            const models::ModelConfig& config, at::ScalarType dtype) {
   auto carried = models::Carried::from_checkpoint(checkpoint->folder(), config);
-  if (checkpoint->holds(
-          fmt::format("{}{}eh_proj.weight", kWeights, models::PredictionLayer::kPath))) {
+  if (checkpoint->holds(fmt::format("{}{}", kWeights, models::PredictionLayer::kProjection))) {
     carried.add_prediction_layer(config, dtype, [checkpoint, dtype](const FileTensor& tensor) {
       return read_tensor(*checkpoint, tensor, models::saved_type(tensor, dtype));
     });

@@ -128,6 +128,13 @@ void StartPoint::check() const {
   if (!exists()) return;
   const Job& job = inputs_.job;
   const nlohmann::json& record = checkpoint_->manifest().job;
+  const bool had_layer =
+      checkpoint_->holds(fmt::format("{}{}", kWeights, models::PredictionLayer::kProjection));
+  require(
+      had_layer == inputs_.config.has_prediction_layer(),
+      "mtp.loss_coeff cannot go {} 0 after {}; export that checkpoint, and give the result to a "
+      "new job as model.path",
+      had_layer ? "to" : "above", path().string());
   // A branch is made to differ, and harms nothing.
   if (const auto changes = forbidden(find_changes(record, inputs_, batches()), job);
       is_own() && !changes.empty()) {

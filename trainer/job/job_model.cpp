@@ -42,7 +42,7 @@ bool outgrows_model(const Job& job, const fs::path& folder, const nlohmann::json
     return false;
   if (!job.data.tokenizer && job.data.chat_template.empty() && !has_text(job)) return false;
   const data::Tokenizer& tokenizer = tokenizer_files.tokenizer();
-  if (size >= tokenizer.size()) return false;
+  if (size >= tokenizer.size() || tokenizer_files.lacks_only_image_token(size)) return false;
   if (!job.loads_weights() ||
       (job.data.tokenizer && models::TokenizerFiles(folder).has_tokenizer()))
     return true;

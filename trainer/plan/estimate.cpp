@@ -88,6 +88,8 @@ void Estimator::count_activations(Part& part, const models::Block& block,
   for (const auto& [name, linear] : models::linear_layers(block.mixer()))
     part.mixer.products += linear->weight->size(0);
 
+  part.mixer.others += layer.mixer.selection.count * static_cast<double>(sizeof(int32_t)) / bytes_;
+
   const bool is_eager = !job_.compile.region_options("model").enable;
   const auto add_mlp = [&](Saved& saved, int64_t hidden) {
     saved.products += 2 * hidden;
@@ -237,6 +239,7 @@ Footprint Estimator::memory_of_rank(const Arrangement& arrangement, int64_t rank
       temporary = bytes_ * tokens * (1.5 * saved_per_token(*part, unsaved) - saved);
       if (const double share = share_per_round(arrangement); share < 1)
         temporary += bytes_ * tokens * 1.5 * share * part->routed.all();
+      if (on_gpus_) temporary += tokens * static_cast<double>(part->mixer_spec->cost.gpu_workspace);
       // A GPU's grouped matmul rounds the experts' gradients before they are added up.
       if (on_gpus_ && bytes_ < 4) temporary += bytes_ * part->experts / layout.expert;
       // A GPU multiplies by a joined copy of the gate and up weights: two thirds of an MLP.

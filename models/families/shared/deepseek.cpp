@@ -22,8 +22,9 @@ void read_indexer(ConfigReader& file, ModelConfig& config, LatentConfig latent,
           "index_head_dim = {} must be at least qk_rope_head_dim = {}", indexer.head_dim,
           config.rope.dim);
   file.only_if_given("indexer_rope_interleave", defaults.is_interleaved);
-  file.only_if_given("layer_types",
-                     std::vector<std::string>(config.num_layers, "indexed_attention"));
+  // These are two names of one thing.
+  read_layer_list(file, config, "layer_types", "indexed_attention", "deepseek_sparse_attention",
+                  [](int64_t /*layer*/) { return false; });
   for (int64_t i = 0; i < config.num_layers; ++i) {
     const bool is_shared = !defaults.is_shared.empty() && defaults.is_shared[i];
     latent.indexer = is_shared ? std::nullopt : std::optional(indexer);

@@ -43,10 +43,9 @@ ModelConfig read_gemma(ConfigReader& file, const char* architecture, int64_t voc
   return config;
 }
 
-RopeConfig read_rope_of_layers(ConfigReader& file, const char* layer_type, int64_t head_dim,
+RopeConfig read_rope_of_layers(nlohmann::json& all, const char* layer_type, int64_t head_dim,
                                double theta) {
   require(head_dim % 2 == 0, "a head_dim of {} must be even, since RoPE turns pairs", head_dim);
-  nlohmann::json all = file.peek("rope_parameters");
   require(
       all.is_null() || (all.is_object() && std::ranges::all_of(all, &nlohmann::json::is_object)),
       "rope_parameters must have a section for full_attention and one for sliding_attention");
@@ -69,12 +68,11 @@ RopeConfig read_rope_of_layers(ConfigReader& file, const char* layer_type, int64
   if (type == "proportional") {
     const double share = section.positive("partial_rotary_factor", 1);
     require(share <= 1, "{}partial_rotary_factor must not exceed 1", key);
-    rope.still_pairs =
+    rope.unrotated_pairs =
         head_dim / 2 - static_cast<int64_t>(share * static_cast<double>(head_dim) / 2);
   } else {
     section.only_if_given("partial_rotary_factor", 1);
   }
-  file.write("rope_parameters", all);
   return rope;
 }
 
@@ -87,7 +85,7 @@ GgufSpec gemma_gguf(const ModelConfig& config, std::string architecture) {
                           .own_router = true,
                           .own_norm = true,
                           .own_activation = true},
-                .limits = {{local.factor == 1 && local.still_pairs == 0,
+                .limits = {{local.factor == 1 && local.unrotated_pairs == 0,
                             "with the rope_type default in the layers that have a window"}},
                 .keys = {{"attention.sliding_window", gguf_count(config.json.at("sliding_window"))},
                          {"rope.freq_base_swa", gguf_real(local.theta)},

@@ -139,7 +139,7 @@ void read_hybrid_mixers(ConfigReader& file, ModelConfig& config, Hybrid form) {
                       .has_biases = file.flag("attention_bias", false),
                       .is_gated = true};
   file.only_if_given("attn_output_gate", true);
-  file.only_if_given("output_gate_type", "silu");
+  if (file.peek("output_gate_type") != "swish") file.only_if_given("output_gate_type", "silu");
   file.only_if_given("use_sliding_window", false);
 
   const MixerSpec linear = delta_net_spec(read_delta_net(file, form));
@@ -186,7 +186,7 @@ GgufSpec hybrid_gguf(const ModelConfig& config, std::string architecture, Hybrid
 Serving hybrid_serving() {
   return {.fused = {{"in_proj_qkvz", {"in_proj_qkv", "in_proj_z"}},
                     {"in_proj_ba", {"in_proj_b", "in_proj_a"}}},
-          .floats = {".in_proj_ba.", ".in_proj_b.", ".in_proj_a."}};
+          .floats = {".in_proj_ba.", ".in_proj_b.", ".in_proj_a.", ".shared_expert_gate."}};
 }
 
 }  // namespace switchyard::models

@@ -112,7 +112,7 @@ class Describer {
 
   void read_added(const json& token) {
     const std::string text = token.at("content");
-    if (text.empty()) return;
+    if (!tokenizer_.find_added(text)) return;
     for (const char* flag : {"single_word", "lstrip", "rstrip"}) {
       require(!token.value(flag, false), "llama.cpp would ignore {} on the added token {:?}", flag,
               text);

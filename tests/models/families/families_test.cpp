@@ -1,8 +1,6 @@
 // Every family in every mode, against one eager process. tests/compare holds that to transformers.
 #include "tests/families.h"
 
-#include <ranges>
-
 #include "models/family.h"
 #include "tests/gpu/gpu_fixture.h"
 #include "tests/parallel/training.h"
@@ -11,12 +9,6 @@ namespace switchyard::test {
 namespace {
 
 using enum Training::Where;
-
-TEST(Families, TheTestsKnowAllThatShip) {
-  EXPECT_THAT(kFamilies, ::testing::UnorderedElementsAreArray(
-                             std::vector(std::views::keys(models::families()).begin(),
-                                         std::views::keys(models::families()).end())));
-}
 
 // A family whose layers another has too takes one mode, and its neighbour the next.
 TEST(Families, EachCompilesOnceInEveryCheckpointingMode) {
@@ -42,6 +34,7 @@ TEST(Families, ANameIsTakenOnlyOnceAndNeedsAReader) {
 }
 
 TEST(Families, TheSmallJobsLearn) {
+  EXPECT_EQ(expand_glob("configs/small/*.yaml").size(), kFamilies.size());
   for (const std::string& family : kFamilies) {
     const Scratch scratch;
     const std::string text = scratch.write("text.txt", std::string(999, 'a'));

@@ -67,6 +67,7 @@ TEST(Planner, EveryShippedGpuJobFitsTheMachinesThatItsHeaderNames) {
       {"configs/h100_1b.yaml", {.world_size = 1}},
       {"configs/mixtral_8x7b.yaml", {.world_size = 16}},
       {"configs/olmoe_1b_7b.yaml", {.world_size = 8}},
+      {"configs/qwen3_5_35b_a3b.yaml", {.world_size = 16}},
       {"configs/qwen3_30b_a3b.yaml", {.world_size = 8, .host_memory_gib = 512}}};
   for (const fs::path& file : fs::recursive_directory_iterator("configs")) {
     if (file.extension() != ".yaml") continue;

@@ -92,7 +92,7 @@ struct GgufCase {
     for (const FileTensor& tensor : layout.tensors) {
       const Tensor expected = layout.schemes.contains(tensor.name)
                                   ? model.quantized(tensor).dequantize()
-                                  : model.floats(tensor).to(format->stored_type(model, tensor));
+                                  : format->as_read_back(model, tensor, model.floats(tensor));
       EXPECT_TRUE(read(tensor).equal(expected.to(at::kFloat))) << tensor.name;
     }
   }
@@ -170,7 +170,10 @@ TEST(Gguf, RefusesSettingsThatLlamaCppWouldIgnore) {
       {"olmoe", {{"norm_topk_prob", true}}, "norm_topk_prob"},
       {"gpt_oss", {{"layer_types", {"full_attention", "sliding_attention"}}}, "layer_types"},
       {"gpt_oss", {{"attention_bias", false}}, "attention_bias"},
-      {"deepseek_v3", {{"rms_norm_eps", 1e-5}}, "rms_norm_eps"},
+      {"deepseek_v2", {{"topk_method", "group_limited_greedy"}, {"n_group", 2}}, "topk_method"},
+      {"qwen3_next", {{"linear_value_head_dim", 64}}, "linear_value_head_dim"},
+      {"qwen3_5_text", {{"layer_types", {"full_attention", "linear_attention"}}}, "layer_types"},
+      {"gemma3_text", {{"query_pre_attn_scalar", 9}}, "query_pre_attn_scalar"},
       {"deepseek_v3", scaling("yarn", json::object()), "mscale_all_dim"},
       {"deepseek_v3", scaling("linear", json::object()), "linear"},
       {"deepseek_v3", {{"num_hidden_layers", 27}}, "q_lora_rank"}};
