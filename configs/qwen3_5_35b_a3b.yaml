@@ -3,7 +3,7 @@
 #
 #   build/bin/switchyard plan configs/qwen3_5_35b_a3b.yaml --gpu h100 --world-size 16
 #
-# The plan predicts 00 GiB for each GPU. On each machine:
+# The plan predicts 51 GiB for each GPU. On each machine:
 #
 #   build/bin/switchyard launch --nnodes 2 --node-rank R --master-addr HOST --nproc-per-node 8 \
 #       train configs/qwen3_5_35b_a3b.yaml

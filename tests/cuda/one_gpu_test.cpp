@@ -1,4 +1,4 @@
-// configs/h100_1b.yaml at its full size.
+// configs/h100_1b.yaml at its full size, and a few layers of Qwen3.5 at their full width.
 #include "tests/cuda/steps.h"
 
 namespace switchyard::test {
@@ -40,6 +40,15 @@ TEST(OneH100, TheAllocatorHoldsAboutWhatThePlanPredicts) {
   const WarmJob h100("h100_1b.yaml", {});
   h100.step();
   EXPECT_NEAR(h100.share_of_planned_memory(), 1, 0.1);
+}
+
+TEST(OneH100, GatedDeltaNetworksNeitherWaitNorOutgrowThePlan) {
+  const WarmJob qwen("qwen3_5_35b_a3b.yaml",
+                     {"--model.config={num_hidden_layers: 4, num_experts: 16, vocab_size: 4096}",
+                      "--parallelism.expert_parallel_degree=1", "--training.global_batch_size=2",
+                      "--data.isolate_documents=true"});
+  expect_no_wait(qwen.step());
+  EXPECT_NEAR(qwen.share_of_planned_memory(), 1, 0.15);
 }
 
 TEST(OneH100, ExpertsGetTheCooperativeKernelOnEveryMultiprocessor) {

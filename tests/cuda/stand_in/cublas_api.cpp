@@ -212,6 +212,29 @@ cublasStatus_t cublasSgemm(cublasHandle_t handle, cublasOperation_t op_a, cublas
                                    c, ldc, 0, 1);
 }
 
+// It touches the same memory as a matmul that adds the triangle times `b` to `b`.
+cublasStatus_t cublasStrsm(cublasHandle_t handle, cublasSideMode_t side, cublasFillMode_t,
+                           cublasOperation_t op, cublasDiagType_t, int m, int n, const float* alpha,
+                           const float* a, int lda, float* b, int ldb) {
+  return side == CUBLAS_SIDE_LEFT
+             ? cublasSgemm(handle, op, CUBLAS_OP_N, m, n, m, alpha, a, lda, b, ldb, alpha, b, ldb)
+             : cublasSgemm(handle, CUBLAS_OP_N, op, m, n, n, alpha, b, ldb, a, lda, alpha, b, ldb);
+}
+
+// Only a kernel could read the lists of matrices.
+cublasStatus_t cublasStrsmBatched(cublasHandle_t handle, cublasSideMode_t side, cublasFillMode_t,
+                                  cublasOperation_t, cublasDiagType_t, int m, int n, const float*,
+                                  const float* const* a, int lda, float* const* b, int ldb,
+                                  int batch) {
+  return cublas_call(__func__, [&] {
+    demand(lda >= (side == CUBLAS_SIDE_LEFT ? m : n) && ldb >= m, "a leading dimension is too small");
+    const Blas& blas = the<BlasHandles>()[handle];
+    const size_t bytes = batch * sizeof(float*);
+    queue_work(blas.stream, blas.gpu,
+               {{{static_cast<const void*>(a), bytes}, {static_cast<const void*>(b), bytes}}, {}});
+  });
+}
+
 // LibTorch has the result written to the device, so it is a matmul of a row and a column.
 cublasStatus_t cublasSdot(cublasHandle_t handle, int n, const float* x, int x_step, const float* y,
                           int y_step, float* result) {
