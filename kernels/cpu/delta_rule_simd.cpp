@@ -37,29 +37,58 @@ class Room {
 };
 
 struct Factor {
-  Factor(const Rows& x)  // NOLINT(google-explicit-constructor)
-      : matrix(x.data, x.width, 1), rows(x.count), columns(x.width) {}
+  Factor(const Rows& x) : rows(x) {}  // NOLINT(google-explicit-constructor)
 
-  simd::Matrix matrix;
-  int64_t rows;
-  int64_t columns;
+  int64_t height() const { return is_transposed ? rows.width : rows.count; }
+  int64_t width() const { return is_transposed ? rows.count : rows.width; }
+
+  Rows rows;
+  bool is_transposed = false;
 };
 
 Factor transposed(Factor x) {
-  x.matrix = x.matrix.t();
-  std::swap(x.rows, x.columns);
+  x.is_transposed = true;
   return x;
 }
 
-void add_product(const Rows& c, const Factor& a, const Factor& b, bool adds = true) {
-  simd::multiply({a.matrix, b.matrix, {c.data, c.width, 1}, c.count, c.width, a.columns, adds});
-}
+// Matmuls that sum in float32, from operands that it may round to bfloat16.
+class Matmul {
+ public:
+  explicit Matmul(bool rounds) : rounds_(rounds) {}
 
-Rows product(Room& room, const Factor& a, const Factor& b) {
-  const Rows c = room(a.rows, b.columns);
-  add_product(c, a, b, /*adds=*/false);
-  return c;
-}
+  void add(const Rows& c, const Factor& a, const Factor& b) { run(c, a, b, /*adds=*/true); }
+  Rows into(const Rows& c, const Factor& a, const Factor& b) {
+    run(c, a, b, /*adds=*/false);
+    return c;
+  }
+  Rows into(Room& room, const Factor& a, const Factor& b) {
+    return into(room(a.height(), b.width()), a, b);
+  }
+
+ private:
+  simd::Matrix operand(const Factor& x, Room& room) const {
+    simd::Matrix matrix(x.rows.data, x.rows.width, 1);
+    if (rounds_) {
+      auto* rounded = reinterpret_cast<simd::BFloat16*>(room(1, (x.rows.size() + 1) / 2).data);
+      simd::round_into(rounded, x.rows.data, x.rows.size());
+      matrix = {rounded, x.rows.width, 1};
+    }
+    return x.is_transposed ? matrix.t() : matrix;
+  }
+
+  void run(const Rows& c, const Factor& a, const Factor& b, bool adds) {
+    simd::multiply({operand(a, a_room_),
+                    operand(b, b_room_),
+                    {c.data, c.width, 1},
+                    c.count,
+                    c.width,
+                    a.width(),
+                    adds});
+  }
+
+  bool rounds_;
+  Room a_room_, b_room_;
+};
 
 void scale_into(float* y, float factor, const float* x, int64_t count) {
   simd::mix_rows({x, 0, 1, count}, &factor, y);
@@ -77,6 +106,7 @@ class Heads {
   explicit Heads(const Tensor& x) : x_(x.stride(3) == 1 ? x : x.contiguous()) {}
 
   void read(int64_t row, int64_t first, int64_t head, const Rows& to) const {
+    prefetch(row, first, head, to.count);
     for (int64_t i = 0; i < to.count; ++i) {
       if (x_.scalar_type() == at::kFloat) {
         std::copy_n(find<float>(row, first + i, head), to.width, to[i]);
@@ -98,6 +128,17 @@ class Heads {
   }
 
  private:
+  // A head's rows lie a page or more apart, where the processor does not look ahead.
+  void prefetch(int64_t row, int64_t first, int64_t head, int64_t count) const {
+    constexpr int64_t kLine = 64;
+    const int64_t size = x_.element_size();
+    const int64_t bytes = x_.size(3) * size;
+    for (int64_t i = 0; i < count; ++i) {
+      const std::byte* start = find<std::byte>(row * size, (first + i) * size, head * size);
+      for (int64_t offset = 0; offset < bytes; offset += kLine) __builtin_prefetch(start + offset);
+    }
+  }
+
   template <typename Element>
   Element* find(int64_t row, int64_t position, int64_t head) const {
     return static_cast<Element*>(data_) + row * strides_[0] + position * strides_[1] +
@@ -130,7 +171,8 @@ struct Problem {
         heads(in.v_BSHe.size(2)),
         per_group(heads / in.q_BSGd.size(2)),
         key_dim(in.q_BSGd.size(3)),
-        value_dim(in.v_BSHe.size(3)) {
+        value_dim(in.v_BSHe.size(3)),
+        rounds_operands(in.v_BSHe.scalar_type() == at::kBFloat16 && simd::multiplies_bfloat16()) {
     const Tensor positions_BS = in.positions_BS.defined() ? in.positions_BS.contiguous() : Tensor();
     const auto starts_at = [&](int64_t row, int64_t position) {
       return positions_BS.defined() &&
@@ -164,12 +206,14 @@ struct Problem {
   at::TensorAccessor<float, 3> log_decay, beta;
   Tensor given_BHde;
   int64_t length, heads, per_group, key_dim, value_dim;
+  bool rounds_operands;
   std::vector<Task> tasks;
 };
 
 // The forward pass of one chunk: load(), and then for each head solve() and what follows from it.
 struct Chunk {
-  Chunk(const Problem& problem, const Task& own) : p(problem), task(own) {}
+  Chunk(const Problem& problem, const Task& own)
+      : p(problem), task(own), matmul(p.rounds_operands) {}
 
   void load(int64_t position) {
     first = position;
@@ -179,7 +223,7 @@ struct Chunk {
     q = kq.part(n, n);
     p.k.read(task.row, first, task.group, k);
     p.q.read(task.row, first, task.group, q);
-    dots = product(dots_room, kq, transposed(k));
+    dots = matmul.into(dots_room, kq, transposed(k));
   }
 
   // With `reads_queries`, Q Z follows K Z in `read`.
@@ -190,7 +234,7 @@ struct Chunk {
     if (n == 1) {  // While decoding, packing the state for a matmul would cost more than it saves.
       for (int64_t i = 0; i < read.count; ++i) simd::mix_rows(state.strided(), kq[i], read[i]);
     } else {
-      add_product(read, kq.part(0, read.count), state, /*adds=*/false);
+      matmul.into(read, kq.part(0, read.count), state);
     }
     errors = errors_room(n, p.value_dim);
     written = written_room(n, p.value_dim);
@@ -227,20 +271,21 @@ struct Chunk {
   Rows results() {
     const Rows y = read.part(n, n);
     for (int64_t i = 0; i < n; ++i) scale_into(y[i], decay[i], y[i], y.width);
-    add_product(y, scores(), written);
+    matmul.add(y, scores(), written);
     return y;
   }
 
   // It may overwrite `state`, and leaves U scaled by D_last.
-  void advance(const Rows& state, const Rows& next) const {
+  void advance(const Rows& state, const Rows& next) {
     scale_into(next.data, decay[n - 1], state.data, state.size());
     for (int64_t i = 0; i < n; ++i)
       scale_into(written[i], between[n - 1][i], written[i], written.width);
-    add_product(next, transposed(k), written);
+    matmul.add(next, transposed(k), written);
   }
 
   const Problem& p;
   const Task& task;
+  Matmul matmul;
   int64_t first = 0;
   int64_t n = 0;
   int64_t head = 0;
@@ -268,8 +313,8 @@ class ChunkGradient {
       c_.solve(h, state, /*reads_queries=*/false);
       add_head(state, d_states.part(h * key_dim, key_dim));
     }
-    add_product(d_kq_, d_dots_, c_.k);
-    add_product(d_kq_.part(0, c_.n), transposed(d_dots_), c_.kq);
+    c_.matmul.add(d_kq_, d_dots_, c_.k);
+    c_.matmul.add(d_kq_.part(0, c_.n), transposed(d_dots_), c_.kq);
     Heads(out_.k_BSGd).write(c_.task.row, c_.first, c_.task.group, d_kq_.part(0, c_.n));
     Heads(out_.q_BSGd).write(c_.task.row, c_.first, c_.task.group, d_kq_.part(c_.n, c_.n));
   }
@@ -281,7 +326,7 @@ class ChunkGradient {
     d_log_decay_.fill(0);
     through_writing(state, d_state, both.part(0, n));
     through_solving(both.part(0, n), both.part(n, n));
-    through_pairs(product(pairs_room_, both, transposed(c_.written)));
+    through_pairs(c_.matmul.into(pairs_room_, both, transposed(c_.written)));
     through_reading(state, d_state, both);
     auto d_log_decay = out_.log_decay_BSH.accessor<float, 3>()[c_.task.row];
     auto d_beta = out_.beta_BSH.accessor<float, 3>()[c_.task.row];
@@ -293,8 +338,8 @@ class ChunkGradient {
 
   // A position's decay scales every path that starts before it and ends at it or later.
   void through_writing(const Rows& state, const Rows& d_state, const Rows& d_written) {
-    const Rows dk = product(keys_room_, c_.written, transposed(d_state));
-    add_product(d_written, c_.k, d_state, /*adds=*/false);
+    const Rows dk = c_.matmul.into(keys_room_, c_.written, transposed(d_state));
+    c_.matmul.into(d_written, c_.k, d_state);
     float crossing = c_.decay[c_.n - 1] * dot_of(state.data, d_state.data, state.size());
     for (int64_t i = 0; i < c_.n; ++i) {
       const float remaining = c_.between[c_.n - 1][i];
@@ -308,7 +353,7 @@ class ChunkGradient {
   // `d_written` becomes the gradient of beta (V - g K Z).
   void through_solving(const Rows& d_written, const Rows& dy) {
     dy_.read(c_.task.row, c_.first, c_.head, dy);
-    add_product(d_written, transposed(c_.scores()), dy);
+    c_.matmul.add(d_written, transposed(c_.scores()), dy);
     std::array<float, kChunk> weights{1};
     for (int64_t j = c_.n - 1; j >= 0; --j) {
       for (int64_t i = j + 1; i < c_.n; ++i)
@@ -348,7 +393,7 @@ class ChunkGradient {
       scale_into(both[i], -c_.decay[i], both[i], both.width);
       scale_into(both[n + i], c_.decay[i], both[n + i], both.width);
     }
-    const Rows d_kq = product(keys_room_, both, transposed(state));
+    const Rows d_kq = c_.matmul.into(keys_room_, both, transposed(state));
     simd::add_into(d_kq_.data, d_kq.data, d_kq.size());
     float crossing = 0;
     for (int64_t i = n - 1; i >= 0; --i) {
@@ -356,7 +401,7 @@ class ChunkGradient {
       d_log_decay_[i] += crossing;
     }
     scale_into(d_state.data, c_.decay[n - 1], d_state.data, d_state.size());
-    add_product(d_state, transposed(c_.kq), both);
+    c_.matmul.add(d_state, transposed(c_.kq), both);
   }
 
   Chunk& c_;

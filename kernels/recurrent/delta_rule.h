@@ -29,8 +29,9 @@ struct DeltaRuleOutput {
   Tensor state_BHde;  // After the last position. No gradient passes through either state.
 };
 
-// It works on a chunk of positions at a time, with matmuls in float32. The backward pass saves only
-// the inputs, and time and memory are linear in S.
+// It works on a chunk of positions at a time, with matmuls. The state and all sums are float32, but
+// for inputs of bfloat16 a CPU may round the matmuls' operands to that. The backward pass saves
+// only the inputs, and time and memory are linear in S.
 DeltaRuleOutput gated_delta_rule(const DeltaRuleInput& in);
 // The bytes that its backward pass needs on a GPU, for each position and head.
 int64_t delta_rule_workspace(int64_t key_dim, int64_t value_dim);

@@ -8,9 +8,11 @@ namespace {
 
 // All that decoding keeps, whatever the length.
 struct DeltaNetCache {
-  std::array<Tensor, 3> inputs;  // The convolution's last.
+  Tensor inputs_BKC;  // The convolution's last.
   Tensor state_BHde;
 };
+
+Tensor as_heads(const Tensor& x_BSN, int64_t count) { return x_BSN.unflatten(2, {count, -1}); }
 
 Tensor l2_normalized(const Tensor& x, double scale) {
   constexpr double kEps = 1e-6;
@@ -73,51 +75,61 @@ GatedDeltaNet::GatedDeltaNet(const DeltaNetConfig& net, const ModelConfig& confi
 
 GatedDeltaNet::Projected GatedDeltaNet::project(const Tensor& x_BSD) const {
   const auto output = [&](size_t index) { return (*in_proj_[index])(x_BSD); };
-  const auto as_heads = [](const Tensor& x, int64_t count) { return x.unflatten(2, {count, -1}); };
   if (net_.groups_projections) {
     const int64_t values = net_.all_values() / net_.key_heads;
     const auto qkvz = as_heads(output(0), net_.key_heads)
                           .split_with_sizes({net_.key_dim, net_.key_dim, values, values}, -1);
     const auto ba = as_heads(output(1), net_.key_heads).chunk(2, -1);
-    return {{qkvz[0], qkvz[1], as_heads(qkvz[2].flatten(2), net_.value_heads)},
-            as_heads(qkvz[3].flatten(2), net_.value_heads),
-            ba[0].flatten(2),
-            ba[1].flatten(2)};
+    return {join_heads({qkvz[0], qkvz[1], qkvz[2]}), as_heads(qkvz[3].flatten(2), net_.value_heads),
+            ba[0].flatten(2), ba[1].flatten(2)};
   }
-  const auto qkv =
-      output(0).split_with_sizes({net_.all_keys(), net_.all_keys(), net_.all_values()}, -1);
-  return {{as_heads(qkv[0], net_.key_heads), as_heads(qkv[1], net_.key_heads),
-           as_heads(qkv[2], net_.value_heads)},
-          as_heads(output(1), net_.value_heads),
-          output(2),
-          output(3)};
+  Tensor qkv_BSC = output(0);
+  if (split().size() > 1) {
+    std::vector<Tensor> qkv = split_channels(qkv_BSC, 2, 1);
+    for (Tensor& x : qkv) x = as_heads(x, net_.key_heads);
+    qkv_BSC = join_heads(qkv);
+  }
+  return {qkv_BSC, as_heads(output(1), net_.value_heads), output(2), output(3)};
 }
 
 Tensor GatedDeltaNet::to_heads(const Tensor& x_BsH) const {
   return parallel::gather_chunks(by_heads_.to_heads(x_BsH), repeating_);
 }
 
-Tensor GatedDeltaNet::convolve(const Tensor& x_BSHd, const Tensor& w_CK, const Span& span,
-                               Tensor* past) const {
-  Tensor x_BNC = x_BSHd.flatten(2);
-  if (past != nullptr && past->defined()) x_BNC = at::cat({*past, x_BNC}, 1);
-  Tensor y_BSC = kernels::causal_conv_silu(x_BNC, w_CK, span.positions_BS);
-  if (past != nullptr) {
-    *past = x_BNC.slice(1, std::max<int64_t>(x_BNC.size(1) + 1 - net_.taps, 0)).clone();
-    y_BSC = y_BSC.slice(1, -x_BSHd.size(1));
+Tensor GatedDeltaNet::join_heads(at::TensorList qkv_BsH) const {
+  std::vector<Tensor> own;
+  for (const Tensor& x : qkv_BsH) own.push_back(to_heads(x).flatten(2));
+  return at::cat(own, 2);
+}
+
+// Into queries, keys and values, of the heads that one of so many ranks has.
+std::vector<Tensor> GatedDeltaNet::split_channels(const Tensor& x, int64_t dim,
+                                                  int64_t ranks) const {
+  const int64_t keys = net_.all_keys() / ranks;
+  return x.split_with_sizes({keys, keys, net_.all_values() / ranks}, dim);
+}
+
+Tensor GatedDeltaNet::convolve(const Tensor& x_BSC, const Span& span, Tensor* past_BKC) const {
+  Tensor w_CK = (*conv_)->squeeze(1);
+  if (by_heads_.size() > 1) {
+    std::vector<Tensor> parts = split_channels(w_CK, 0, 1);
+    for (Tensor& part : parts) part = by_heads_.own_heads(part);
+    w_CK = at::cat(parts);
   }
-  return y_BSC.unflatten(2, {x_BSHd.size(2), -1});
+  if (past_BKC == nullptr) return kernels::causal_conv_silu(x_BSC, w_CK, span.positions_BS);
+  const Tensor x_BNC = past_BKC->defined() ? at::cat({*past_BKC, x_BSC}, 1) : x_BSC;
+  *past_BKC = x_BNC.slice(1, std::max<int64_t>(x_BNC.size(1) + 1 - net_.taps, 0)).clone();
+  return kernels::causal_conv_silu(x_BNC, w_CK).slice(1, -x_BSC.size(1));
 }
 
 Tensor GatedDeltaNet::compute(const Tensor& x_BSD, const Span& span) const {
   DeltaNetCache* cache = span.cache != nullptr ? &span.cache->state<DeltaNetCache>() : nullptr;
-  auto [qkv, gate_BSHe, beta_BSH, step_BSH] = project(x_BSD);
-  const auto taps =
-      (*conv_)->squeeze(1).split_with_sizes({net_.all_keys(), net_.all_keys(), net_.all_values()});
-  for (size_t i = 0; i < qkv.size(); ++i) {
-    qkv[i] = convolve(to_heads(qkv[i]), by_heads_.own_heads(taps[i]), span,
-                      cache != nullptr ? &cache->inputs[i] : nullptr);
-  }
+  const auto [qkv_BSC, gate_BSHe, beta_BSH, step_BSH] = project(x_BSD);
+  const int64_t ranks = by_heads_.size();
+  std::vector<Tensor> qkv = split_channels(
+      convolve(qkv_BSC, span, cache != nullptr ? &cache->inputs_BKC : nullptr), 2, ranks);
+  for (size_t i = 0; i < qkv.size(); ++i)
+    qkv[i] = as_heads(qkv[i], (i < 2 ? net_.key_heads : net_.value_heads) / ranks);
   const Tensor log_decay_BSH =
       -log_rate_->exp() * at::softplus(step_BSH.to(at::kFloat) + *step_bias_);
   const auto [y_BSHe, state_BHde] =

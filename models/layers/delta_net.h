@@ -32,7 +32,7 @@ class GatedDeltaNet final : public Mixer, public nn::BuiltIn {
 
  private:
   struct Projected {
-    std::array<Tensor, 3> qkv_BSHd;
+    Tensor qkv_BSC;  // All positions of this rank's heads. The rest is of its own positions.
     Tensor gate_BSHe;
     Tensor beta_BSH;  // These two are before their activations.
     Tensor step_BSH;
@@ -41,7 +41,9 @@ class GatedDeltaNet final : public Mixer, public nn::BuiltIn {
   Tensor compute(const Tensor& x_BSD, const Span& span) const override;
   Projected project(const Tensor& x_BSD) const;
   Tensor to_heads(const Tensor& x_BsH) const;
-  Tensor convolve(const Tensor& x_BSHd, const Tensor& w_CK, const Span& span, Tensor* past) const;
+  Tensor join_heads(at::TensorList qkv_BsH) const;
+  std::vector<Tensor> split_channels(const Tensor& x, int64_t dim, int64_t ranks) const;
+  Tensor convolve(const Tensor& x_BSC, const Span& span, Tensor* past_BKC) const;
 
   DeltaNetConfig net_;
   parallel::SequenceSplit by_heads_;

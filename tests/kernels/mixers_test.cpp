@@ -70,7 +70,7 @@ void expect_the_delta_rule(const Setting& setting) {
     };
     expect_like(with(kernels::gated_delta_rule), with(kernels::reference::gated_delta_rule),
                 delta_rule_inputs(length), 3, setting);
-    EXPECT_TRUE(close(states[0], states[1], 1e-5));
+    EXPECT_TRUE(close(states[0], states[1], setting.tolerance));
   }
 }
 
@@ -138,7 +138,9 @@ constexpr double kOneRounding = 0x1p-8;
 
 TEST(Mixers, TheDeltaRuleMatchesTheRecurrence) {
   on_every_processor([] { expect_the_delta_rule({at::kCPU, at::kFloat, kFloatError}); });
-  expect_the_delta_rule({at::kCPU, at::kBFloat16, kOneRounding});
+  // A result has passed through up to four matmuls, whose operands may be rounded.
+  with_every_instruction_set(
+      [] { expect_the_delta_rule({at::kCPU, at::kBFloat16, 4 * kOneRounding}); });
 }
 
 TEST(Mixers, TheConvolutionMatchesShiftedSums) {

@@ -227,7 +227,8 @@ cublasStatus_t cublasStrsmBatched(cublasHandle_t handle, cublasSideMode_t side, 
                                   const float* const* a, int lda, float* const* b, int ldb,
                                   int batch) {
   return cublas_call(__func__, [&] {
-    demand(lda >= (side == CUBLAS_SIDE_LEFT ? m : n) && ldb >= m, "a leading dimension is too small");
+    demand(lda >= (side == CUBLAS_SIDE_LEFT ? m : n) && ldb >= m,
+           "a leading dimension is too small");
     const Blas& blas = the<BlasHandles>()[handle];
     const size_t bytes = batch * sizeof(float*);
     queue_work(blas.stream, blas.gpu,
