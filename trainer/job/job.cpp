@@ -92,8 +92,8 @@ void declare_training(Job& job, Options& options) {
       "pipeline, batch adds a forward pass to count the load.");
   options
       .add("load_balance_coeff", job.moe.load_balance_coeff,
-           "Step of a bias that steers tokens towards idle experts. If unset, 0.001 for "
-           "DeepSeek-V3, and no bias in other families.")
+           "Step of a bias that steers tokens towards idle experts. If unset, 0.001 in "
+           "families whose files hold such a bias, and no bias in others.")
       .at_least(0);
   options.add("z_loss_coeff", job.moe.z_loss_coeff, "Weight of the router's z-loss.").at_least(0);
   options

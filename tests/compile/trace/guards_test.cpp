@@ -286,8 +286,10 @@ TEST(Guards, EachKnowsItsSourceAndFiltersGoByThat) {
   const std::string user = "attribute gain.factor: value (user module)";
   const std::string container = "attribute offset: value (user module)";
   const std::string built_in = "attribute ours.norm.eps: value (built-in layer)";
+  const std::string flag = "attribute ours.norm.is_centred: value (built-in layer)";
   const std::string parameter = "parameter ours.norm.weight: shape (parameter)";
-  EXPECT_THAT(guards_kept_by(nullptr), ElementsAre(input, user, container, built_in, parameter));
+  EXPECT_THAT(guards_kept_by(nullptr),
+              ElementsAre(input, user, container, built_in, flag, parameter));
   EXPECT_THAT(guards_kept_by(compile::unsafe::skip_built_in_layers),
               ElementsAre(input, user, container));
   EXPECT_THAT(guards_kept_by(compile::unsafe::keep_tensor_guards), ElementsAre(input, parameter));

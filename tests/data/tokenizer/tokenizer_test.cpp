@@ -408,7 +408,7 @@ TEST(TokenizerFiles, ATokeniserThatDoesNotFitTheModelIsRefused) {
   EXPECT_THAT(rejection([&] { own.vocabulary(257, kEndToken).tokenizer(); }),
               HasSubstr("258 tokens, more than the model's vocab_size = 257"));
   const models::TokenizerFiles gemma = with({}, R"({"added_tokens": [
-      {"id": 256, "content": "<eos>"}, {"id": 257, "content": "<image_soft_token>"}]})");
+      {"id": 257, "content": "<image_soft_token>"}]})");
   EXPECT_EQ(gemma.vocabulary(257, kEndToken).tokenizer().encode("<image_soft_token>").size(), 18);
   EXPECT_EQ(gemma.vocabulary(258, kEndToken).tokenizer().encode("<image_soft_token>").size(), 1);
   EXPECT_THAT(rejection([&] { with({{"b", "a"}}).require_fit_with_weights(own, {}); }),

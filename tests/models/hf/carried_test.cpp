@@ -107,7 +107,8 @@ TEST(WrappedModel, ItsTowerAndATrainedPredictionLayerReachEveryOutput) {
         world());
   };
   train({"--training.steps=2"});
-  EXPECT_THAT(rejection([&] { train({"--mtp.loss_coeff=0"}); }), HasSubstr("cannot go to 0"));
+  EXPECT_THAT([&] { train({"--mtp.loss_coeff=0"}); },
+              testing::ThrowsMessage<JobError>(HasSubstr("cannot go to 0")));
   train({"--quantize={enable: true, recipe: rtn, disable_torch_compile: true}"});
   trainer::export_checkpoint(scratch / "out", {scratch / "exported"});
 
