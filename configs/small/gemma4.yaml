@@ -16,7 +16,7 @@ model:
     head_dim: 32
     global_head_dim: 64
     sliding_window: 32          # In all layers but the last.
-    final_logit_softcapping: 30
+    final_logit_softcapping: 30.0
     intermediate_size: 128
     enable_moe_block: true
     num_experts: 16
