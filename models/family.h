@@ -30,6 +30,7 @@ struct Serving {
   bool takes_renamed_experts =
       true;  // As gate_proj, up_proj and down_proj, whatever its files say.
   bool takes_rounded_head = true;
+  bool splits_tower_weights = false;  // transformers does, as it loads the family's wrapper.
   // Whether a format that leaves its experts float is worth choosing by default.
   bool accepts_float_experts = true;
 };

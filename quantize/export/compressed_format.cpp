@@ -68,6 +68,7 @@ json config_group(const Scheme& scheme, const std::set<std::string>& targets) {
 
 // What names a layer in a config group's `targets`, or in `ignore`.
 std::vector<std::string> targets_of(const FolderLayer& layer) {
+  if (layer.is_tower) return {fmt::format("re:{}\\..*", name_pattern(layer.names[0]))};
   // vLLM's draft models, whose layers are float, know only the fused names.
   if (!layer.is_expert()) return layer.scheme ? layer.names : layer.all_names();
   if (!layer.is_uniform) return {"re:" + whole_names_pattern(layer.names)};

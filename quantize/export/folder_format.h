@@ -27,7 +27,13 @@ struct FolderLayer {
   bool is_uniform = true;          // All that vLLM fuses with it have the same scheme.
   // Those of the module that vLLM fuses it into, where it looks exceptions up. None for a mix.
   std::vector<std::string> fused_names;
+  bool is_tower = false;  // It stands for all layers under its names.
 };
+
+// The outermost modules of a wrapper's towers, in the file and once loaded. Loaders rename the
+// layers within them, so a config must leave them float as a whole.
+std::vector<std::string> tower_names(const models::ModelConfig& config,
+                                     const models::Carried& carried);
 
 // Regular expressions, in which one expert stands for all of its layer's. The first matches what
 // starts with the name.

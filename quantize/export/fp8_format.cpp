@@ -36,6 +36,8 @@ std::set<std::string> list_float_layers(const Rounded& model) {
     std::ranges::for_each(models::known_names(tensor, model.layout.config.file_layout), add);
   }
   std::ranges::copy(model.carried.layer_names(), std::inserter(layers, layers.end()));
+  std::ranges::copy(tower_names(model.layout.config, model.carried),
+                    std::inserter(layers, layers.end()));
   return layers;
 }
 

@@ -3,8 +3,8 @@
 
 #include <set>
 
-#include "models/family.h"
 #include "models/hf/file_names.h"
+#include "models/hf/wrapper.h"
 #include "quantize/export/folder_format.h"
 
 namespace switchyard::quantize {
@@ -71,6 +71,15 @@ class IntegerFormat : public PackedFormat {
     return all;
   }
 
+  // For the formats that transformers reads with auto-round's loader.
+  static void add_unfilled_tower(const models::ModelConfig& config, const FolderLayer& layer,
+                                 std::vector<Unloadable>& all) {
+    if (layer.scheme && models::wrapper_of(config.json) != nullptr &&
+        models::family_named(config.family).serving.splits_tower_weights)
+      all.push_back(
+          {kTransformers, "it then leaves the vision tower unfilled, except in llm_compressor"});
+  }
+
   Scheme as_stored(Scheme scheme, int64_t inputs) const override {
     Encoding& weights = scheme.weights;
     if (weights.is_integer()) weights.group_size = std::min(weights.group_size, inputs);
@@ -115,6 +124,7 @@ class AutoRoundFormat final : public IntegerFormat {
   std::vector<Unloadable> find_unloadable(const models::ModelConfig& config, const FolderPlan& plan,
                                           const FolderLayer& layer) const override {
     std::vector<Unloadable> all = IntegerFormat::find_unloadable(config, plan, layer);
+    add_unfilled_tower(config, layer, all);
     if (!layer.scheme ||
         (is_symmetric(*layer.scheme) ? is_symmetric(plan.usual)
                                      : is_awq(*layer.scheme) && is_awq(plan.usual)))
@@ -183,6 +193,7 @@ class GptqFormat final : public IntegerFormat {
   std::vector<Unloadable> find_unloadable(const models::ModelConfig& config, const FolderPlan& plan,
                                           const FolderLayer& layer) const override {
     std::vector<Unloadable> all = IntegerFormat::find_unloadable(config, plan, layer);
+    add_unfilled_tower(config, layer, all);
     if (!layer.scheme) return all;
     if (layer.scheme->weights.bits < 4) all.push_back({kVllm, "it takes GPTQ at 4 or 8 bits"});
     if (layer.is_expert() && layer.scheme != plan.usual && !suits_marlin_experts(config))

@@ -2,7 +2,7 @@
 #include <set>
 
 #include "base/error.h"
-#include "models/family.h"
+#include "models/hf/wrapper.h"
 #include "models/quantized/halved_experts.h"
 #include "quantize/export/folder_format.h"
 #include "quantize/export/folder_weights.h"
@@ -83,6 +83,23 @@ std::vector<std::string> FolderLayer::all_names() const {
   std::vector<std::string> all = names;
   std::ranges::copy(fused_names, std::back_inserter(all));
   return all;
+}
+
+std::vector<std::string> tower_names(const models::ModelConfig& config,
+                                     const models::Carried& carried) {
+  if (models::wrapper_of(config.json) == nullptr) return {};
+  constexpr std::string_view kTop = "model.";
+  std::set<std::string> names;
+  for (std::string name : carried.layer_names()) {
+    if (std::ranges::any_of(models::kBodies, [&](const std::string& body) {
+          return name.starts_with(body + "layers.");
+        }))
+      continue;
+    if (name.starts_with(kTop)) name.erase(0, kTop.size());
+    name = name.substr(0, name.find('.'));
+    names.insert({name, std::string(kTop) + name});
+  }
+  return {names.begin(), names.end()};
 }
 
 std::string name_pattern(const std::string& name) {
@@ -239,6 +256,8 @@ FolderPlan PackedFormat::plan(const Layout& layout, const models::Carried& carri
       known.push_back(name.substr(0, at) + ".head");
   }
   mark_uniform_layers(layout.config, all.layers);
+  for (const std::string& name : tower_names(layout.config, carried))
+    all.layers.push_back({.names = {name}, .is_tower = true});
   require(!counts.empty(), "no layer is left for {0}format {1} to pack; {0}format fake needs none",
           prefix_, name_);
   if (!counts.contains(all.usual)) {

@@ -237,8 +237,11 @@ def test_we_load_what_auto_round_wrote(subject, tmp_path, elsewhere, format_, op
 
 @pytest.mark.parametrize("family", [name for name in parity.FAMILIES if name != "qwen3_moe"])
 def test_each_family_is_tuned_and_loads(switchyard, tmp_path, elsewhere, family):
-    subject = Subject(switchyard, tmp_path, family)
-    folder = subject.quantize(tmp_path / "out", W4, "--iters=20")
+    # Layers that share their selected keys are tuned only on sequences that keep them all.
+    changes = {"index_topk": SEQ} if family == "glm_moe_dsa" else {}
+    subject = Subject(switchyard, tmp_path, family, changes)
+    iters = 200 if family == "minimax_m2" else 20  # Longer steps only change its routing.
+    folder = subject.quantize(tmp_path / "out", W4, f"--iters={iters}")
     report = json.loads((folder / "quantize.json").read_text())
     assert all(block["loss"] < block["rtn_loss"] for block in report["blocks"])
     assert not any(region["fallbacks"] for region in report["regions"])

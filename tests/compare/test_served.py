@@ -102,6 +102,8 @@ def case(family, width, flags="", unloaded="", *, usual=False):
 def every_case():
     for family in parity.FAMILIES:
         yield case(family, ODD, usual=True)
+        if family == "gemma3":  # Loaders rename the layers of its tower.
+            yield case(family, EVEN, "--format=llm_compressor")
         if family in LIKE_ANOTHER:
             continue
         yield case(family, EVEN, "--format=llm_compressor", usual=family == "granitemoe")
@@ -109,7 +111,8 @@ def every_case():
             continue
         unloaded = {"mixtral": "SGLang", "minimax_m2": "SGLang vLLM"}.get(family, "")
         for name in ("auto_round", "auto_gptq", "auto_awq"):
-            yield case(family, EVEN, f"--format={name}", unloaded, usual=family == "granitemoe")
+            own = "transformers" if family == "kimi_k25" and name != "auto_awq" else unloaded
+            yield case(family, EVEN, f"--format={name}", own, usual=family == "granitemoe")
             if family in ("qwen3_moe", "deepseek_v3", "mixtral", "granitemoe", "llama"):
                 yield case(family, ODD, f"--format={name}", unloaded)
     for family in ("gpt_oss", "mixtral", "granitemoe"):
