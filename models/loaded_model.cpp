@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "base/storage/mappings.h"
 #include "kernels/unrecorded.h"
+#include "models/adapters/peft_folder.h"
 #include "models/quantized/input_rounding.h"
 #include "models/quantized/packed_weight.h"
 
@@ -24,6 +25,8 @@ struct Loader {
   void load_linear(std::span<const FileTensor> tensors, LinearLayer& layer,
                    bool packs_floats) const;
   void load_table(const FileTensor& tensor, nn::Parameter& slot) const;
+  Tensor read(const FileTensor& tensor) const;
+  std::optional<QuantizedWeight> read_quantized(const FileTensor& tensor) const;
   Tensor read_floats(const FileTensor& tensor) const;
   Tensor read_narrow(const FileTensor& tensor) const;  // It leaves 16-bit floats as they are.
   PackedMatrix pack_floats(const FileTensor& tensor) const;
@@ -34,7 +37,8 @@ struct Loader {
   bool packs;
   std::optional<LoadedModel::ForInference> inference;  // Only on a CPU.
   bool narrows_floats = false;                         // Wide matrices become bfloat16.
-  bool copies_head = false;  // The folder's is tied, and the model's is not.
+  bool copies_head = false;                // The folder's is tied, and the model's is not.
+  std::map<std::string, Tensor> replaced;  // By an adapter.
   mutable bool has_warned = false;
 };
 
@@ -59,8 +63,16 @@ void require_finite(const Tensor& values, const std::string& folder, const FileT
           "{}: {} holds a NaN or an infinity", folder, tensor.name);
 }
 
+Tensor Loader::read(const FileTensor& tensor) const {
+  return replaced.contains(tensor.name) ? replaced.at(tensor.name) : files.read(tensor);
+}
+
+std::optional<QuantizedWeight> Loader::read_quantized(const FileTensor& tensor) const {
+  return replaced.contains(tensor.name) ? std::nullopt : files.read_quantized(tensor);
+}
+
 Tensor Loader::read_narrow(const FileTensor& tensor) const {
-  Tensor values = files.read(tensor);
+  Tensor values = read(tensor);
   if (values.element_size() != 2 || !values.is_floating_point())
     values = values.to(narrows_floats ? at::kBFloat16 : at::kFloat);
   require_finite(values, folder, tensor);
@@ -79,7 +91,7 @@ void Loader::load_table(const FileTensor& tensor, nn::Parameter& slot) const {
 }
 
 Tensor Loader::read_floats(const FileTensor& tensor) const {
-  Tensor values = at::empty(tensor.sizes, options).copy_(files.read(tensor));
+  Tensor values = at::empty(tensor.sizes, options).copy_(read(tensor));
   require_finite(values, folder, tensor);
   return values;
 }
@@ -89,6 +101,7 @@ void Loader::load_floats(std::span<const FileTensor> tensors, nn::Parameter& slo
       at::empty(slot->sizes(), slot.is_always_float32() ? options.dtype(at::kFloat) : options);
   slot.bind(values.variable_data());
   files.load_into(std::array{nn::Piece{{tensors[0].parameter, &slot}, 0, values.view(-1)}});
+  if (replaced.contains(tensors[0].name)) values.copy_(read(tensors[0]));
 }
 
 void Loader::load_linear(std::span<const FileTensor> tensors, LinearLayer& layer,
@@ -99,7 +112,7 @@ void Loader::load_linear(std::span<const FileTensor> tensors, LinearLayer& layer
   // A family's own projection is given the weight as floats, and packing would bypass it.
   const bool may_pack = packs && !layer.has_projections();
   for (size_t i = 0; i < tensors.size(); ++i) {
-    const std::optional<QuantizedWeight> weight = files.read_quantized(tensors[i]);
+    const std::optional<QuantizedWeight> weight = read_quantized(tensors[i]);
     const std::optional<formats::Encoding> own = weight ? weight->scheme.inputs : std::nullopt;
     if (i == 0) inputs = own;
     require(own == inputs,
@@ -148,7 +161,7 @@ void Loader::load(LanguageModel& model) const {
     if (linear.contains(name)) {
       load_linear(own, *linear.at(name), packable.contains(name));
     } else {
-      const auto stored = files.read_quantized(own[0]);
+      const auto stored = read_quantized(own[0]);
       require(!stored || !stored->scheme.inputs,
               "{} rounds the inputs of {}, which is supported only for linear layers", folder,
               name);
@@ -163,6 +176,19 @@ void Loader::load(LanguageModel& model) const {
   }
 }
 
+// An adapter's folder may have the tokeniser and the stop tokens that it was trained with.
+void take_tokenizer(TokenizerFiles& files, const fs::path& adapter) {
+  const TokenizerFiles own(adapter);
+  if (!own.has_tokenizer()) return;
+  const TokenizerFiles base = files;
+  if (own.generation_config().empty()) {
+    files.use_tokenizer(adapter);
+  } else {
+    files = own;
+  }
+  if (!files.chat_template_text()) files.copy_chat_templates(base);
+}
+
 }  // namespace
 
 LoadedModel::LoadedModel(const fs::path& folder, std::string_view key, at::Device device,
@@ -175,12 +201,21 @@ LoadedModel::LoadedModel(const fs::path& folder, std::string_view key, at::Devic
 }
 
 LoadedModel::LoadedModel(const fs::path& folder, std::string_view key, at::Device device,
-                         at::ScalarType dtype, ForInference form)
+                         at::ScalarType dtype, const ForInference& form)
     : model(build_model(read_model_config(folder, key))), tokenizer_files(folder) {
   ModelConfig config = model->config();
-  const WeightFiles files(folder, config);
+  Adapter adapter;
+  if (!form.adapter.empty()) {
+    const PeftFolder peft(form.adapter, "--adapter");
+    config.vocab_size = std::max(config.vocab_size, peft.vocab_size().value_or(0));
+    adapter = peft.read(config);
+    take_tokenizer(tokenizer_files, form.adapter);
+  }
+  const int64_t new_tokens = config.vocab_size - model->config().vocab_size;
+  const WeightFiles files(folder, config, WeightFiles::Change::kNone, new_tokens);
   stored_dtype = files.dtype();
   Loader loader{files, folder, at::TensorOptions(dtype).device(device), /*packs=*/true};
+  loader.replaced = adapter.replaced;
   if (device.is_cpu()) {
     loader.options = at::kFloat;
     loader.inference = form;
@@ -192,9 +227,10 @@ LoadedModel::LoadedModel(const fs::path& folder, std::string_view key, at::Devic
       config.activation = kernels::unrecorded::swiglu;
       config.activation_is_pure = true;
     }
-    model = build_model(config);
   }
+  model = build_model(config);
   loader.load(*model);
+  adapter.attach_to(*model, loader.options);
 }
 
 }  // namespace switchyard::models

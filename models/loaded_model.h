@@ -17,6 +17,7 @@ struct LoadedModel {
     // Lets a CPU multiply integer weights, and floats of 16 bits, with its integer dot products.
     // See kernels::PackedMatrix.
     bool may_round = true;
+    std::string adapter;  // A peft adapter's folder, if any. Its updates stay beside the weights.
   };
 
   // The same, in the form that a CPU runs fastest, above all under c10::InferenceMode. The float
@@ -24,7 +25,7 @@ struct LoadedModel {
   // only to those matrices and the embedding, all else is float32, and a tied head becomes a
   // layer of its own, so that the model's config no longer says that it is tied.
   LoadedModel(const fs::path& folder, std::string_view key, at::Device device, at::ScalarType dtype,
-              ForInference form);
+              const ForInference& form);
 
   std::unique_ptr<LanguageModel> model;
   TokenizerFiles tokenizer_files;

@@ -61,14 +61,15 @@ const Group& shards_of(const nn::Parameter& slot, const Mesh& mesh) {
 class ShardedWeights::Bucket {
  public:
   Bucket(std::vector<nn::NamedParameter> parameters, const at::TensorOptions& options, Group shards,
-         Group replicas)
+         Group replicas, bool has_masters)
       : shards_(std::move(shards)),
         replicas_(std::move(replicas)),
         whole_(std::move(parameters), options, shards_.size()) {
     const int64_t size = whole_.values().numel() / shards_.size();
     if (is_sharded()) nn::free_storage(whole_.values());
-    const auto zeros = [&] { return at::zeros({size}, options.dtype(at::kFloat)); };
-    values_ = is_sharded() || options.dtype() != at::kFloat ? zeros() : whole_.values();
+    const at::TensorOptions kept = has_masters ? options.dtype(at::kFloat) : options;
+    const auto zeros = [&] { return at::zeros({size}, kept); };
+    values_ = is_sharded() || options.dtype() != kept.dtype() ? zeros() : whole_.values();
     if (whole_.parameters().front().slot->is_frozen()) return;
     is_sharded() ? whole_.make_trainable() : whole_.allocate_gradients();
     gradients_ = is_sharded() ? zeros() : whole_.gradients();
@@ -139,7 +140,8 @@ class ShardedWeights::Bucket {
  private:
   bool is_sharded() const { return shards_.communicates(); }
   bool keeps_bfloat16_copy() const {
-    return !is_sharded() && whole_.values().dtype() == at::kBFloat16;
+    return !is_sharded() && whole_.values().dtype() == at::kBFloat16 &&
+           values_.dtype() == at::kFloat;
   }
 
   Group shards_;
@@ -169,9 +171,9 @@ ShardedWeights::ShardedWeights(const std::vector<Unit>& units, const Mesh& mesh,
     UnitState& state = units_.emplace_back(unit.is_lookup, unit.is_tied);
     for (const auto& [key, parameters] : alike) {
       const auto [shards, dtype, is_frozen] = key;
-      buckets_.push_back(
-          std::make_unique<Bucket>(parameters, compute_in.dtype(dtype), *shards,
-                                   unit.is_tied ? mesh.tied_replicas : mesh.replicas));
+      buckets_.push_back(std::make_unique<Bucket>(parameters, compute_in.dtype(dtype), *shards,
+                                                  unit.is_tied ? mesh.tied_replicas : mesh.replicas,
+                                                  !(is_frozen && unit.rounds_frozen)));
       buckets_.back()->list_pieces(pieces_);
       state.buckets.push_back(buckets_.back().get());
       if (!is_frozen) state.trained.push_back(buckets_.back().get());

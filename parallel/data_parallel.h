@@ -14,8 +14,9 @@ namespace switchyard::parallel {
 // Parameters that are gathered together: a block's, say.
 struct Unit {
   std::vector<nn::NamedParameter> parameters;
-  bool is_lookup = false;  // In its own turn, the backward does not read its weights.
-  bool is_tied = false;    // The model's other end uses it too.
+  bool is_lookup = false;      // In its own turn, the backward does not read its weights.
+  bool is_tied = false;        // The model's other end uses it too.
+  bool rounds_frozen = false;  // Its frozen weights are kept only in the type to compute in.
 };
 
 // Every collective starts at a fixed point of the program, so all ranks issue them in one order.

@@ -16,6 +16,7 @@ dependencies:
       - transformers==5.27.1
       - datasets==5.2.0
       - trl==1.21.0
+      - peft==0.22.0
       - auto-round==0.16.1
       - gguf==0.19.0
       - compressed-tensors==0.21.0

@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "kernels/cpu/simd.h"
 #include "kernels/gpu/gpu.h"
+#include "models/adapters/peft_folder.h"
 #include "parallel/device.h"
 #include "quantize/model_defaults.h"
 #include "quantize/preflight.h"
@@ -70,6 +71,29 @@ Inputs::Quantization plan_quantization(const Inputs& inputs, int64_t ranks, int6
                                          kernels::memory_per_rank(quantization.device, ranks_here),
                                          ranks);
   return quantization;
+}
+
+OptimizerSettings::ParameterCounts count_parameters(const Job& job,
+                                                    const models::ModelConfig& config) {
+  const auto shapes = build_job_model(job, config);
+  job.optimizer.check(*shapes);
+  OptimizerSettings::ParameterCounts counts = job.optimizer.count(*shapes);
+  if (job.lora.is_on()) std::swap(counts.frozen, counts.base);
+  return counts;
+}
+
+// The modules that it has trained whole go on training.
+Inputs::StartingAdapter open_adapter(Job& job, const fs::path& path,
+                                     const models::ModelConfig& config) {
+  const models::PeftFolder folder(path, "lora.path");
+  Inputs::StartingAdapter adapter{folder.read(config), folder.fingerprint()};
+  std::vector<std::string>& saved = job.lora.modules_to_save;
+  for (const auto& [name, values] : adapter.tensors.replaced) {
+    if (std::ranges::count(saved, models::module_of(name)) == 0)
+      saved.push_back(models::module_of(name));
+  }
+  adapter.tensors.require_fit(*build_job_model(job, config), job.lora, "lora.path");
+  return adapter;
 }
 
 void warn_of_idle_keys(const parallel::Degrees& layout) {
@@ -217,9 +241,9 @@ Inputs::Inputs(Job given, int64_t ranks, int64_t ranks_here, at::Device on)
   check_layout(job, config, ranks);
   local_batch_size = choose_local_batch_size(job, layout, ranks);
   microbatch_size = layout.microbatch_size(local_batch_size);
-  const auto shapes = models::build_model(config);
-  job.optimizer.check(*shapes);
-  parameter_counts = job.optimizer.count(*shapes);
+  train_new_tokens(job, model_folder, config);
+  if (job.lora.path) adapter = open_adapter(job, *job.lora.path, config);
+  parameter_counts = count_parameters(job, config);
   check_memory(*this, ranks, ranks_here);
 
   if (job.loads_weights()) {
@@ -244,6 +268,7 @@ Inputs::Inputs(Job given, int64_t ranks, int64_t ranks_here, at::Device on)
   if (train.isolates_documents() || (validation && validation->isolates_documents()))
     models::require_isolation_of_documents(config);
   settle_special_tokens(*this);
+  if (job.lora.is_on()) parameter_counts = count_parameters(job, config);  // It may train more now.
   job.training.objective = choose_objective(*this);
   if (job.quantize_enable) quantization = plan_quantization(*this, ranks, ranks_here);
   warn_of_likely_mistakes(*this);

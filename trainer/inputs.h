@@ -1,5 +1,6 @@
 #pragma once
 
+#include "models/adapters/adapter.h"
 #include "quantize/autoround.h"
 #include "trainer/job/job.h"
 
@@ -26,6 +27,11 @@ struct Inputs {
   models::ModelConfig config;
   OptimizerSettings::ParameterCounts parameter_counts;
   std::optional<models::WeightFiles> weights;
+  struct StartingAdapter {
+    models::Adapter tensors;
+    uint64_t hash;
+  };
+  std::optional<StartingAdapter> adapter;  // That of lora.path.
   models::Carried carried;
   at::ScalarType export_dtype = at::kFloat;
   data::Corpus train;

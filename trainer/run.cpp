@@ -11,8 +11,11 @@
 #include "base/storage/mappings.h"
 #include "kernels/allocator.h"
 #include "kernels/cpu/simd.h"
+#include "models/adapters/peft_folder.h"
 #include "parallel/communicators.h"
 #include "parallel/device.h"
+#include "trainer/checkpoint/adapter_base.h"
+#include "trainer/checkpoint/export.h"
 #include "trainer/checkpoint/resume.h"
 #include "trainer/checkpoint/saver.h"
 #include "trainer/job/same_job.h"
@@ -148,13 +151,37 @@ void run_and_save_steps(Trainer& trainer, const Inputs& inputs, const RunFolder*
   saver.finish();
 }
 
+// Publishes adapter/, and writes the merged weights into `staged`, a tensor at a time.
+void save_adapter(Trainer& trainer, const Inputs& inputs, const RunFolder* folder,
+                  const fs::path& staged, parallel::World& world) {
+  const models::Adapter adapter = trainer.gather_adapter();
+  world.together([&] {
+    if (folder == nullptr || !inputs.weights) return;
+    StagedFolder own(folder->adapter(), "job.dump_folder");
+    models::write_peft_folder(own.path(), adapter, inputs.job.lora, inputs.config,
+                              base_name(inputs));
+    inputs.tokenizer_files.write(own.path());
+    folder->publish_adapter(own);
+    log::info("saved {}", folder->adapter().string());
+    write_weights([&](const auto& tensor) { return adapter.merged(tensor, *inputs.weights); },
+                  inputs.config, inputs.carried, inputs.export_dtype, staged,
+                  "set checkpoint.export_dtype to float32");
+  });
+}
+
 void save_model(Trainer& trainer, const Inputs& inputs, RunFolder* folder, parallel::World& world) {
   world.set_timeout(inputs.job.comm.init_timeout_seconds);
   std::optional<StagedFolder> staged;
   world.together([&] {
     if (folder != nullptr) staged.emplace(folder->model(), "job.dump_folder");
   });
-  const at::ScalarType dtype = trainer.save(staged ? staged->path() / "model.safetensors" : "");
+  const fs::path path = staged ? staged->path() : "";
+  at::ScalarType dtype = inputs.export_dtype;
+  if (inputs.job.lora.is_on()) {
+    save_adapter(trainer, inputs, folder, path, world);
+  } else {
+    dtype = trainer.save(path / "model.safetensors");
+  }
   world.together(require_unchanged_inputs);
   world.together([&] {
     if (folder == nullptr) return;

@@ -2,6 +2,7 @@
 
 #include "kernels/gpu/pinned.h"
 #include "parallel/tensor_parallel.h"
+#include "trainer/job/job_model.h"
 
 namespace switchyard::trainer {
 namespace {
@@ -31,7 +32,7 @@ Stages::Stages(const Inputs& inputs, const parallel::Mesh& mesh, bool fills_weig
       mesh_(mesh),
       compute_in_(at::TensorOptions(inputs.compute_dtype).device(inputs.device)),
       schedule_(inputs.job.parallelism, inputs.local_batch_size / inputs.microbatch_size),
-      model_(models::build_model(inputs.config, {}, mesh.sequence)),
+      model_(build_job_model(inputs.job, inputs.config, mesh.sequence)),
       balancer_(inputs, *model_),
       runner_(inputs.config),
       embed_("embedding", &models::LanguageModel::embed,
@@ -39,7 +40,8 @@ Stages::Stages(const Inputs& inputs, const parallel::Mesh& mesh, bool fills_weig
       prediction_input_("prediction_input", &models::LanguageModel::prediction_input,
                         inputs.job.compile.region_options("model")),
       head_(*model_, mesh.sequence, inputs.job.compile.region_options("loss")),
-      terms_(inputs.objective()),
+      objective_(inputs.job.objectives.at(inputs.job.training.objective)),
+      terms_(objective_()),
       rope_(inputs.config,
             own_positions(inputs.job.training.seq_len, mesh.sequence.context, inputs.device)),
       weights_(parallelize()),
@@ -48,12 +50,14 @@ Stages::Stages(const Inputs& inputs, const parallel::Mesh& mesh, bool fills_weig
   const bool is_first_copy = mesh.whole_shards.rank() == 0 && mesh.replicas.rank() == 0;
   for (const auto& [layer, unit] : block_units_)
     std::ranges::move(balancer_.hold(layer, is_first_copy), std::back_inserter(pieces_));
-  if (!fills_weights) return;
+  if (!head_units_.empty()) objective_().start(inputs);
+  if (!fills_weights && !inputs.job.lora.is_on()) return;
   if (inputs.weights) {
     inputs.weights->load_into(pieces_, inputs.job.debug.seed);
   } else {
     models::initialize_weights(inputs.config, pieces_, inputs.job.debug.seed);
   }
+  if (inputs.adapter) inputs.adapter->tensors.load_into(*model_, pieces_, inputs.job.lora);
 }
 
 // Everything that changes how the model runs, in the order it applies.
@@ -116,6 +120,7 @@ std::vector<Unit> Stages::list_units() {
     units.push_back({model_->head_parameters()});
     if (inputs_.config.has_prediction_layer()) add_block(inputs_.config.num_layers);
   }
+  for (Unit& unit : units) unit.rounds_frozen = inputs_.job.lora.is_on();
   return units;
 }
 

@@ -24,8 +24,8 @@ struct Totals {
 // This rank's part of a model: its pipeline stages, split, sharded and compiled as the job says.
 class Stages {
  public:
-  // Does not communicate. `inputs` and `mesh` must outlive this. Without `fills_weights`, they
-  // are left for the caller to write.
+  // Does not communicate. `inputs` and `mesh` must outlive this. Without `fills_weights`, those
+  // that a checkpoint holds are left for the caller to write.
   Stages(const Inputs& inputs, const parallel::Mesh& mesh, bool fills_weights = true);
 
   // Runs the microbatches, each of whole sequences. Given the global batch's `counts`, in float32
@@ -84,6 +84,7 @@ class Stages {
   compile::TypedRegion<models::LanguageModel, models::PredictionLayer::Input, at::Tensor>
       prediction_input_;
   CompiledHead head_;
+  AnyObjective objective_;
   Terms terms_;
   models::Rope rope_;
   std::map<int64_t, size_t> block_units_;  // By layer. A prediction layer is in the head's.

@@ -184,9 +184,17 @@ Losses Trainer::mean_losses(int64_t num_batches,
   return stages_.terms().means(sums_K, counts_K);
 }
 
+std::vector<nn::Piece> Trainer::saved_pieces() const {
+  std::vector<nn::Piece> saved = pieces();
+  if (job_.lora.is_on())
+    std::erase_if(saved,
+                  [](const auto& piece) { return models::is_of_base(*piece.parameter.slot); });
+  return saved;
+}
+
 bool Trainer::weights_fit(at::ScalarType dtype) const {
   const Tensor misfits = at::zeros({}, doubles_.dtype(at::kLong));
-  for (const nn::Piece& piece : pieces()) {
+  for (const nn::Piece& piece : saved_pieces()) {
     const auto [lowest, highest] = piece.values.aminmax();
     misfits.add_(~at::maximum(-lowest, highest).to(dtype).isfinite());
   }
@@ -201,7 +209,7 @@ void Trainer::require_finite_weights() const {
 State Trainer::state() const {
   // The weights come first, so that an export reads only the start of each file.
   State all;
-  for (const nn::Piece& piece : pieces())
+  for (const nn::Piece& piece : saved_pieces())
     all.push_back(HeldSlice::of(kWeights, piece, piece.values));
   optimizer_.list_state(all);
   if (const Tensor& bias_LE = expert_bias(); bias_LE.defined()) {
@@ -234,9 +242,18 @@ at::ScalarType Trainer::save(const fs::path& file) {
   return dtype;
 }
 
+models::Adapter Trainer::gather_adapter() {
+  require_finite_weights();
+  std::map<std::string, Tensor> tensors;
+  models::gather_pieces(
+      stages_.model(), saved_pieces(), &nn::Piece::values, mesh_.all,
+      [&](const models::FileTensor& tensor, const Tensor& value) { tensors[tensor.name] = value; });
+  return models::Adapter::of_trained(tensors, job_.lora.scale());
+}
+
 void Trainer::gather(Tensor nn::Piece::* field,
                      const std::function<void(const models::FileTensor&, const Tensor&)>& visit) {
-  std::vector<nn::Piece> all = pieces();
+  std::vector<nn::Piece> all = saved_pieces();
   for (nn::Piece& piece : all) {
     if (!(piece.*field).defined()) piece.*field = at::zeros(piece.values.sizes(), at::kFloat);
   }

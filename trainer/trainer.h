@@ -44,9 +44,11 @@ class Trainer {
   StepStats step(const Microbatches& batches);
   Losses mean_losses(int64_t num_batches, const std::function<Microbatches(int64_t)>& global_batch);
   // The weights, into `file` on the first rank. Returns their type: the job's, unless they would
-  // overflow it. Throws a JobError, on every rank, if one is not finite.
+  // overflow it. Throws a JobError, on every rank, if one is not finite. Not for a job with lora.r.
   at::ScalarType save(const fs::path& file);
   void require_finite_weights() const;  // Likewise.
+  // What a job with lora.r has trained, on the first rank.
+  models::Adapter gather_adapter();
 
   // These are all that the next step depends on; no step draws a random number. The tensors are the
   // live ones, so to resume is to overwrite them and go on from their progress.
@@ -55,7 +57,7 @@ class Trainer {
   void go_on_from(const Progress& progress);
 
   // Shows the first rank each whole tensor of the weights, or of the last step's gradients, which
-  // are zeros for a frozen weight.
+  // are zeros for a frozen weight. The base under adapters is left out.
   void gather(at::Tensor nn::Piece::* field,
               const std::function<void(const models::FileTensor&, const at::Tensor&)>& visit);
 
@@ -76,6 +78,7 @@ class Trainer {
   void start_step(const Microbatches& batches);
   Counts count(const Microbatches& batches) const;
   void note_vitals(const at::Tensor& loss, const at::Tensor& grad_norm);
+  std::vector<nn::Piece> saved_pieces() const;  // All but the base under adapters.
   bool weights_fit(at::ScalarType dtype) const;
   double learning_rate(int64_t step) const;
 

@@ -14,6 +14,7 @@ namespace {
 
 struct EvalFlags {
   std::string model;
+  std::string adapter;
   std::vector<std::string> dataset;
   data::CorpusSettings records{.purpose = data::Purpose::kEvaluation};
   std::optional<int64_t> seqlen;
@@ -25,6 +26,7 @@ struct EvalFlags {
   Options options() {
     Options options;
     add_model_name(options, model, kModelHelp);
+    options.add("adapter", adapter, kAdapterHelp);
     options.add(
         "dataset", dataset,
         "Text, JSON, CSV, Parquet, Arrow or token ids: files, globs or a dataset's folder.");
@@ -103,15 +105,17 @@ void eval(Arguments arguments, parallel::World& world) {
   trainer::run_alone(world, kInferenceAdvice, [&] {
     const auto flags = read_flags<EvalFlags>(arguments);
     const at::Device device = parallel::choose_device(device_of_map(flags.device), "--device");
-    const auto load = [&](const std::string& name, std::string_view flag) {
-      return load_for_inference(name, flag, device, flags.dtype, flags.reference.has_value());
+    const auto load = [&](const std::string& name, std::string_view flag,
+                          const std::string& adapter) {
+      return load_for_inference(name, flag, device, flags.dtype, adapter,
+                                flags.reference.has_value());
     };
-    const models::LoadedModel loaded = load(flags.model, "--model");
+    const models::LoadedModel loaded = load(flags.model, "--model", flags.adapter);
     int64_t context = loaded.model->config().max_positions;
     warn_beyond_context(flags.seqlen.value_or(0), loaded.model->config(), "--model");
     std::optional<models::LoadedModel> reference;
     if (flags.reference) {
-      reference.emplace(load(*flags.reference, "--reference"));
+      reference.emplace(load(*flags.reference, "--reference", ""));
       require_comparable(loaded, *reference);
       context = std::min(context, reference->model->config().max_positions);
       warn_beyond_context(flags.seqlen.value_or(0), reference->model->config(), "--reference");

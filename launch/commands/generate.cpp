@@ -17,6 +17,7 @@ namespace {
 
 struct GenerateFlags {
   std::string model;
+  std::string adapter;
   std::string prompt;
   bool chat = false;
   std::optional<std::string> system;
@@ -29,6 +30,7 @@ struct GenerateFlags {
   Options options() {
     Options options;
     options.add("model", model, kModelHelp);
+    options.add("adapter", adapter, kAdapterHelp);
     options.add("prompt", prompt, "The text to continue.").verbatim();
     options.add("chat", chat, "Answer the prompt as a user's turn in the model's chat template.");
     options.add("system", system, "A system message to go before the prompt; it implies --chat.")
@@ -178,7 +180,8 @@ void generate(Arguments arguments, parallel::World& world) {
     require(!flags.prompt.empty(), "--prompt is missing or empty; give the text to continue");
     require(find_invalid_utf8(flags.prompt) == std::string::npos, "--prompt is not UTF-8");
     const at::Device device = parallel::choose_device(flags.device, "--device");
-    print_continuation(load_for_inference(flags.model, "--model", device, flags.dtype), flags);
+    print_continuation(
+        load_for_inference(flags.model, "--model", device, flags.dtype, flags.adapter), flags);
   });
 }
 

@@ -14,6 +14,8 @@ namespace switchyard::launch {
 
 inline constexpr const char* kModelHelp = "A Hugging Face folder or hub id, float or quantised.";
 
+inline constexpr const char* kAdapterHelp = "The folder of a peft adapter to run over --model.";
+
 inline constexpr const char* kInferenceAdvice =
     "use --dtype bfloat16, shorter sequences, or --device cpu";
 
@@ -52,6 +54,8 @@ inline fs::path find_loadable_model(const std::string& name, std::string_view fl
           "{} {} is GGUF, which only llama.cpp reads: llama-cli -m {}", flag, name, gguf.string());
   require(name.empty() || has_config || !fs::exists(given / "model/config.json", ignored),
           "{} {} is a run's folder; its final model is {}", flag, name, (given / "model").string());
+  require(has_config || !fs::exists(given / "adapter_config.json", ignored),
+          "{} {} is an adapter; give it as --adapter, and its base as --model", flag, name);
   fs::path folder = find_model(name, flag);
   require(
       !trainer::holds_checkpoint(folder),
@@ -64,13 +68,14 @@ inline fs::path find_loadable_model(const std::string& name, std::string_view fl
 // so auto rounds nothing if a KL is measured.
 inline models::LoadedModel load_for_inference(const std::string& name, std::string_view flag,
                                               at::Device device, at::ScalarType dtype,
+                                              const std::string& adapter,
                                               bool measures_kl = false) {
   const bool is_auto = dtype == parallel::kAutoDtype;
-  return {
-      find_loadable_model(name, flag), flag, device,
-      is_auto && (measures_kl || device.is_cpu()) ? at::kFloat
-                                                  : parallel::choose_dtype(dtype, device),
-      models::LoadedModel::ForInference{.may_round = is_auto ? !measures_kl : dtype != at::kFloat}};
+  return {find_loadable_model(name, flag), flag, device,
+          is_auto && (measures_kl || device.is_cpu()) ? at::kFloat
+                                                      : parallel::choose_dtype(dtype, device),
+          models::LoadedModel::ForInference{
+              .may_round = is_auto ? !measures_kl : dtype != at::kFloat, .adapter = adapter}};
 }
 
 }  // namespace switchyard::launch

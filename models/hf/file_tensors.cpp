@@ -140,6 +140,8 @@ void gather_pieces(nn::Module& model, Pieces pieces, Tensor nn::Piece::* field,
     const bool has_piece = piece != pieces.end();
     const Place mine = has_piece ? Place::of(*piece) : Place();
     const std::vector<Place> places = gather_places(mine, ranks);
+    if (std::ranges::all_of(places, [](const Place& place) { return place.begin == place.end; }))
+      continue;  // The caller has left its pieces out.
     for (const FileTensor& tensor : tensors_of(parameter)) {
       const auto [in_piece, in_tensor, count] = mine.overlap(tensor);
       std::vector<int64_t> send(ranks.size());

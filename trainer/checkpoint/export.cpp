@@ -4,12 +4,13 @@
 
 #include "base/hash.h"
 #include "base/log.h"
+#include "base/storage/mappings.h"
 #include "base/storage/staged_folder.h"
 #include "base/text.h"
 #include "models/hf/folder.h"
 #include "models/hf/weight_writer.h"
+#include "trainer/checkpoint/adapter_base.h"
 #include "trainer/checkpoint/checkpoint_directory.h"
-#include "trainer/checkpoint/checkpoint_files.h"
 #include "trainer/checkpoint/state.h"
 
 namespace switchyard::trainer {
@@ -40,28 +41,43 @@ double parse_size(const std::string& text) {
   return number * units.at(unit);
 }
 
-Tensor read_tensor(CheckpointReader& checkpoint, const FileTensor& tensor, at::ScalarType dtype) {
+constexpr const char* kWiderFlag = "use --dtype float32";
+
+Tensor read_tensor(CheckpointReader& checkpoint, const FileTensor& tensor) {
   Slice wanted = Slice::whole(kWeights + tensor.parameter, tensor.slot->whole_sizes());
   checkpoint.require_tensor(wanted);
   wanted.count = c10::multiply_integers(tensor.sizes);
   wanted.begin = tensor.expert.value_or(0) * wanted.count;
-  const Tensor values = at::empty(tensor.sizes, at::TensorOptions(at::kCPU).dtype(at::kFloat));
+  Tensor values = at::empty(tensor.sizes, at::TensorOptions(at::kCPU).dtype(at::kFloat));
   checkpoint.read(wanted, values.mutable_data_ptr<float>());
-  const auto [lowest, highest] = values.aminmax();
-  require(at::maximum(-lowest, highest).to(dtype).isfinite().item<bool>(),
-          "{} has weights that {} cannot hold; use --dtype float32", tensor.name,
-          c10::getDtypeNames(dtype).first);
   return values;
 }
 
-void write_weights(CheckpointReader& checkpoint, const models::ModelConfig& config,
-                   const models::Carried& carried, at::ScalarType dtype, double shard_bytes,
-                   const fs::path& folder) {
+Tensor fitting(Tensor values, const FileTensor& tensor, at::ScalarType dtype, const char* remedy) {
+  const at::ScalarType saved = models::saved_type(tensor, dtype);
+  const auto [lowest, highest] = values.aminmax();
+  require(at::maximum(-lowest, highest).to(saved).isfinite().item<bool>(),
+          "{} has weights that {} cannot hold; {}", tensor.name, c10::getDtypeNames(saved).first,
+          remedy);
+  return values;
+}
+
+// The checkpoint's model, with any adapter merged into its base.
+WeightSource weights_of(const std::shared_ptr<CheckpointReader>& checkpoint,
+                        const models::ModelConfig& config, const std::string& base_path) {
+  const models::LoraConfig lora = recorded_lora(checkpoint->manifest());
+  if (!lora.is_on())
+    return [checkpoint](const FileTensor& tensor) { return read_tensor(*checkpoint, tensor); };
   const auto shapes = models::build_model(config);
-  models::WeightWriter writer(*shapes, folder / "model.safetensors", dtype, shard_bytes, carried);
-  for (const FileTensor& tensor : models::file_tensors(*shapes))
-    writer.write(tensor, read_tensor(checkpoint, tensor, models::saved_type(tensor, dtype)));
-  writer.finish();
+  models::add_lora(*shapes, lora);
+  std::map<std::string, Tensor> trained;
+  for (const FileTensor& tensor : models::file_tensors(*shapes)) {
+    if (!models::is_of_base(*tensor.slot)) trained[tensor.name] = read_tensor(*checkpoint, tensor);
+  }
+  return [adapter = models::Adapter::of_trained(trained, lora.scale()),
+          base = open_base(*checkpoint, config, base_path)](const FileTensor& tensor) {
+    return adapter.merged(tensor, base);
+  };
 }
 
 // The job's checkpoint.export_dtype, which a checkpoint keeps in its config.
@@ -77,7 +93,7 @@ models::Carried carried_by(const std::shared_ptr<CheckpointReader>& checkpoint,
   auto carried = models::Carried::from_checkpoint(checkpoint->folder(), config);
   if (checkpoint->holds(fmt::format("{}{}", kWeights, models::PredictionLayer::kProjection))) {
     carried.add_prediction_layer(config, dtype, [checkpoint, dtype](const FileTensor& tensor) {
-      return read_tensor(*checkpoint, tensor, models::saved_type(tensor, dtype));
+      return fitting(read_tensor(*checkpoint, tensor), tensor, dtype, kWiderFlag);
     });
   }
   return carried;
@@ -102,7 +118,8 @@ void write_model(const fs::path& folder, const ExportSettings& settings, double 
   warn_of_lost_bias(*checkpoint);
 
   const models::Carried carried = carried_by(checkpoint, config, dtype);
-  write_weights(*checkpoint, config, carried, dtype, shard_bytes, staged.path());
+  write_weights(weights_of(checkpoint, config, settings.base), config, carried, dtype,
+                staged.path(), kWiderFlag, shard_bytes);
   models::TokenizerFiles(folder).write(staged.path());
   models::write_config_json(staged.path(), config, dtype, carried);
   if (settings.overwrite) {
@@ -115,12 +132,26 @@ void write_model(const fs::path& folder, const ExportSettings& settings, double 
 
 }  // namespace
 
+void write_weights(const WeightSource& source, const models::ModelConfig& config,
+                   const models::Carried& carried, at::ScalarType dtype, const fs::path& folder,
+                   const char* remedy, double shard_bytes) {
+  const auto shapes = models::build_model(config);
+  models::WeightWriter writer(*shapes, folder / "model.safetensors", dtype, shard_bytes, carried);
+  for (const FileTensor& tensor : models::file_tensors(*shapes)) {
+    writer.write(tensor, fitting(source(tensor), tensor, dtype, remedy));
+    release_mapped_pages();
+  }
+  writer.finish();
+}
+
 Options ExportSettings::options() {
   Options options;
   options.add("output_dir", output_dir, "The folder that the files go into.");
   options.add("dtype", dtype, kDtypeFlags,
               "The type of the weights; auto is the job's checkpoint.export_dtype.");
   options.add("max_shard_size", max_shard_size, "The size at which another file is begun.");
+  options.add("base", base,
+              "For a checkpoint of adapters, where model.path is now, if it has moved.");
   options.add("overwrite", overwrite, "Replace a model that is in output_dir.");
   return options;
 }
@@ -140,8 +171,8 @@ quantize::FloatModel open_checkpoint(const fs::path& source, const char* key) {
   warn_of_lost_bias(*checkpoint);
   models::ModelConfig config = models::read_model_config(folder, key);
   const at::ScalarType dtype = export_type(config);
-  const auto read = [checkpoint](const FileTensor& tensor) {
-    return read_tensor(*checkpoint, tensor, at::kFloat);
+  const auto read = [source = weights_of(checkpoint, config, "")](const FileTensor& tensor) {
+    return fitting(source(tensor), tensor, at::kFloat, "name an earlier checkpoint");
   };
   models::Carried carried = carried_by(checkpoint, config, dtype);
   // The manifest has a checksum of every weight.

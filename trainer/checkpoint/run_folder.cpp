@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "base/storage/disk.h"
 #include "base/storage/places.h"
+#include "models/adapters/peft_folder.h"
 #include "quantize/step_store.h"
 #include "trainer/job/job_changes.h"
 #include "trainer/metrics/step_log.h"
@@ -49,13 +50,19 @@ bool is_edited(const fs::path& job_file) {
 
 RunFolder::RunFolder(const Inputs& inputs)
     : inputs_(inputs), root_(checked_root(inputs.job)), lock_(root_, kKey), checkpoints_(root_) {
-  for (const fs::path& result : {model(), quantized()}) StagedFolder::discard_unfinished(result);
+  for (const fs::path& result : {model(), adapter(), quantized()})
+    StagedFolder::discard_unfinished(result);
   read_record();
   const bool has_model = models::holds_model(model());
   const bool has_checkpoints = !checkpoints_.steps().empty();
   require(!has_model || !record_.is_null(), "{} holds a model already; choose another {}",
           root_.string(), kKey);
   if (record_.is_null() && !has_checkpoints) require_no_foreign_files();
+  if (inputs.job.lora.is_on()) {
+    require(!fs::exists(adapter() / models::kPeftWeights) || record_.contains("lora"),
+            "{} holds an adapter already; choose another {}", root_.string(), kKey);
+    require_writable_folder(adapter(), "job.dump_folder's adapter/");
+  }
   if (inputs.quantization) require_writable_folder(quantized(), "job.dump_folder's quantized/");
 
   const bool finished = is_finished();
@@ -215,7 +222,7 @@ void RunFolder::finish_quantizing() const {
 }
 
 void RunFolder::tidy() const {
-  for (const fs::path& folder : {root_, checkpoints_.root(), model(), quantized()})
+  for (const fs::path& folder : {root_, checkpoints_.root(), model(), adapter(), quantized()})
     remove_partials(folder);
   if (!fs::exists(job_file()) && !record_.is_null()) write_job();
 }
@@ -247,7 +254,7 @@ void RunFolder::begin() {
 void RunFolder::roll_back() {
   const int64_t step = start_point_->step();
   std::vector<fs::path> later;
-  for (const fs::path& result : {quantized(), model()}) {
+  for (const fs::path& result : {quantized(), adapter(), model()}) {
     if (fs::exists(result) && recorded_steps() > step) later.push_back(result);
   }
   for (const int64_t other : checkpoints_.steps()) {
@@ -273,7 +280,7 @@ void RunFolder::publish_model(StagedFolder& staged) {
     fs::rename(quantized(), aside);
     log::info("{} is of the earlier model, and is now {}", quantized().string(), aside.string());
   }
-  keep_edited_files(staged.path());
+  keep_edited_files(model(), staged.path());
   // Without that file a model is unfinished, so the record never describes the wrong one.
   const std::vector<fs::path> outdated = models::model_files(model());
   if (fs::remove(model() / "config.json")) sync_folder(model());
@@ -281,21 +288,26 @@ void RunFolder::publish_model(StagedFolder& staged) {
   staged.publish_over("config.json", outdated);
 }
 
+void RunFolder::publish_adapter(StagedFolder& staged) const {
+  keep_edited_files(adapter(), staged.path());
+  staged.publish_over(models::kPeftConfig);
+}
+
 // Of the files that a new model replaces, all but the weights may be the user's work.
-void RunFolder::keep_edited_files(const fs::path& successor) const {
-  if (!fs::exists(model())) return;
-  std::vector<fs::path> names = models::TokenizerFiles::files_in(model());
+void RunFolder::keep_edited_files(const fs::path& folder, const fs::path& successor) const {
+  if (!fs::exists(folder)) return;
+  std::vector<fs::path> names = models::TokenizerFiles::files_in(folder);
   for (const fs::directory_entry& entry : fs::directory_iterator(successor)) {
     if (entry.is_regular_file()) names.push_back(entry.path().filename());
   }
-  for (const fs::path& name : models::model_files(model())) names.push_back(name);
+  for (const fs::path& name : models::model_files(folder)) names.push_back(name);
   for (const fs::path& name : std::set(names.begin(), names.end())) {
     const bool is_weights = name.string().find(".safetensors") != std::string::npos;
-    if (is_weights || !fs::is_regular_file(model() / name) ||
-        says_the_same(model() / name, successor / name))
+    if (is_weights || !fs::is_regular_file(folder / name) ||
+        says_the_same(folder / name, successor / name))
       continue;
-    log::info("{} is now {}", (model() / name).string(),
-              move_aside(model() / name, replaced() / "model").string());
+    log::info("{} is now {}", (folder / name).string(),
+              move_aside(folder / name, replaced() / folder.filename()).string());
   }
 }
 

@@ -26,6 +26,7 @@ class RunFolder {
   void begin();
   // In place of any that this run left before. `staged` is for model().
   void publish_model(StagedFolder& staged);
+  void publish_adapter(StagedFolder& staged) const;  // Likewise, and before the model.
   // Whether the job's quantised model is missing. Rejects another in its place.
   bool needs_quantizing() const;
   void finish_quantizing() const;
@@ -36,6 +37,7 @@ class RunFolder {
   fs::path validation() const { return root_ / "validation.jsonl"; }
   fs::path compile_report() const { return root_ / "compile.json"; }
   fs::path model() const { return root_ / "model"; }
+  fs::path adapter() const { return root_ / "adapter"; }
   fs::path quantized() const { return root_ / "quantized"; }
 
  private:
@@ -56,7 +58,7 @@ class RunFolder {
   void require_no_foreign_files() const;
   uint64_t model_fingerprint() const;
   void roll_back();
-  void keep_edited_files(const fs::path& successor) const;
+  void keep_edited_files(const fs::path& folder, const fs::path& successor) const;
   void check_space() const;
 
   const Inputs& inputs_;

@@ -4,7 +4,7 @@
 
 #include "base/stop_signals.h"
 #include "parallel/comm/texts.h"
-#include "trainer/checkpoint/checkpoint_files.h"
+#include "trainer/checkpoint/adapter_base.h"
 #include "trainer/job/job_changes.h"
 
 namespace switchyard::trainer {
@@ -123,6 +123,7 @@ void Saver::publish(const std::vector<std::string>& written) {
   }
   if (!inputs_.carried.entries().empty()) manifest.files.push_back(save_carried(folder));
   inputs_.tokenizer_files.write(folder);
+  write_base_name(folder, inputs_);
   models::write_config_json(folder, inputs_.config, inputs_.export_dtype, inputs_.carried);
   for (const fs::path& path : std::set<fs::path>(fs::directory_iterator(folder), {})) {
     if (path.extension() != ".safetensors" && fs::is_regular_file(path))

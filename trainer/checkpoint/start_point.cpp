@@ -3,8 +3,10 @@
 #include <set>
 
 #include "base/log.h"
+#include "trainer/checkpoint/adapter_base.h"
 #include "trainer/checkpoint/state.h"
 #include "trainer/job/job_changes.h"
+#include "trainer/job/job_model.h"
 
 namespace switchyard::trainer {
 namespace {
@@ -15,7 +17,7 @@ namespace {
 
 void require_same_tensors(const CheckpointReader& checkpoint, const Inputs& inputs) {
   using enum OptimizerSettings::Method;
-  const auto shapes = models::build_model(inputs.config);
+  const auto shapes = build_job_model(inputs.job, inputs.config);
   const nlohmann::json& record = checkpoint.manifest().job;
   OptimizerSettings then;  // It says which of the optimiser's tensors there are.
   if (recorded_value(record, "optimizer.name") == "Muon") then.name = kMuon;
@@ -24,6 +26,7 @@ void require_same_tensors(const CheckpointReader& checkpoint, const Inputs& inpu
   }
   std::set<std::string> known{kExpertBias};
   for (const auto& [name, slot] : shapes->named_parameters()) {
+    if (inputs.job.lora.is_on() && models::is_of_base(*slot)) continue;
     std::vector<std::string> kinds{kWeights};
     if (then.method({name, slot}) == kAdamW) kinds = {kWeights, kMeans, kVariances};
     if (then.method({name, slot}) == kMuon) kinds = {kWeights, kMomenta};
@@ -135,6 +138,7 @@ void StartPoint::check() const {
       "mtp.loss_coeff cannot go {} 0 after {}; export that checkpoint, and give the result to a "
       "new job as model.path",
       had_layer ? "to" : "above", path().string());
+  require_same_base(*checkpoint_, inputs_);
   // A branch is made to differ, and harms nothing.
   if (const auto changes = forbidden(find_changes(record, inputs_, batches()), job);
       is_own() && !changes.empty()) {

@@ -37,6 +37,9 @@ void declare_inputs(Job& job, Options& options) {
            "{num_experts: 8, num_experts_per_tok: 2}.")
       .with_keys({std::begin(models::kUpcycleKeys), std::end(models::kUpcycleKeys)});
 
+  options.section("lora");
+  job.lora.declare(options);
+
   options.section("data");
   job.data.declare(options);
 }
@@ -231,6 +234,7 @@ Job read_job(const fs::path& file, std::span<const std::string> overrides) {
   require(job.model.upcycle.empty() || job.loads_weights(),
           "model.upcycle copies a dense model's weights, so it needs model.path, and model.init "
           "must be auto");
+  settle_lora(job);
   job.data.check();
   require(job.validation.steps != 0, "validation.steps must be -1 or at least 1, not 0");
   require_subfolder("metrics.save_tb_folder", job.metrics.save_tb_folder);

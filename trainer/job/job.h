@@ -6,6 +6,7 @@
 #include "quantize/settings.h"
 #include "trainer/job/compile_settings.h"
 #include "trainer/job/data_settings.h"
+#include "trainer/job/lora_settings.h"
 #include "trainer/job/optimizer_settings.h"
 #include "trainer/job/profiling_settings.h"
 #include "trainer/job/saving_settings.h"
@@ -28,6 +29,7 @@ struct Job {
     Json config = Json::object();
     Json upcycle = Json::object();
   } model;
+  LoraSettings lora;
   DataSettings data;
   struct {
     int64_t steps = 1000;

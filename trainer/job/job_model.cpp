@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "hub/hub.h"
+#include "models/adapters/lora.h"
 #include "models/hf/upcycle.h"
 #include "models/hf/wrapper.h"
 #include "trainer/job/job_data.h"
@@ -93,6 +94,19 @@ models::WeightFiles open_weights(const Job& job, const fs::path& folder,
   if (!is_same)
     log::warn("model.path has another router; only tensors of the same name and shape carry over");
   return {folder, config, is_same ? kNone : kRouter, new_tokens};
+}
+
+std::unique_ptr<models::LanguageModel> build_job_model(const Job& job,
+                                                       const models::ModelConfig& config,
+                                                       const parallel::SequenceSplit& split) {
+  return models::build_model(
+      config, {[&](models::LanguageModel& model) { models::add_lora(model, job.lora); }}, split);
+}
+
+void train_new_tokens(Job& job, const fs::path& folder, const models::ModelConfig& config) {
+  if (!job.lora.is_on()) return;
+  const nlohmann::json size = models::read_config_json(folder, "model.path")["vocab_size"];
+  if (size.is_number_unsigned() && size < config.vocab_size) job.lora.save_token_tables();
 }
 
 models::ModelConfig describe_model(const Job& job, const fs::path& folder,

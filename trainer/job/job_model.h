@@ -15,5 +15,11 @@ models::ModelConfig describe_model(const Job& job, const fs::path& folder,
                                    models::TokenizerFiles& tokenizer_files);
 models::WeightFiles open_weights(const Job& job, const fs::path& folder,
                                  const models::ModelConfig& config);
+// The model as the job trains it, with its adapters.
+std::unique_ptr<models::LanguageModel> build_job_model(const Job& job,
+                                                       const models::ModelConfig& config,
+                                                       const parallel::SequenceSplit& split = {});
+// Widens lora.modules_to_save to the tables of a vocabulary that has grown.
+void train_new_tokens(Job& job, const fs::path& folder, const models::ModelConfig& config);
 
 }  // namespace switchyard::trainer

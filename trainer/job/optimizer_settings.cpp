@@ -103,7 +103,7 @@ std::string OptimizerSettings::ParameterCounts::describe() const {
   if (adamw > 0)
     parts.push_back(log::with_commas(adamw) + (muon > 0 ? "" : " parameters train") +
                     " with AdamW");
-  if (frozen > 0) parts.push_back(log::with_commas(frozen) + " are frozen");
+  if (frozen + base > 0) parts.push_back(log::with_commas(frozen + base) + " are frozen");
   return fmt::to_string(fmt::join(parts, ", "));
 }
 

@@ -29,6 +29,7 @@ struct OptimizerSettings {
     int64_t frozen = 0;
     int64_t adamw = 0;
     int64_t muon = 0;
+    int64_t base = 0;  // Frozen under adapters. They are neither saved nor kept in float32.
 
     std::string describe() const;
     // The float32 numbers of a checkpoint: each weight, and its one or two moments.

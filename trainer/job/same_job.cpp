@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "trainer/objectives/objective.h"
 
 namespace switchyard::trainer {
 namespace {
@@ -16,20 +17,34 @@ std::string describe(const data::Corpus& corpus) {
 
 json model_identity(const Inputs& inputs) {
   json model = {{"config", inputs.config.json}, {"path", nullptr}};
-  if (inputs.weights)
-    model["path"] = fmt::format("weights with hash {:016x}", inputs.weights->fingerprint());
+  if (inputs.weights) model["path"] = describe_weights(*inputs.weights);
   return model;
 }
 
+json adapter_identity(const Inputs& inputs) {
+  return inputs.adapter ? json(fmt::format("an adapter with hash {:016x}", inputs.adapter->hash))
+                        : json();
+}
+
 }  // namespace
+
+std::string describe_weights(const models::WeightFiles& weights) {
+  return fmt::format("weights with hash {:016x}", weights.fingerprint());
+}
 
 json identity(const Inputs& inputs) {
   const Json all = inputs.job.values();
   json kept;
   for (const char* section : {"training", "optimizer", "lr_scheduler"})
     kept[section] = all[section];
-  if (const std::string& objective = inputs.job.training.objective; all.contains(objective))
+  if (const std::string& objective = inputs.job.training.objective; all.contains(objective)) {
     kept[objective] = all[objective];
+    kept[objective].update(inputs.objective().file_contents());
+  }
+  if (inputs.job.lora.is_on()) {
+    kept["lora"] = all["lora"];
+    kept["lora"]["path"] = adapter_identity(inputs);
+  }
   kept["debug"]["seed"] = inputs.job.debug.seed;
   kept["training"].erase("local_batch_size");
   kept["training"]["mixed_precision_param"] = c10::getDtypeNames(inputs.compute_dtype).first;
@@ -46,6 +61,11 @@ json settings_without_paths(const Job& job) {
   json all = job.values();
   all["job"].erase("dump_folder");
   all["model"].erase("path");
+  all["lora"].erase("path");
+  for (const auto& [name, objective] : job.objectives) {
+    const json files = objective().file_contents();
+    for (const auto& [key, content] : files.items()) all[name].erase(key);
+  }
   for (const char* key : {"train", "validation", "tokenizer", "cache_dir"}) all["data"].erase(key);
   for (const char* key : {"file", "name"}) all["data"]["chat_template"].erase(key);
   all["quantize"].erase("dataset");
@@ -56,6 +76,8 @@ json contents(const Inputs& inputs) {
   json all = {{"model", model_identity(inputs)}, {"data", {{"train", describe(inputs.train)}}}};
   all["training"]["global_batch_size"] =
       inputs.job.training.global_batch_size;  // It may be derived.
+  all["lora"]["path"] = adapter_identity(inputs);
+  all[inputs.job.training.objective] = inputs.objective().file_contents();
   if (inputs.validation) all["data"]["validation"] = describe(*inputs.validation);
   return all;
 }

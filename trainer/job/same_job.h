@@ -9,6 +9,7 @@ namespace switchyard::trainer {
 // What decides the trained weights, with hashes in place of paths. Layout, compilation, logging
 // and the like do not.
 nlohmann::json identity(const Inputs& inputs);
+std::string describe_weights(const models::WeightFiles& weights);  // As that has them.
 
 struct Difference {
   std::string key;  // Dotted.

@@ -45,6 +45,7 @@ void renew_zero_embeddings(Inputs& inputs) {
   log::info("the untrained embeddings of the tokens {} start at the mean of the others",
             fmt::join(tokens, ", "));
   inputs.weights->renew_embeddings(std::move(tokens));
+  if (inputs.job.lora.is_on()) inputs.job.lora.save_token_tables();
 }
 
 // The special token that `marker` ends with.

@@ -22,6 +22,12 @@ std::string add_terms(const std::vector<TermMean>& terms, Json& row) {
   return text;
 }
 
+// Adapters count as trained norms do: they need the activations' gradients, and little else.
+bool has_no_gradient(const Job& job, const std::string& parameter) {
+  return job.lora.is_on() ? parameter.find("norm") == std::string::npos
+                          : job.optimizer.freezes(parameter);
+}
+
 }  // namespace
 
 Metrics::Metrics(const Inputs& inputs, const Feed& feed, const RunFolder* folder,
@@ -30,7 +36,7 @@ Metrics::Metrics(const Inputs& inputs, const Feed& feed, const RunFolder* folder
       ranks_(std::move(ranks)),
       feed_(feed),
       logged_{feed.taken().by_position_S.clone(), feed.taken().labelled},
-      flops_(inputs.config, std::bind_front(&OptimizerSettings::freezes, &job_.optimizer)),
+      flops_(inputs.config, std::bind_front(has_no_gradient, std::cref(job_))),
       feeds_per_token_(sum_over_ranks(feed.fraction())),
       gpu_(kernels::find_gpu(inputs.device)),
       peak_flops_(sum_over_ranks(

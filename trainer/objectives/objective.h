@@ -49,6 +49,17 @@ class Objective {
   // Throws an InputError if it has been chosen for a job that it cannot train.
   virtual void check(const Inputs& /*inputs*/) const {}
 
+  // These four are for an objective that needs files, such as another model. open() follows
+  // check(), and finds and checks them. start() loads them, into a copy of the objective, on the
+  // ranks that will evaluate it.
+  virtual void open(const Inputs& /*inputs*/) {}
+  virtual void start(const Inputs& /*inputs*/) {}
+  // After open(): what the files hold, by setting. It stands for their paths when jobs are
+  // compared.
+  virtual nlohmann::json file_contents() const { return nlohmann::json::object(); }
+  // What start() would allocate, for `plan`.
+  virtual double held_bytes(double /*bytes_per_weight*/) const { return 0; }
+
   virtual std::vector<Term> terms() const = 0;
   // Ordinary eager code, run once for each microbatch of training and of validation. All ranks that
   // share a sequence run it on the same values, and communicate inside `predictions`.

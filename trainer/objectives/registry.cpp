@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "trainer/inputs.h"
+#include "trainer/objectives/distillation.h"
 #include "trainer/objectives/multi_token_prediction.h"
 #include "trainer/objectives/terms.h"
 
@@ -11,6 +12,7 @@ namespace {
 
 Objectives& objective_table() {
   static Objectives table{{kDefaultObjective, make_objective<CrossEntropy>()},
+                          {Distillation::kName, make_objective<Distillation>()},
                           {"mtp", make_objective<MultiTokenPrediction>()}};
   return table;
 }
@@ -51,7 +53,7 @@ const Objectives& registered_objectives() { return objective_table(); }
 
 void declare_objective_choice(Options& options, std::string& name, const Objectives& objectives) {
   std::vector<std::string> choices{kAutoObjective};
-  std::vector<std::string> unbuilt{"dpo", "kto", "distill"};
+  std::vector<std::string> unbuilt{"dpo", "kto"};
   for (const auto& [each, objective] : objectives) {
     choices.push_back(each);
     std::erase(unbuilt, each);
@@ -70,13 +72,23 @@ bool trains_prediction_layer(const Job& job) {
   });
 }
 
+double bytes_held_by_objective(const Job& job, double bytes_per_weight) {
+  double bytes = 0;
+  for (const auto& [name, objective] : job.objectives) {
+    if (job.training.objective == kAutoObjective || job.training.objective == name)
+      bytes += objective().held_bytes(bytes_per_weight);
+  }
+  return bytes;
+}
+
 std::string choose_objective(const Inputs& inputs) {
   const Job& job = inputs.job;
   std::string name =
       job.training.objective == kAutoObjective ? implied_objective(inputs) : job.training.objective;
-  const Objective& objective = job.objectives.at(name)();
+  Objective& objective = job.objectives.at(name)();
   check_terms(name, objective.terms());
   objective.check(inputs);
+  objective.open(inputs);
   warn_of_idle_objectives(job, name);
   return name;
 }

@@ -38,7 +38,9 @@ inline constexpr const char* kDefaultObjective = "cross_entropy";
 // Declares the key `objective`, in the current section.
 void declare_objective_choice(Options& options, std::string& name, const Objectives& objectives);
 bool trains_prediction_layer(const Job& job);
-// The name of the job's objective, never `auto`. Rejects one that the job does not suit.
+double bytes_held_by_objective(const Job& job, double bytes_per_weight);
+// The name of the job's objective, never `auto`. Opens it, and rejects one that the job does not
+// suit.
 std::string choose_objective(const Inputs& inputs);
 
 }  // namespace switchyard::trainer

@@ -2,9 +2,9 @@
 
 #include "kernels/cpu/simd_dtypes.h"
 #include "kernels/loss.h"
-#include "models/language_model.h"
 #include "parallel/communicators.h"
 #include "trainer/checkpoint/state.h"
+#include "trainer/job/job_model.h"
 
 namespace switchyard::trainer {
 namespace {
@@ -50,8 +50,9 @@ Estimator::Estimator(const Job& job, const models::ModelConfig& config, int64_t 
       on_gpus_(on_gpus),
       bytes_(static_cast<double>(at::elementSize(compute_dtype))),
       flops_per_step_(config.flops_per_token(job.training.seq_len) *
-                      static_cast<double>(job.training.global_batch_size * job.training.seq_len)) {
-  const auto shapes = models::build_model(config);
+                      static_cast<double>(job.training.global_batch_size * job.training.seq_len)),
+      objective_bytes_(bytes_held_by_objective(job, bytes_)) {
+  const auto shapes = build_job_model(job, config);
   embedding_ = measure(shapes->embedding_parameters());
   head_ = measure(shapes->head_parameters());
   for (int64_t layer = 0; layer < std::ssize(config.layers); ++layer) {
@@ -72,6 +73,7 @@ Estimator::Part Estimator::measure(const std::vector<nn::NamedParameter>& parame
                                            : part.matrices) += count;
     const auto method = job_.optimizer.method(parameter);
     part.trained += method == kNone ? 0 : count;
+    part.base += method == kNone && job_.lora.is_on() ? count : 0;
     part.moments += method == kNone ? 0 : (method == kMuon ? count : 2 * count);
     part.has_muon |= method == kMuon;
   }
@@ -161,16 +163,19 @@ void Estimator::add_weights(Footprint& memory, const Degrees& layout,
                             const std::vector<const Part*>& parts) const {
   double most = 0;
   for (const Part* part : parts) {
-    memory.weights += 4 * part->all() / shards(layout);
+    const double mastered = part->share_with_masters();
+    memory.weights += (4 * part->all() - (4 - bytes_) * part->base) / shards(layout);
     memory.gradients += 4 * part->trained / shards(layout);
     memory.optimizer += 4 * part->moments / shards(layout);
     const double gathered = sharded(*part, layout);
-    if (bytes_ < 4) memory.in_transit += bytes_ * (part->used(layout) - gathered);
-    if (!layout.reshards()) memory.in_transit += (bytes_ + (part->trained > 0 ? 4 : 0)) * gathered;
-    most = std::max(most, gathered);
+    if (bytes_ < 4) memory.in_transit += mastered * bytes_ * (part->used(layout) - gathered);
+    if (!layout.reshards())
+      memory.in_transit += (bytes_ + (part->trained > 0 ? 4 * mastered : 0)) * gathered;
+    // This block and the next, and the gradients of this one and the last.
+    most =
+        std::max(most, gathered * (layout.reshards() ? 2 * bytes_ + 8 * mastered : 4 * mastered));
   }
-  // This block and the next, and the gradients of this one and the last.
-  memory.in_transit += most * (layout.reshards() ? 2 * bytes_ + 8 : 4);
+  memory.in_transit += most;
 }
 
 double Estimator::nccl_bytes(const Degrees& layout) const {
@@ -205,6 +210,7 @@ Footprint Estimator::memory_of_rank(const Arrangement& arrangement, int64_t rank
   const std::vector<const Part*> parts = parts_of(arrangement, rank);
   Footprint memory{.program = on_gpus_ ? kProgramOnGpu : kProgramOnCpu};
   add_weights(memory, layout, parts);
+  if (rank == layout.pipeline - 1) memory.weights += objective_bytes_;
 
   const double tokens = tokens_per_pass(arrangement);
   const double in_flight = std::min<double>(
@@ -216,7 +222,8 @@ Footprint Estimator::memory_of_rank(const Arrangement& arrangement, int64_t rank
   // In a step of one pass, an unsharded gradient has no memory until its backward comes.
   const auto late_gradients = [&](const Part& part) {
     const bool is_late = passes(arrangement) == 1 && part.trained > 0;
-    return is_late ? 4 * (part.used(layout) - sharded(part, layout)) : 0;
+    return is_late ? 4 * part.share_with_masters() * (part.used(layout) - sharded(part, layout))
+                   : 0;
   };
   double reused = 0;  // Activation memory that those gradients take over in the backward pass.
   for (const Part* part : parts) {
@@ -227,7 +234,7 @@ Footprint Estimator::memory_of_rank(const Arrangement& arrangement, int64_t rank
           static_cast<double>(kernels::head_chunk(config_.vocab_size / layout.tensor, !on_gpus_));
       temporary = 2 * bytes_ * tokens * config_.hidden_size;
       if (part == &head_) {
-        temporary += 4 * rows * config_.hidden_size +
+        temporary += 4 * head_.share_with_masters() * rows * config_.hidden_size +
                      (on_gpus_ ? bytes_ : 4) * rows * std::min(chunk, tokens * layout.tensor) -
                      late_gradients(head_);
         if (parts.front() == &embedding_) temporary -= late_gradients(embedding_);
@@ -241,7 +248,8 @@ Footprint Estimator::memory_of_rank(const Arrangement& arrangement, int64_t rank
         temporary += bytes_ * tokens * 1.5 * share * part->routed.all();
       if (on_gpus_) temporary += tokens * static_cast<double>(part->mixer_spec->cost.gpu_workspace);
       // A GPU's grouped matmul rounds the experts' gradients before they are added up.
-      if (on_gpus_ && bytes_ < 4) temporary += bytes_ * part->experts / layout.expert;
+      if (on_gpus_ && bytes_ < 4)
+        temporary += bytes_ * part->share_with_masters() * part->experts / layout.expert;
       // A GPU multiplies by a joined copy of the gate and up weights: two thirds of an MLP.
       if (on_gpus_) temporary += bytes_ * part->used(layout) * 2 / 3;
     }
@@ -249,8 +257,15 @@ Footprint Estimator::memory_of_rank(const Arrangement& arrangement, int64_t rank
   }
   memory.activations -= reused * (1 - 1.0 / static_cast<double>(config_.num_layers));
   if (job_.checkpoint.enable && job_.checkpoint.is_async() && !on_gpus_)
-    memory.temporary += memory.weights + memory.optimizer;
+    memory.temporary += 4 * saved_elements(arrangement, rank);
   return memory;
+}
+
+double Estimator::saved_elements(const Arrangement& arrangement, int64_t rank) const {
+  double elements = 0;
+  for (const Part* part : parts_of(arrangement, rank))
+    elements += part->all() - part->base + part->moments;
+  return elements / shards(arrangement.layout);
 }
 
 Footprint Estimator::memory(const Arrangement& arrangement) const {
@@ -266,11 +281,8 @@ Footprint Estimator::memory(const Arrangement& arrangement) const {
 int64_t Estimator::pinned_bytes(const Arrangement& arrangement) const {
   if (!on_gpus_ || !job_.checkpoint.enable || !job_.checkpoint.is_async()) return 0;
   double most = 0;
-  for (int64_t rank = 0; rank < arrangement.layout.pipeline; ++rank) {
-    double elements = 0;
-    for (const Part* part : parts_of(arrangement, rank)) elements += part->all() + part->moments;
-    most = std::max(most, elements / shards(arrangement.layout));
-  }
+  for (int64_t rank = 0; rank < arrangement.layout.pipeline; ++rank)
+    most = std::max(most, saved_elements(arrangement, rank));
   return HostCopy::pinned_bytes(std::llround(most));
 }
 

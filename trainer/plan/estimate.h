@@ -71,6 +71,7 @@ class Estimator {
     double matrices = 0;  // that tensor parallelism splits,
     double experts = 0;   // and that expert parallelism does.
     double trained = 0;
+    double base = 0;  // Frozen under adapters.
     double moments = 0;
     bool has_muon = false;
     Saved mixer;
@@ -81,6 +82,7 @@ class Estimator {
     bool repeats_combine = false;  // A recomputation needs the experts' results.
 
     double all() const { return whole + matrices + experts; }
+    double share_with_masters() const { return 1 - base / all(); }
     double used(const parallel::Degrees& layout) const;
     // How many ranks run the mixer on the same positions, for want of a split.
     int64_t mixer_copies(const parallel::Degrees& layout) const;
@@ -95,6 +97,7 @@ class Estimator {
   Footprint memory_of_rank(const Arrangement& arrangement, int64_t rank) const;
   void add_weights(Footprint& memory, const parallel::Degrees& layout,
                    const std::vector<const Part*>& parts) const;
+  double saved_elements(const Arrangement& arrangement, int64_t rank) const;  // In a checkpoint.
   double nccl_bytes(const parallel::Degrees& layout) const;
   double token_exchanges(const Arrangement& arrangement) const;
   double saved_per_token(const Part& block, const Arrangement& arrangement) const;
@@ -112,6 +115,7 @@ class Estimator {
   bool on_gpus_;
   double bytes_;  // Of a number in the type to compute in.
   double flops_per_step_;
+  double objective_bytes_;
   Part embedding_;
   std::vector<Part> blocks_;
   Part head_;

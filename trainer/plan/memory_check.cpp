@@ -10,9 +10,11 @@ namespace switchyard::trainer {
 namespace {
 
 // A save in the background `copies` all but the gradients.
-double state_bytes(const OptimizerSettings::ParameterCounts& parameter_counts, bool copies) {
-  return 4 * static_cast<double>(parameter_counts.saved() * (copies ? 2 : 1) +
-                                 parameter_counts.muon + parameter_counts.adamw);
+double state_bytes(const Inputs& inputs, bool copies) {
+  const OptimizerSettings::ParameterCounts& counts = inputs.parameter_counts;
+  return 4 * static_cast<double>(counts.saved() * (copies ? 2 : 1) + counts.muon + counts.adamw) +
+         static_cast<double>(counts.base) *
+             static_cast<double>(at::elementSize(inputs.compute_dtype));
 }
 
 }  // namespace
@@ -23,8 +25,7 @@ void check_memory(const Inputs& inputs, int64_t ranks, int64_t ranks_here) {
   const bool copies = saving.enable && saving.is_async() && inputs.device.is_cpu();
   const int64_t parameters = inputs.config.num_parameters();
   const int64_t ranks_per_copy = ranks / inputs.job.parallelism.replicate;
-  const double needed =
-      state_bytes(inputs.parameter_counts, copies) / static_cast<double>(ranks_per_copy);
+  const double needed = state_bytes(inputs, copies) / static_cast<double>(ranks_per_copy);
   const kernels::Gpu* gpu = kernels::find_gpu(inputs.device);
   const int64_t present = kernels::memory_per_rank(inputs.device, ranks_here);
   require(needed <= static_cast<double>(present),
