@@ -13,6 +13,10 @@ using parallel::Unit;
 
 constexpr size_t kEmbeddingUnit = 0;
 
+bool is_trained(const std::vector<nn::NamedParameter>& parameters) {
+  return !std::ranges::all_of(parameters, &nn::Parameter::is_frozen, &nn::NamedParameter::slot);
+}
+
 Tensor own_positions(int64_t seq_len, const parallel::Axis& context, at::Device device) {
   return parallel::own_chunks(at::arange(seq_len, device).unsqueeze(0), context)[0];
 }
@@ -82,9 +86,6 @@ parallel::ShardedWeights Stages::parallelize() {
 }
 
 int64_t Stages::find_first_trained_stage() {
-  const auto is_trained = [](const std::vector<nn::NamedParameter>& parameters) {
-    return !std::ranges::all_of(parameters, &nn::Parameter::is_frozen, &nn::NamedParameter::slot);
-  };
   if (is_trained(model_->embedding_parameters())) return 0;
   int64_t layer = 0;
   while (layer + 1 < inputs_.config.num_layers && !is_trained(model_->block_parameters(layer)))
@@ -178,8 +179,13 @@ parallel::StageWork::Result Stages::forward(int64_t stage, Tensor x_BSD, const d
   const auto own = [&](const Tensor& x_BS) {
     return parallel::own_chunks(x_BS, mesh_.sequence.context);
   };
-  if (stage == 0)
+  if (stage == 0) {
     x_BSD = weights_.run({kEmbeddingUnit}, [&] { return Tensors{embed(batch.inputs_BS)}; })[0];
+    // The first block then shares the others' graphs, at the price of one unused gradient.
+    if (plan.counts && !x_BSD.requires_grad() && inputs_.job.lora.is_on() &&
+        is_trained(model_->block_parameters(0)))
+      x_BSD = x_BSD.detach().requires_grad_();
+  }
   const Tensor& positions_BS = batch.positions_BS;
   const models::Rope rope =
       positions_BS.defined()

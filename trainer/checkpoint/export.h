@@ -11,8 +11,8 @@ struct ExportSettings {
   std::string output_dir;
   at::ScalarType dtype = parallel::kAutoDtype;
   std::string max_shard_size = "5GB";
-  std::string base;
   bool overwrite = false;
+  std::string base;
 
   Options options();  // Bound to this object.
 };

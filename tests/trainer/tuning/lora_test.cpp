@@ -39,7 +39,7 @@ TEST_F(Adapters, ACheckpointHoldsNoFrozenWeightAndResumesExactly) {
     expect_the_same_run(scratch / dtype, scratch / (dtype + "-whole"));
     const auto saved =
         formats::read_safetensors(scratch / dtype / "checkpoint/step-6/rank-00000.safetensors");
-    EXPECT_THAT(saved, AllOf(Not(IsEmpty()), Each(testing::Key(HasSubstr(".lora.")))));
+    EXPECT_THAT(saved, AllOf(Not(testing::IsEmpty()), Each(testing::Key(HasSubstr(".lora.")))));
   }
 }
 
