@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/hash.h"
 #include "base/log.h"
+#include "base/storage/mappings.h"
 #include "formats/mapped_tensor.h"
 #include "models/hf/file_names.h"
 #include "models/hf/token_rows.h"
@@ -181,12 +182,14 @@ std::optional<formats::QuantizedWeight> WeightFiles::read_quantized(
 }
 
 void WeightFiles::load_into(Pieces pieces, uint64_t seed) const {
-  fill_pieces(pieces, [&](const FileTensor& tensor, const Window& window) {
+  const auto source = [&](const FileTensor& tensor, const Window& window) {
     if (!sources_.contains(tensor.name)) return window.of(initial_values(config_, tensor, seed));
     const auto& [weight, rows] = sources_.at(tensor.name);
     return weight.read({rows[window.rows], window.columns});
-  });
+  };
   for (const nn::Piece& piece : pieces) {
+    fill_pieces({&piece, 1}, source);
+    release_mapped_pages();
     const auto [lowest, highest] = piece.values.aminmax();
     require(std::isfinite(lowest.item<double>()) && std::isfinite(highest.item<double>()),
             "{}: {} holds a NaN or an infinity", folder_, piece.parameter.name);
