@@ -241,7 +241,7 @@ Inputs::Inputs(Job given, int64_t ranks, int64_t ranks_here, at::Device on)
   check_layout(job, config, ranks);
   local_batch_size = choose_local_batch_size(job, layout, ranks);
   microbatch_size = layout.microbatch_size(local_batch_size);
-  train_new_tokens(job, model_folder, config);
+  fit_lora_to_base(job, model_folder, config);
   if (job.lora.path) adapter = open_adapter(job, *job.lora.path, config);
   parameter_counts = count_parameters(job, config);
   check_memory(*this, ranks, ranks_here);
@@ -267,8 +267,12 @@ Inputs::Inputs(Job given, int64_t ranks, int64_t ranks_here, at::Device on)
   validation = data.validation;
   if (train.isolates_documents() || (validation && validation->isolates_documents()))
     models::require_isolation_of_documents(config);
+  const size_t saved_modules = job.lora.modules_to_save.size();
   settle_special_tokens(*this);
-  if (job.lora.is_on()) parameter_counts = count_parameters(job, config);  // It may train more now.
+  if (job.lora.modules_to_save.size() > saved_modules) {
+    parameter_counts = count_parameters(job, config);
+    check_memory(*this, ranks, ranks_here);
+  }
   job.training.objective = choose_objective(*this);
   if (job.quantize_enable) quantization = plan_quantization(*this, ranks, ranks_here);
   warn_of_likely_mistakes(*this);

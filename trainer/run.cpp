@@ -155,6 +155,7 @@ void run_and_save_steps(Trainer& trainer, const Inputs& inputs, const RunFolder*
 void save_adapter(Trainer& trainer, const Inputs& inputs, const RunFolder* folder,
                   const fs::path& staged, parallel::World& world) {
   const models::Adapter adapter = trainer.gather_adapter();
+  world.together(require_unchanged_inputs);
   world.together([&] {
     if (folder == nullptr || !inputs.weights) return;
     StagedFolder own(folder->adapter(), "job.dump_folder");

@@ -58,11 +58,16 @@ RunFolder::RunFolder(const Inputs& inputs)
   require(!has_model || !record_.is_null(), "{} holds a model already; choose another {}",
           root_.string(), kKey);
   if (record_.is_null() && !has_checkpoints) require_no_foreign_files();
-  if (inputs.job.lora.is_on()) {
-    require(!fs::exists(adapter() / models::kPeftWeights) || record_.contains("lora"),
-            "{} holds an adapter already; choose another {}", root_.string(), kKey);
-    require_writable_folder(adapter(), "job.dump_folder's adapter/");
+  if (fs::exists(adapter() / models::kPeftWeights) &&
+      (inputs.job.lora.is_on() || record_.contains("lora"))) {
+    // With a model or a checkpoint, the checks below compare the jobs.
+    require(
+        record_.contains("lora") && (has_model || has_checkpoints ||
+                                     (find_changes(record_, inputs, recorded_batches_).empty() &&
+                                      changes_of_length_or_type().empty())),
+        "{} holds an adapter already; choose another {}", root_.string(), kKey);
   }
+  if (inputs.job.lora.is_on()) require_writable_folder(adapter(), "job.dump_folder's adapter/");
   if (inputs.quantization) require_writable_folder(quantized(), "job.dump_folder's quantized/");
 
   const bool finished = is_finished();
@@ -161,7 +166,10 @@ std::vector<Difference> RunFolder::changes_of_length_or_type() const {
 
 bool RunFolder::is_finished() const {
   const std::vector<int64_t> steps = checkpoints_.steps();
-  return fs::exists(model() / "config.json") && changes_of_length_or_type().empty() &&
+  const bool can_restore_adapter =
+      inputs_.job.lora.is_on() && !steps.empty() && !fs::exists(adapter() / models::kPeftConfig);
+  return fs::exists(model() / "config.json") && !can_restore_adapter &&
+         changes_of_length_or_type().empty() &&
          (steps.empty() || steps.back() <= recorded_steps()) &&
          !wants_rollback(record_, inputs_, recorded_batches_);
 }

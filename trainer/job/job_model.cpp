@@ -103,10 +103,19 @@ std::unique_ptr<models::LanguageModel> build_job_model(const Job& job,
       config, {[&](models::LanguageModel& model) { models::add_lora(model, job.lora); }}, split);
 }
 
-void train_new_tokens(Job& job, const fs::path& folder, const models::ModelConfig& config) {
+void fit_lora_to_base(Job& job, const fs::path& folder, const models::ModelConfig& config) {
   if (!job.lora.is_on()) return;
-  const nlohmann::json size = models::read_config_json(folder, "model.path")["vocab_size"];
-  if (size.is_number_unsigned() && size < config.vocab_size) job.lora.save_token_tables();
+  const models::ModelConfig base = models::read_model_config(folder, "model.path");
+  if (base.vocab_size < config.vocab_size) job.lora.save_token_tables();
+  for (const auto& [key, value] : job.model.config.items()) {
+    if (key == "vocab_size" || key.find("aux_loss") != std::string::npos ||
+        member(base.json, key.c_str()) == member(config.json, key.c_str()))
+      continue;
+    log::warn(
+        "adapter/ has no place for model.config.{}, so load it over a base whose config.json says "
+        "the same, or use model/",
+        key);
+  }
 }
 
 models::ModelConfig describe_model(const Job& job, const fs::path& folder,

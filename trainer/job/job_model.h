@@ -19,7 +19,8 @@ models::WeightFiles open_weights(const Job& job, const fs::path& folder,
 std::unique_ptr<models::LanguageModel> build_job_model(const Job& job,
                                                        const models::ModelConfig& config,
                                                        const parallel::SequenceSplit& split = {});
-// Widens lora.modules_to_save to the tables of a vocabulary that has grown.
-void train_new_tokens(Job& job, const fs::path& folder, const models::ModelConfig& config);
+// For a job with lora.r whose model differs from its base: widens lora.modules_to_save to the
+// tables of a vocabulary that has grown, and warns of other changes.
+void fit_lora_to_base(Job& job, const fs::path& folder, const models::ModelConfig& config);
 
 }  // namespace switchyard::trainer

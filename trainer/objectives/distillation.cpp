@@ -55,7 +55,9 @@ void Distillation::open(const Inputs& inputs) {
   folder_ = hub::resolve(*teacher_name_, kTeacherKey, hub::Wanted::kDescription);
   const models::ModelConfig config = models::read_model_config(folder_, kTeacherKey);
   shared_tokens_ = require_same_vocabulary(inputs, config, models::TokenizerFiles(folder_));
-  if (inputs.train.isolates_documents()) models::require_isolation_of_documents(config);
+  if (inputs.train.isolates_documents() ||
+      (inputs.validation && inputs.validation->isolates_documents()))
+    models::require_isolation_of_documents(config);
   if (inputs.job.training.seq_len > config.max_positions) {
     log::warn("training.seq_len = {} exceeds the teacher's max_position_embeddings = {}",
               inputs.job.training.seq_len, config.max_positions);
@@ -101,17 +103,19 @@ Tensor Distillation::teacher_states(const data::Batch& batch) const {
 }
 
 TermValues Distillation::evaluate(const Predictions& predictions, const data::Batch& batch) const {
-  const auto softened = [tokens = shared_tokens_, temperature = temperature_](const Tensor& x_TV) {
-    const Tensor logits_TV = x_TV.slice(1, 0, tokens).to(at::kFloat);
-    return (temperature == 1 ? logits_TV : logits_TV / temperature).log_softmax(1);
+  const auto softened = [temperature = temperature_](const Tensor& logits_TV) {
+    const Tensor wide_TV = logits_TV.to(at::kFloat);
+    return (temperature == 1 ? wide_TV : wide_TV / temperature).log_softmax(1);
   };
-  const auto kl = [teacher = teacher_, softened](const Tensor& logits_TV, const Tensor& x_TD) {
+  // The teacher gives no probability to the ids that only the model has.
+  const auto kl = [teacher = teacher_, tokens = shared_tokens_, softened](const Tensor& logits_TV,
+                                                                          const Tensor& x_TD) {
     Tensor log_p_TV;
     {
       const at::NoGradGuard no_grad;
-      log_p_TV = softened(teacher->model->logits(x_TD.unsqueeze(0)).squeeze(0));
+      log_p_TV = softened(teacher->model->logits(x_TD.unsqueeze(0)).squeeze(0).slice(1, 0, tokens));
     }
-    return models::kl_summands(log_p_TV, softened(logits_TV)).sum(1);
+    return models::kl_summands(log_p_TV, softened(logits_TV).slice(1, 0, tokens)).sum(1);
   };
   TermValues values{{kTerm, predictions.map_logits(teacher_states(batch), kl)}};
   values.emplace(CrossEntropy::kTerm, predictions.cross_entropy(batch.labels_BS));

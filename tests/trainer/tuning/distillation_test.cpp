@@ -48,8 +48,10 @@ TEST_F(Distilling, ATeacherOfOtherTokensIsRefused) {
                    "--data.validation=[]"};
   const fs::path bytes = train_base(scratch, "bytes", text);
   // Vocabularies that differ only in their padding are one.
-  const Words padded = text + Words{"--distill.teacher", bytes, "--model.config.vocab_size=304"};
-  EXPECT_THAT(run(padded, "padded"), saves_a_model());
+  const Words padded = text + Words{"--distill.teacher", bytes, "--model.config.vocab_size=600"};
+  // Both models are nearly even, so the KL starts at the log of the ratio of their sizes.
+  ASSERT_THAT(run(padded, "wide"), saves_a_model());
+  EXPECT_NEAR(read_json_lines(scratch / "wide/metrics.jsonl")[0]["kl"], std::log(2), 0.1);
   nlohmann::json tokenizer = read_json_object(bytes / "tokenizer.json");
   std::swap(tokenizer["model"]["vocab"]["a"], tokenizer["model"]["vocab"]["b"]);
   write_file(bytes / "tokenizer.json", tokenizer.dump());

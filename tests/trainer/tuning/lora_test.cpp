@@ -114,6 +114,24 @@ TEST_F(Adapters, ARunNeverGoesOnOverOtherWeightsOrLosesAnAdapter) {
               before);
 }
 
+TEST_F(Adapters, ARemovedResultIsMadeAgainButOnlyByTheSameJob) {
+  ASSERT_THAT(run(lora), saves_a_model());
+  const fs::path weights = scratch / "out/adapter" / models::kPeftWeights;
+  const std::string before = bytes_of(weights);
+  fs::remove_all(scratch / "out/adapter");
+  ASSERT_THAT(run(lora), saves_a_model());
+  EXPECT_TRUE(bytes_of(weights) == before);
+  for (const char* name : {"out/model", "out/checkpoint"}) fs::remove_all(scratch / name);
+  for (const char* flag : {"--lora.r=8", "--lora.r=0", "--training.steps=2"})
+    EXPECT_THAT(run(lora + Words{flag}), refused("holds an adapter already")) << flag;
+  EXPECT_THAT(run(lora), AllOf(Not(HasSubstr("has no place")), saves_a_model()));
+}
+
+TEST_F(Adapters, AChangeToTheBasesConfigDrawsAWarning) {
+  EXPECT_THAT(run(lora + Words{"--model.config.num_experts_per_tok=1"}),
+              HasSubstr("adapter/ has no place for model.config.num_experts_per_tok"));
+}
+
 TEST_F(Adapters, MistakesAreNamedBeforeAnyStep) {
   const std::pair<const char*, const char*> of_the_job[] = {
       {"--lora={r: 0, alpha: 16}", "lora.r is 0"},
