@@ -6,7 +6,6 @@ import parity
 import pytest
 import torch
 import torch.nn.functional as F
-from test_lora import windows
 
 ALPHA, TEMPERATURE = 0.7, 2.0
 
@@ -25,28 +24,21 @@ def test_training_agrees(binary, tmp_path, teacher_family, ranks, split):
     parity.make_case(tmp_path / "teacher", teacher_family, {"hidden_size": 96}, seed=1)
     teacher, model = (
         parity.load(tmp_path / "teacher/start"),
-        parity.load(tmp_path / "start").train(),
+        parity.load(tmp_path / "start"),
     )
     start = parity.weights_of(model)
-    optimizer = torch.optim.AdamW(
-        model.parameters(), parity.LR, (0.9, 0.95), parity.EPS, parity.DECAY
-    )
-    want, divergences = parity.Run([], [], {}), []
-    for batch in windows(tmp_path):
+    divergences = []
+
+    def loss_of(model, batch):
         with torch.no_grad():
             target = (teacher(batch[:, :-1]).logits.flatten(0, 1) / TEMPERATURE).softmax(1)
         logits = model(batch[:, :-1], use_cache=False).logits.flatten(0, 1)
         kl = F.kl_div((logits / TEMPERATURE).log_softmax(1), target, reduction="batchmean")
-        loss = ALPHA * TEMPERATURE**2 * kl
-        loss += (1 - ALPHA) * F.cross_entropy(logits, batch[:, 1:].flatten())
-        optimizer.zero_grad()
-        loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), parity.MAX_NORM)
-        want.norms.append(float(norm))
-        want.losses.append(loss.item())
         divergences.append(kl.item())
-        optimizer.step()
-    want.weights = parity.weights_of(model)
+        cross_entropy = F.cross_entropy(logits, batch[:, 1:].flatten())
+        return ALPHA * TEMPERATURE**2 * kl + (1 - ALPHA) * cross_entropy
+
+    want = parity.train_with(model, tmp_path, loss_of)
 
     out = tmp_path / "out"
     settings = dict(teacher=str(tmp_path / "teacher/start"), alpha=ALPHA, temperature=TEMPERATURE)

@@ -8,7 +8,6 @@ import parity
 import peft
 import pytest
 import torch
-import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 WEIGHTS = "adapter_model.safetensors"
@@ -22,15 +21,6 @@ LAYOUTS = [
 SAVED = "--lora.modules_to_save=[embed_tokens, lm_head, '*norm', gate]"
 
 
-def windows(folder):
-    tokens = torch.from_numpy(np.load(folder / "tokens.npy")).long()
-    return tokens.unfold(0, parity.SEQ + 1, parity.SEQ).split(parity.BATCH)[: parity.STEPS]
-
-
-def loss_of(model, batch):
-    return F.cross_entropy(model(input_ids=batch[:, :-1], use_cache=False).logits.mT, batch[:, 1:])
-
-
 def adapted(folder, adapter, **options):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*missing adapter keys")
@@ -40,12 +30,14 @@ def adapted(folder, adapter, **options):
 
 def expect_the_same_model(switchyard, folder, adapter, merged=None):
     """peft over the base, `eval --adapter`, and the merged model."""
-    batch = windows(folder)[0]
+    batch = parity.windows(folder)[0]
     np.save(folder / "few.npy", np.load(folder / "tokens.npy")[: batch[:, 1:].numel() + 1])
     with torch.no_grad():
         model = adapted(folder, adapter)
-        want = loss_of(model, batch).item()
-        assert want != pytest.approx(loss_of(parity.load(folder / "start"), batch).item(), rel=1e-4)
+        want = parity.next_token_loss(model, batch).item()
+        assert want != pytest.approx(
+            parity.next_token_loss(parity.load(folder / "start"), batch).item(), rel=1e-4
+        )
         if merged:
             logits = [each(input_ids=batch).logits for each in (model, parity.load(merged))]
             torch.testing.assert_close(*logits, rtol=0, atol=1e-4)
@@ -84,17 +76,8 @@ def test_training_agrees_with_peft(binary, switchyard, tmp_path, family, ranks, 
     parity.make_case(tmp_path, family, {"num_hidden_layers": 2}, seed=0)
     settings = f"--lora={{r: 3, alpha: 5, use_rslora: {ranks == 1}}}"
     first = start_an_adapter(switchyard, tmp_path, settings)
-    model = adapted(tmp_path, first, is_trainable=True).train()
-    trained = [each for each in model.parameters() if each.requires_grad]
-    optimizer = torch.optim.AdamW(trained, parity.LR, (0.9, 0.95), parity.EPS, parity.DECAY)
-    want = parity.Run([], [], {})
-    for batch in windows(tmp_path):
-        loss = loss_of(model, batch)
-        optimizer.zero_grad()
-        loss.backward()
-        want.norms.append(float(torch.nn.utils.clip_grad_norm_(trained, parity.MAX_NORM)))
-        want.losses.append(loss.item())
-        optimizer.step()
+    model = adapted(tmp_path, first, is_trainable=True)
+    want = parity.train_with(model, tmp_path)
     want.weights = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
 
     out = tmp_path / "out"

@@ -2,7 +2,6 @@
 
 import json
 
-import numpy as np
 import parity
 import pytest
 import test_quantized as quantized
@@ -88,25 +87,16 @@ def start_a_layer(switchyard, folder, *flags):
 def test_training_agrees(binary, switchyard, tmp_path, family, split):
     parity.make_case(tmp_path, family, {"num_hidden_layers": LAYERS}, seed=0)
     first = start_a_layer(switchyard, tmp_path)
-    model = Predicting(first, family).train()
+    model = Predicting(first, family)
     start = parity.weights_of(model)
-    optimizer = torch.optim.AdamW(
-        model.parameters(), parity.LR, (0.9, 0.95), parity.EPS, parity.DECAY
-    )
-    want, terms = parity.Run([], [], {}), []
-    tokens = torch.from_numpy(np.load(tmp_path / "tokens.npy")).long()
-    for batch in tokens.unfold(0, parity.SEQ + 1, parity.SEQ).split(parity.BATCH)[: parity.STEPS]:
+    terms = []
+
+    def loss_of(model, batch):
         of_next, after_next = model(batch)
-        loss = of_next + COEFFICIENT * after_next
-        optimizer.zero_grad()
-        loss.backward()
-        want.norms.append(
-            float(torch.nn.utils.clip_grad_norm_(model.parameters(), parity.MAX_NORM))
-        )
-        want.losses.append(loss.item())
         terms.append(after_next.item())
-        optimizer.step()
-    want.weights = parity.weights_of(model)
+        return of_next + COEFFICIENT * after_next
+
+    want = parity.train_with(model, tmp_path, loss_of)
 
     out = tmp_path / "out"
     flags = [f"--model.path={first}", f"--mtp.loss_coeff={COEFFICIENT}"]
